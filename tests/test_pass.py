@@ -197,6 +197,18 @@ def test_no_clock_is_read_before_a_barrier_has_taken_hold(wait, arch):
     assert "STG" in code.split("BAR.SYNC")[1].split("GLOBALTIMER")[0]
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("loop", ["for (; n > 0; --n) { BODY }", "do { BODY } while (--n);"])
+@pytest.mark.parametrize("in_loop", ["", "__syncthreads();"])
+def test_a_loop_pays_on_every_trip_only_for_its_own_barriers(loop, in_loop, arch):
+    loop = loop.replace("BODY", f'KT_MARK("x"); x = x * x + 1; {in_loop}')
+    text = kernel(f"float x = *p; __syncthreads();\n#pragma unroll 1\n{loop} *p = x;")
+    listing = tools.disassemble(built(text, arch).traced.cubin)
+    between = listing.split("BAR.SYNC")[1].split("GLOBALTIMER")[0]
+    before_the_loop, each_trip = re.split(r"\.L_x_\d+:", between)
+    assert (before_the_loop.count("STG"), each_trip.count("STG")) == ((0, 1) if in_loop else (1, 0))
+
+
 @pytest.mark.parametrize("case", kernels.FUSIONS)
 def test_fused_multiply_adds_stay_fused(case):
     result = built(kernels.fusion(kernels.FUSIONS[case]))

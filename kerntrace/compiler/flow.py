@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from kerntrace.compiler.ptx import Function, Part, Statement
 
@@ -17,10 +17,15 @@ def falls_through(statement: Statement) -> bool:
 class Flow:
     def __init__(self, function: Function) -> None:
         self._statements = function.statements
-        self._jumps_to: dict[str | None, list[int]] = defaultdict(list)  # None: to any label
+        jumps: dict[str | None, list[int]] = defaultdict(list)  # None: to any label
         for index, statement in enumerate(function.statements):
             if statement.operation in ("bra", "brx"):
-                self._jumps_to[statement.text if statement.operation == "bra" else None] += [index]
+                jumps[statement.text if statement.operation == "bra" else None].append(index)
+        self._jumps_to = {  # by the label's index
+            index: jumps[statement.text] + jumps[None]
+            for index, statement in enumerate(function.statements)
+            if statement.part is Part.LABEL
+        }
 
     def nearest_before(self, start: int, is_wanted: Callable[[int], bool]) -> Iterator[int]:
         """On each path to a statement, the last one that is wanted, or ENTRY if there is none."""
@@ -33,9 +38,18 @@ class Flow:
             if index == ENTRY or is_wanted(index):
                 yield index
                 continue
-            statement = self._statements[index]
-            if statement.part is Part.LABEL:
-                jumps = (*self._jumps_to[statement.text], *self._jumps_to[None])
-                waiting += [jump - 1 for jump in jumps]
-            if falls_through(statement):
+            waiting += [jump - 1 for jump in self._jumps_to.get(index, ())]
+            if falls_through(self._statements[index]):
                 waiting.append(index - 1)
+
+    def ways_into_loop(self, inside: int, outside: Collection[int]) -> list[int]:
+        """Take the widest loop that holds one statement and none of some others.
+
+        Every way into it runs through a place just before one of the statements returned.
+        """
+        for head, jumps in self._jumps_to.items():
+            body = range(head, max(jumps, default=head) + 1)
+            if inside in body and not any(index in body for index in outside):
+                arriving = {jump for label in body for jump in self._jumps_to.get(label, ())}
+                return [head, *sorted(jump for jump in arriving if jump not in body)]
+        return []

@@ -51,6 +51,7 @@ class FunctionPass:
         self._is_brief = _is_brief(function, markers.values())
         self._run = probes.Run()
         self._run_code: list[str] = []  # of the run's last event, which is where it is published
+        self._settled: set[int] = set()
         self._clock_is_fresh = False  # so that an adjacent marker can share the last read
 
     def run(self, may_record: Callable[[Statement], bool]) -> list[Edit]:
@@ -117,14 +118,25 @@ class FunctionPass:
         if self._run.records + records > MAX_RUN_RECORDS:
             self._end_run()
         if not self._clock_is_fresh:
-            if self._follows_a_wait():
-                code.append(probes.sequence("settle"))
+            self._settle(code)
             code.append(probes.sequence("clock"))
         self._clock_is_fresh = True
         self._run_code = code
 
-    def _follows_a_wait(self) -> bool:
-        """Whether a barrier may come between the last probe and here. A call could end in one."""
+    def _settle(self, code: list[str]) -> None:
+        """A loop must not pay on every trip for a wait that came before it."""
+        if waits := self._waits_before():
+            ways_in = self._flow.ways_into_loop(self._index, waits)
+            if not ways_in:
+                code.append(probes.sequence("settle"))
+            for index in set(ways_in) - self._settled:
+                self._place(self._function.statements[index].start).append(
+                    probes.sequence("settle")
+                )
+            self._settled.update(ways_in)
+
+    def _waits_before(self) -> list[int]:
+        """The barriers that may come between the last probe and here. A call could end in one."""
         statements = self._function.statements
 
         def is_probe(index: int) -> bool:
@@ -133,10 +145,11 @@ class FunctionPass:
         def matters(index: int) -> bool:
             return is_probe(index) or bool(_MAY_WAIT.match(statements[index].opcode))
 
-        return any(
-            self._kernel is None if index == ENTRY else not is_probe(index)
+        return [
+            index
             for index in self._flow.nearest_before(self._index, matters)
-        )
+            if (self._kernel is None if index == ENTRY else not is_probe(index))
+        ]
 
     def _end_run(self) -> None:
         if self._run.records:
