@@ -4,7 +4,7 @@ import traceback
 
 from benchmarks.shared import Row
 
-NAMES = ["event_cost", "slowdown", "verdicts", "export", "drain", "start_up", "host"]
+NAMES = ["event_cost", "slowdown", "auto", "verdicts", "export", "drain", "start_up", "host"]
 
 
 def show(row):

@@ -1,5 +1,6 @@
 """What several benchmarks need."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -35,6 +36,7 @@ def python(*arguments, cwd=None):
     return output
 
 
+@functools.cache
 def proton(job):
     """Run a job of benchmarks/proton.py in a process of its own. Empty without Triton."""
     if not all(map(importlib.util.find_spec, ("triton", "torch"))):

@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=2048, help="a multiple of 2048")
     parser.add_argument("--pipeline", action="store_true", help="also mark loads and hand-overs")
+    parser.add_argument("--no-markers", action="store_true", help="compile the markers out")
     chosen = parser.parse_args()
     size = chosen.size
     if size <= 0 or size % 2048:
@@ -60,6 +61,7 @@ def main():
     grid, block, args = problem(size)
 
     options = (*OPTIONS, f"-I{kerntrace.get_include()}", *["-DSHOW_PIPELINE"] * chosen.pipeline)
+    options += ("-DKERNTRACE_DISABLE",) * chosen.no_markers
     kernel = cupy.RawKernel(SOURCE, "hopper_gemm", options)
     kernel.max_dynamic_shared_size_bytes = SHARED_BYTES
     kernel(grid, block, args, shared_mem=SHARED_BYTES)

@@ -26,6 +26,7 @@
 // kerntrace defines KERNTRACE_ENABLED for its own builds. Each marker is then a PTX comment, which
 // kerntrace replaces with a probe. In every other build a marker compiles to nothing. Arguments are
 // evaluated once either way, so that a side effect in one cannot change a result.
+// Define KERNTRACE_DISABLE to compile the markers out of kerntrace's builds too.
 
 #ifndef KERNTRACE_CUH
 #define KERNTRACE_CUH
@@ -91,7 +92,7 @@ __device__ int whole(float), whole(double);
 #define KT_OPERAND_(use, value) KT_USE_(use, value)
 #endif
 
-#if defined(KERNTRACE_ENABLED) && defined(__CUDA_ARCH__)
+#if defined(KERNTRACE_ENABLED) && !defined(KERNTRACE_DISABLE) && defined(__CUDA_ARCH__)
 
 namespace kerntrace_detail {
 

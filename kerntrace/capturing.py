@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from types import TracebackType
 
+from kerntrace.device import cupti
 from kerntrace.device.driver import wait_for_gpus
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
+from kerntrace.filters import read_auto
+from kerntrace.frontends.cupy import COMPILER_MODULE
 from kerntrace.record import RECORD_BYTES
 from kerntrace.results import Events, Trace
-from kerntrace.runner.recorders import cupy_hook, flush, host_log, recorder
+from kerntrace.runner.recorders import cupy_hook, flush, hook_libraries, host_log, recorder
 from kerntrace.trace.live import LiveDecoder
 from kerntrace.trace.recording import Recording, Window, read_recording
 from kerntrace.units import parse_size
@@ -24,8 +29,8 @@ _BATCH_SECONDS = 0.02
 class Capture:
     """One `with kerntrace.capture()` block."""
 
-    def __init__(self, ring_size: int | None) -> None:
-        self._ring_size = ring_size
+    def __init__(self, ring_size: int | None, auto: str = "") -> None:
+        self._ring_size, self._auto = ring_size, auto
         self._stack = contextlib.ExitStack()
         self._start = self._given_until = 0
         self._recording: Recording | None = None
@@ -35,11 +40,15 @@ class Capture:
     def __enter__(self) -> Capture:
         if self._start:
             raise KerntraceError("a capture is used once; call kerntrace.capture() again")
-        cupy_hook()
+        hook_libraries()
         wait_for_gpus()
         with contextlib.ExitStack() as stack:
             self._is_outermost = not recorder.is_recording
             stack.enter_context(recorder.recording(self._ring_size))
+            stack.callback(setattr, recorder, "only", recorder.only)
+            recorder.only = dataclasses.replace(
+                recorder.only, auto=self._auto or recorder.only.auto
+            )
             self._start = self._given_until = flush(is_idle=False)[1]
             self._stack = stack.pop_all()
         return self
@@ -55,6 +64,12 @@ class Capture:
                 fault = failure
             host_log.flush(is_last=self._is_outermost)
             self._recording = recording = self._read_from(self._start, is_idle=True)
+            early = cupy_hook().compiled_too_early() if COMPILER_MODULE in sys.modules else []
+        if self._auto and not cupti.is_injected():
+            recording.notes.append(
+                "kernels that came only as machine code, or that CuPy or torch.compile loaded "
+                "before the first capture, ran untouched. `kerntrace run --auto` lists them"
+            )
         if fault:
             recording.notes.append(
                 f"the GPU faulted ({fault}), and the newest records went with its context. "
@@ -62,7 +77,7 @@ class Capture:
             )
             if error is None:
                 raise fault
-        if early := cupy_hook().compiled_too_early():
+        if early:
             recording.notes.append(
                 f"{'; '.join(early)} cannot be traced: CuPy compiled it before any capture, and "
                 "reuses that build. Launch it first inside a capture, or use kerntrace.Kernel"
@@ -112,7 +127,9 @@ class Capture:
 
     def _read_from(self, start: int, *, is_idle: bool) -> Recording:
         path, end = flush(is_idle=is_idle)
-        return read_recording(path, Window(start, end, os.getpid()))
+        recording = read_recording(path, Window(start, end, os.getpid()))
+        recording.only = dataclasses.replace(recording.only, auto=recorder.only.auto)
+        return recording
 
 
 def _wait_quietly() -> None:
@@ -120,11 +137,13 @@ def _wait_quietly() -> None:
         wait_for_gpus()
 
 
-def capture(*, ring_size: int | str | None = None) -> Capture:
+def capture(*, ring_size: int | str | None = None, auto: bool | str = False) -> Capture:
     """Trace the kernels launched inside a `with` block, which waits for the GPU at both ends.
 
-    It traces each `kerntrace.Kernel`, and each CuPy kernel that was first compiled in a capture.
+    It traces each `kerntrace.Kernel`, Triton and Numba kernel, and each CuPy kernel that was first
+    compiled in a capture. With `auto`, they need no markers: `True` records their warps and every
+    wait, and `"warps"` only the warps.
     `ring_size` is the device memory for the rings, such as `"256M"`. Under `kerntrace run`, or
     inside another capture, the rings already there are used.
     """
-    return Capture(None if ring_size is None else parse_size(str(ring_size)))
+    return Capture(None if ring_size is None else parse_size(str(ring_size)), read_auto(auto))

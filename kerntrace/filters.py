@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ Spans = tuple[tuple[int, int], ...]  # each from its first number to its last; n
 
 LARGEST_NUMBER = (1 << 32) - 1
 MAX_SPANS = 64
+WAITS, WARPS = "waits", "warps"
 DEFAULT_MAX_SLICES, FEWEST_SLICES = 1_000_000, 100
 
 
@@ -36,6 +38,12 @@ def parse_spans(text: str) -> Spans:
     if len(spans) > MAX_SPANS:
         raise KerntraceError(f"a list has at most {MAX_SPANS} parts; join some, as in 0-99")
     return tuple(spans)
+
+
+def read_auto(auto: bool | str) -> str:
+    if auto not in (True, False, "", WAITS, WARPS):
+        raise KerntraceError(f"auto is True, False, {WAITS!r} or {WARPS!r}, and not {auto!r}")
+    return auto if isinstance(auto, str) else WAITS * bool(auto)
 
 
 def format_spans(spans: Spans) -> str:
@@ -66,15 +74,17 @@ class Filter:
     kernels: tuple[str, ...] = ()
     blocks: Spans = ()  # by linear index, x first
     sms: Spans = ()
+    auto: str = ""  # what every kernel records, with or without markers: WAITS or WARPS
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> Filter:
         """The reverse of `dataclasses.astuple`, after a trip through JSON."""
-        kernels, *lists = fields
-        spans = (tuple((int(first), int(last)) for first, last in each) for each in lists)
-        return cls(tuple(map(str, kernels)), *spans)
+        kernels, blocks, sms, auto = [*fields, *dataclasses.astuple(cls())[len(fields) :]]
+        blocks, sms = (tuple((int(a), int(b)) for a, b in each) for each in (blocks, sms))
+        return cls(tuple(map(str, kernels)), blocks, sms, str(auto))
 
     def __str__(self) -> str:
+        """Empty if it leaves nothing out."""
         return _as_options(self.kernels, blocks=self.blocks, sms=self.sms)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerntrace.compiler.includes import scan_headers
-from kerntrace.frontends.cupy import TRACED, UNTRACED
-from kerntrace.runner.recorders import cupy_hook
+from kerntrace.frontends.cupy import AUTO, TRACED, UNTRACED
+from kerntrace.frontends.twins import current_mode
+from kerntrace.runner.recorders import cupy_hook, recorder
 
 _SETTABLE = ("max_dynamic_shared_size_bytes", "preferred_shared_memory_carveout")
 
@@ -30,9 +31,10 @@ class Kernel:
             raise TypeError(f"options is a sequence of strings; write ({options!r},)")
         self.code, self.name, self.options = source, name, tuple(options)
         self.enable_cooperative_groups = enable_cooperative_groups
-        self._builds: dict[tuple[int, str], Any] = {}
+        self._builds: dict[tuple[int, str, str], Any] = {}
         self._settings: dict[str, int] = {}
         self._has_state: bool | None = None
+        self._first_mode = ""
 
     @property
     def untraced(self) -> Any:
@@ -61,7 +63,8 @@ class Kernel:
         if name not in _SETTABLE:
             super().__setattr__(name, value)
             return
-        for kernel in (self.untraced, self.traced):
+        self.compile()
+        for kernel in self._builds.values():
             setattr(kernel, name, value)
         self._settings[name] = value
 
@@ -70,6 +73,7 @@ class Kernel:
 
     def _current(self) -> Any:
         if self._has_state is None:
+            self._first_mode = current_mode(recorder) or ""
             self._has_state = "global" in cupy_hook().variables_of(self.traced).values()
         # Each build has its own __device__ variables, so a kernel with any keeps to one build.
         return self._build(TRACED if self._has_state or cupy_hook().is_tracing else UNTRACED)
@@ -77,14 +81,15 @@ class Kernel:
     def _build(self, choice: str) -> Any:
         import cupy
 
-        key = cupy.cuda.runtime.getDevice(), choice
+        auto = self._first_mode if self._has_state else current_mode(recorder) or ""
+        key = cupy.cuda.runtime.getDevice(), choice, auto * (choice == TRACED)
         if key not in self._builds:
             cupy_hook()
             # CuPy reuses a module with the same source and options, whatever its headers now say.
             headers = f"-DKERNTRACE_HEADERS_{scan_headers(self.code, self.options).digest}"
             module = cupy.RawModule(
                 code=self.code,
-                options=(*self.options, choice, headers),
+                options=(*self.options, choice, AUTO + key[2], headers),
                 name_expressions=None if self.name.startswith("_Z") else [self.name],
                 enable_cooperative_groups=self.enable_cooperative_groups,
             )

@@ -33,6 +33,9 @@ A warp's main ring reads:
 
     START  event [PAYLOAD [PAYLOAD_HIGH]]  event ...  EXIT  BLOCK_X  BLOCK_YZ  GRID
 
+A wait is an event whose `%clock` bits are zero. It lasts until the next event in its ring. Where
+no other comes at once, that is a `resume`, which has no `%clock` either.
+
 The identity comes last because a ring keeps its newest records: whatever survives of a warp is
 followed by its identity, either in the ring or, while it is still running, in the table.
 A starting warp clears up to 88 bytes ahead of its cursor, which in a full ring are the oldest.
@@ -99,6 +102,8 @@ class Kind(str, Enum):
     FLOW_IN = "flow_in"
     COUNTER = "counter"
     ROLE = "role"
+    WAIT = "wait"  # this and the next come from --auto, and not from markers
+    RESUME = "resume"
 
 
 class PayloadType(str, Enum):
@@ -131,6 +136,9 @@ class Site:
         payload = PayloadType(fields["payload"]) if fields["payload"] else None
         name, file = str(fields["name"]), str(fields["file"])
         return cls(Kind(fields["kind"]), name, file, int(fields["line"]), payload)
+
+
+RESUME = Site(Kind.RESUME, "", "", 0)
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,18 @@ class Events:
         return self._tables.ranges
 
     @property
+    def waits(self) -> pa.Table:
+        """A row for each wait that `auto` found, in each warp."""
+        return self._tables.waits
+
+    @property
     def marks(self) -> pa.Table:
         """A row for each mark in each warp."""
         return self._tables.marks
 
     @property
     def events(self) -> int:
-        """How many markers were decoded. A range is two."""
+        """How many markers were decoded. A range is two, and a wait one or two."""
         return self._tables.survey.events
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from typing import Any
 
 
@@ -24,6 +25,7 @@ def demangle(symbol: str) -> str:
     if not address:
         return symbol
     signature = ctypes.string_at(address).decode(errors="replace")
+    signature = re.sub(r"\[abi:\w+\]", "", signature)  # Numba's run to a hundred characters
     library.free(ctypes.c_void_p(address))
     depth = 0
     for index in reversed(range(len(signature))):

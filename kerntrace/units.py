@@ -40,3 +40,8 @@ def format_time(ns: float) -> str:
 def counted(count: int, noun: str) -> str:
     plural = re.sub("(?<=ch)$", "e", re.sub("y$", "ie", noun)) + "s"
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def shortened(name: str, room: int = 60) -> str:
+    """A library kernel's name can run to thousands of characters."""
+    return name if len(name) <= room else f"{name[: room - 3]}..."

@@ -14,7 +14,7 @@ from tests.support import plain_decoder
 from tests.support.rows import as_plain, count, rows
 from tests.support.synthetic import TIMER_ORIGIN, random_rings
 
-SEEDS = range(60)
+SEEDS = range(100)
 
 
 def random_drains(rng, rings):
@@ -27,12 +27,13 @@ def check_against_the_plain_loop(path, rings):
     assert trace.kept + trace.lost == rings.written
     assert sum(trace.losses["records"].to_pylist()) == trace.lost
     assert min(trace.ranges["duration_ns"].to_pylist(), default=0) >= 0
+    assert min(trace.waits["duration_ns"].to_pylist(), default=0) >= 0
     return trace
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_whole_recordings(tmp_path, seed):
-    rings = random_rings(seed)
+    rings = random_rings(seed, auto=seed % 2)
     rings.save(tmp_path / "r", random_drains(random.Random(seed), rings))
     trace = check_against_the_plain_loop(tmp_path / "r", rings)
     assert (trace.lost, trace.notes) == (0, [])
@@ -41,7 +42,7 @@ def test_whole_recordings(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_correct_programs_give_the_ranges_they_ran(tmp_path, seed):
-    rings = random_rings(seed, tidy=True)
+    rings = random_rings(seed, tidy=True, auto=seed % 2)
     rings.save(tmp_path / "r")
     found = rows(kerntrace.load(tmp_path / "r").ranges, "name", "start_ns", "duration_ns")
     assert sorted((name, at // 32, (at + length) // 32) for name, at, length in found) == sorted(
@@ -51,7 +52,7 @@ def test_correct_programs_give_the_ranges_they_ran(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_overwritten_records(tmp_path, seed):
-    rng, rings = random.Random(seed), random_rings(seed)
+    rng, rings = random.Random(seed), random_rings(seed, auto=seed % 2)
     capacities = rng.choice([8, 32, 64]), rng.choice([2, 8, 64])
     rings.save(tmp_path / "r", random_drains(rng, rings), *capacities)
     trace = check_against_the_plain_loop(tmp_path / "r", rings)
@@ -60,7 +61,7 @@ def test_overwritten_records(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_stale_and_missing_records(tmp_path, seed):
-    rng, rings = random.Random(seed), random_rings(seed)
+    rng, rings = random.Random(seed), random_rings(seed, auto=seed % 2)
     lap = (1024 * 0x55555400 % 2**32) << 32
 
     def spoil(ring, position, word):
@@ -103,11 +104,13 @@ def measured(tables):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_live_batches_add_up_to_the_trace(tmp_path, seed):
-    rings = random_rings(seed, tidy=True)
+    rings = random_rings(seed, tidy=True, auto=seed % 2)
     sizes = rings.save(tmp_path / "r", random_drains(random.Random(seed), rings))
     batches, trace = list(decode_live(tmp_path / "r", sizes)), kerntrace.load(tmp_path / "r")
     assert measured(batches) == measured([trace])
     assert sum(len(batch.ranges) for batch in batches) == len(trace.ranges)
+    assert sum(len(batch.waits) for batch in batches) == len(trace.waits)
+    assert all(set(count(batch.waits, "status")) <= {"complete"} for batch in batches)
     assert sum(len(batch.marks) for batch in batches) == len(trace.marks)
     assert sum(batch.survey.kept for batch in batches) == rings.written
     assert sum(batch.survey.lost for batch in batches) == 0
@@ -115,7 +118,7 @@ def test_live_batches_add_up_to_the_trace(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_live_batches_account_for_loss(tmp_path, seed):
-    rings = random_rings(seed)
+    rings = random_rings(seed, auto=seed % 2)
     sizes = rings.save(tmp_path / "r", random_drains(random.Random(seed), rings), 16, 4)
     tallies = [batch.survey for batch in decode_live(tmp_path / "r", sizes)]
     assert sum(tally.kept + tally.lost for tally in tallies) == rings.written

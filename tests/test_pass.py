@@ -274,7 +274,7 @@ def test_nvcc_takes_the_header_on_and_off(tmp_path):
     command = ["nvcc", "-I", kerntrace.get_include(), "-arch=sm_80", "-Werror=all-warnings", "k.cu"]
     subprocess.run([*command, "-c", "-Xcompiler=-Wall,-Werror"], cwd=tmp_path, check=True)
     subprocess.run([*command, "-ptx", "-DKERNTRACE_ENABLED"], cwd=tmp_path, check=True)
-    sites = build.build_ptx((tmp_path / "k.ptx").read_text(), "sm_80").sites
+    sites = build.build_ptx(build.standalone_ptx((tmp_path / "k.ptx").read_text(), "sm_80")).sites
     assert kernels.AWKWARD_NAME in [site.name for site in sites]
 
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from kerntrace.compiler.build import build_ptx
+from kerntrace.compiler.build import build_ptx, standalone_ptx
 from kerntrace.compiler.instrument import instrument
 from kerntrace.compiler.ptx import read_ptx
 from kerntrace.errors import InstrumentError
@@ -57,7 +57,7 @@ def test_structure():
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
 def test_every_way_out_of_a_kernel_is_probed(arch, line_end):
-    result = build_ptx(AWKWARD.replace("\n", line_end), arch)
+    result = build_ptx(standalone_ptx(AWKWARD.replace("\n", line_end), arch))
     assert [site.name for site in result.sites] == ["helper", "outer", "outer"]
     assert [kernel.name for kernel in result.kernels] == ["one"]
     ptx = result.traced.ptx

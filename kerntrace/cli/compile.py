@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from kerntrace.cli import options
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
 from kerntrace.errors import KerntraceError
 from kerntrace.files import check_output, replace_atomically
+from kerntrace.filters import Filter
 
 if TYPE_CHECKING:
     from kerntrace.compiler.build import Binary
 
 
-@click.command("compile", epilog="Example: kerntrace compile gemm.cu --arch sm_80 -o gemm.cubin")
+@click.command(
+    "compile",
+    cls=options.WithAuto,
+    epilog="Example: kerntrace compile gemm.cu --arch sm_80 -o gemm.cubin",
+)
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--arch", default=DEFAULT_ARCH, show_default=True, help="The GPU.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .ptx or .cubin to write.")
 @click.option("-I", "folders", multiple=True, metavar="FOLDER", help="Look for headers here.")
 @click.option("-D", "macros", multiple=True, metavar="NAME[=VALUE]", help="Define a macro.")
+@options.auto_option
 @click.option("--off", is_flag=True, help="Build it untraced.")
 def compile_command(
     file: Path,
@@ -29,6 +37,7 @@ def compile_command(
     output: Path | None,
     folders: tuple[str, ...],
     macros: tuple[str, ...],
+    auto: str,
     off: bool,
 ) -> None:
     """Instrument a .cu or .ptx FILE, and report its sites and resources. Needs no GPU."""
@@ -40,9 +49,11 @@ def compile_command(
     flags = [*(f"-I{folder}" for folder in folders), *(f"-D{macro}" for macro in macros)]
     if file.suffix not in (".cu", ".ptx"):
         raise KerntraceError(f"the input's name ends in .cu or .ptx, unlike {file}")
+    if auto and off:
+        raise KerntraceError("--off builds it untraced; leave out either that or --auto")
     if flags and file.suffix == ".ptx":
         raise KerntraceError("PTX has no preprocessor; leave out -I and -D")
-    binary = compile_and_report(file, read_arch(arch), flags, off=off)
+    binary = compile_and_report(file, read_arch(arch), flags, off=off, auto=auto)
     if output:
         from kerntrace.compiler.tools import encode
 
@@ -51,7 +62,9 @@ def compile_command(
         click.echo(f"Wrote {output}, {'untraced' if off else 'with probes'}.")
 
 
-def compile_and_report(file: Path, arch: str, flags: Sequence[str], *, off: bool) -> Binary:
+def compile_and_report(
+    file: Path, arch: str, flags: Sequence[str], *, off: bool, auto: str = ""
+) -> Binary:
     from kerntrace.cli import reports
     from kerntrace.compiler import build, tools
     from kerntrace.compiler.resources import read_resources
@@ -67,6 +80,10 @@ def compile_and_report(file: Path, arch: str, flags: Sequence[str], *, off: bool
             cubin = tools.find_ptxas().assemble(text, arch, [])
         reports.show_untraced(read_resources(cubin.log), arch)
         return build.Binary(text, cubin.image)
-    built = build.build_source(source) if source else build.build_ptx(text, arch)
+    only = Filter(auto=auto)
+    if source:
+        built = build.build_source(dataclasses.replace(source, only=only))
+    else:
+        built = build.build_ptx(build.standalone_ptx(text, arch, only))
     reports.show_build(built, arch)
     return built.traced

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import DEFAULT_MAX_SLICES, FEWEST_SLICES, parse_spans
+from kerntrace.filters import DEFAULT_MAX_SLICES, FEWEST_SLICES, WAITS, WARPS, parse_spans
 from kerntrace.units import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -41,6 +41,35 @@ def _parse_cap(text: str) -> int:
 def list_option(name: str, purpose: str) -> Callable[[Command], Command]:
     callback = _parsed_by(parse_spans, ())
     return click.option(name, metavar="LIST", callback=callback, help=purpose)
+
+
+class WithAuto(click.Command):
+    """Reads a bare `--auto` as a flag. click would take the script's name for its value."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag and option.name != "auto"
+            for name in option.opts
+        }
+        args, index = list(args), 0
+        while index < len(args) and args[index] != "--":
+            if args[index] == "--auto":
+                args[index] = f"--auto={WAITS}"
+            elif not args[index].startswith("-") and not ctx.allow_interspersed_args:
+                break
+            index += 1 + (args[index] in valued)
+        return super().parse_args(ctx, args)
+
+
+auto_option = click.option(
+    "--auto",
+    type=click.Choice([WAITS, WARPS]),
+    metavar="[=warps]",
+    callback=lambda _, __, mode: mode or "",
+    help="Trace every kernel, markers or not: its warps and, unless =warps, each of their waits.",
+)
 
 
 def kernel_option(verb: str) -> Callable[[Command], Command]:

@@ -9,6 +9,7 @@ from kerntrace.compiler.build import Build
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.resources import Resources
 from kerntrace.export.terminal import new_table, plain
+from kerntrace.record import RESUME
 from kerntrace.units import counted
 
 _HEADINGS = ("registers", "spill bytes", "shared bytes")
@@ -30,10 +31,11 @@ def show_build(build: Build, arch: str) -> None:
     if build.log.strip():
         click.echo(build.log.strip(), err=True)
     if not build.kernels:
-        console.print("No kernel has a marker, so there is nothing to trace.")
+        console.print("No kernel has a marker, so there is nothing to trace without --auto.")
         return
-    sites = new_table([counted(len(build.sites), "site"), "kind", "payload", "place"])
-    for site in origin.sites(build):
+    found = [site for site in origin.sites(build) if site != RESUME]
+    sites = new_table([counted(len(found), "site"), "kind", "payload", "place"])
+    for site in found:
         payload = site.payload.value if site.payload else ""
         sites.add_row(plain(site.name), site.kind.value, payload, plain(f"{site.file}:{site.line}"))
     kernels = new_table([f"kernel ({arch}), untraced -> traced"], _HEADINGS)

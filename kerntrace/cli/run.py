@@ -42,10 +42,12 @@ class Settings:
 
 @click.command(
     "run",
+    cls=options.WithAuto,
     context_settings=options.SCRIPT_SETTINGS,
     epilog="Example: kerntrace run -o gemm.pftrace gemm.py --size 4096",
 )
 @options.trace_option
+@options.auto_option
 @options.kernel_option("Record")
 @options.list_option("--blocks", "Record only these blocks, as in 0-3,8,100-. x counts fastest.")
 @options.list_option("--sms", "Record only on these SMs.")
@@ -58,6 +60,7 @@ class Settings:
 @options.script_arguments
 def run_command(
     output: Path | None,
+    auto: str,
     kernels: tuple[str, ...],
     blocks: Spans,
     sms: Spans,
@@ -69,13 +72,13 @@ def run_command(
     script: str,
     args: tuple[str, ...],
 ) -> None:
-    """Run SCRIPT as python would, and trace its kernels' markers.
+    """Run SCRIPT as python would, and trace its kernels' markers, or their waits.
 
     Writes SCRIPT's name with .pftrace in the current folder, and the raw recording beside it with
     .ktrace. Exits as the script does.
     """
     output = output or Path(f"{Path(script).resolve().stem}.pftrace")
-    only = Filter(kernels, blocks, sms)
+    only = Filter(kernels, blocks, sms, auto)
     settings = Settings(ring_size, only, paused, not no_cupti, max_size, max_slices)
     exit_like(trace_script([script, *args], output, settings))
 
@@ -159,16 +162,18 @@ def _why_no_warps(supervisor: Supervisor, settings: Settings) -> str:
     if settings.paused and not supervisor.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
     if supervisor.modules.modules():
-        if only != EVERYTHING:
+        if str(only):
             return f"no warp that was launched fits {only}; widen that"
         unless = " except during a pause" * supervisor.has_paused
-        return f"kernels with markers were compiled, but none was launched{unless}"
+        return f"kernels were instrumented, but none was launched{unless}"
     if supervisor.left_out:
         names = ", ".join(sorted(supervisor.left_out)[:10])
-        return f"no kernel fits {Filter(only.kernels)}; those with markers include {names}"
+        return f"no kernel fits {Filter(only.kernels)}; those that could be traced include {names}"
     if supervisor.warnings:
         return "no kernel could be traced, for the reasons above"
+    if only.auto:
+        return "the script compiled no kernel from source, with CuPy, Triton or Numba"
     return (
-        "CuPy compiled no kernel with markers. Add `#include <kerntrace.cuh>` and a "
-        'KT_RANGE("name") to the source of a RawKernel or RawModule'
+        "the script compiled no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` "
+        'and a KT_RANGE("name") to a kernel'
     )

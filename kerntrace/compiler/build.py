@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kerntrace.compiler import options, probes, rounding, tools
+from kerntrace.compiler.includes import scan_own_headers
 from kerntrace.compiler.instrument import Instrumented, instrument
 from kerntrace.compiler.ptx import Edit, Module, read_ptx
 from kerntrace.compiler.resources import (
@@ -25,7 +27,7 @@ from kerntrace.compiler.resources import (
 from kerntrace.errors import CompileError, InstrumentError
 from kerntrace.files import get_include
 from kerntrace.filters import EVERYTHING, Filter
-from kerntrace.record import LANES, Site
+from kerntrace.record import LANES, RESUME, Site
 from kerntrace.symbols import demangle
 
 # The name of a source that has no file. No header can be found next to it.
@@ -47,6 +49,20 @@ class Source:
 
 
 @dataclass(frozen=True)
+class PtxSource:
+    """What another compiler has made of a module, without its markers and with them."""
+
+    plain: str
+    marked: str
+    arch: str  # or nothing, for the PTX's own
+    ptxas: tools.Ptxas
+    flags: tuple[str, ...]
+    cooperative: bool = False
+    only: Filter = EVERYTHING
+    names: tuple[tuple[str, str], ...] = ()  # as the user knows them, each with its symbol
+
+
+@dataclass(frozen=True)
 class Binary:
     ptx: str
     cubin: bytes
@@ -58,7 +74,7 @@ class RoundingChange:
 
     file: str
     line: int
-    site: int  # an index into the site table
+    site: int | None  # an index into the site table
 
 
 @dataclass(frozen=True)
@@ -101,23 +117,40 @@ def build_untraced(source: Source) -> tuple[str, tools.Cubin]:
 def build_source(source: Source) -> Build:
     """Raise CompileError if the source is at fault, and InstrumentError if tracing is."""
     ptxas = tools.find_ptxas(tools.nvrtc_version())
+    if source.only.auto and not _may_have_markers(source):
+        plain = marked = compile_source(source, traced=False)
+    else:
+        plain, marked = _compile_both(source)
+    flags, names = tuple(options.for_ptxas(source.options)), tuple(plain.lowered_names.items())
+    settings = source.cooperative, source.only, names
+    build = build_ptx(PtxSource(plain.text, marked.text, "", ptxas, flags, *settings))
+    return dataclasses.replace(build, log=plain.log)
+
+
+def _may_have_markers(source: Source) -> bool:
+    folder = os.path.dirname(source.file_name)
+    return scan_own_headers(source.text, source.options, folder).may_have_markers
+
+
+def _compile_both(source: Source) -> tuple[tools.Ptx, tools.Ptx]:
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(compile_source, source, traced=True)
         plain = compile_source(source, traced=False)
         try:
-            marked = compiling.result()
+            return plain, compiling.result()
         except CompileError as error:
             raise InstrumentError(f"it compiles only with its markers off:\n{error}") from error
-    module = read_ptx(marked.text)
-    flags = options.for_ptxas(source.options)
-    builder = _Builder(ptxas, module.target, flags, module, plain, source.cooperative, source.only)
-    return builder.build(read_ptx(plain.text))
 
 
-def build_ptx(ptx: str, arch: str) -> Build:
-    """Build PTX that already holds marker comments."""
-    module, flags = read_ptx(ptx), options.for_ptxas([])
-    return _Builder(tools.find_ptxas(), arch, flags, module, tools.Ptx(ptx, "", {})).build(module)
+def standalone_ptx(ptx: str, arch: str, only: Filter = EVERYTHING) -> PtxSource:
+    """PTX that already holds its marker comments."""
+    return PtxSource(ptx, ptx, arch, tools.find_ptxas(), tuple(options.for_ptxas([])), only=only)
+
+
+def build_ptx(source: PtxSource) -> Build:
+    marked = read_ptx(source.marked)
+    plain = marked if source.plain == source.marked else read_ptx(source.plain)
+    return _Builder(source, marked).build(plain)
 
 
 @dataclass(frozen=True)
@@ -134,21 +167,15 @@ class _Attempt:
 
 
 class _Builder:
-    def __init__(
-        self,
-        ptxas: tools.Ptxas,
-        arch: str,
-        flags: list[str],
-        marked: Module,
-        front_end: tools.Ptx,
-        cooperative: bool = False,
-        only: Filter = EVERYTHING,
-    ) -> None:
-        self._assemble = functools.partial(ptxas.assemble, arch=arch, options=flags)
-        self._arch, self._marked, self._cooperative = arch, marked, cooperative
+    def __init__(self, source: PtxSource, marked: Module) -> None:
+        self._arch, self._marked = source.arch or marked.target, marked
+        self._assemble = functools.partial(
+            source.ptxas.assemble, arch=self._arch, options=source.flags
+        )
+        self._cooperative, self._only = source.cooperative, source.only
         self._kernels = {kernel.name: kernel for kernel in marked.kernels}
-        self._front_end, self._only = front_end, only
-        self._names = {symbol: name for name, symbol in front_end.lowered_names.items()}
+        self._lowered_names = dict(source.names)
+        self._names = {symbol: name for name, symbol in source.names}
 
     def build(self, plain: Module) -> Build:
         with ThreadPoolExecutor(1) as pool:
@@ -194,9 +221,8 @@ class _Builder:
             kernels=reports(attempt),
             rounding_changes=[_blame(line, attempt.result.sites) for line in changed],
             rounding_unchecked=unchecked,
-            variables=_variables(plain),
-            log=self._front_end.log,
-            lowered_names=self._front_end.lowered_names,
+            variables=module_variables(plain),
+            lowered_names=self._lowered_names,
             left_out=list(map(self._name, attempt.result.left_out)),
         )
 
@@ -289,12 +315,16 @@ def _blame(changed: rounding.Line, sites: list[Site]) -> RoundingChange:
         site = sites[index]
         return os.path.basename(site.file) != file, site.line > line, abs(site.line - line)
 
-    nearest = min(range(len(sites)), key=distance)
+    nearest = min(
+        (at for at, site in enumerate(sites) if site != RESUME), key=distance, default=None
+    )
+    if nearest is None:
+        return RoundingChange(file, line, None)
     same_file = os.path.basename(sites[nearest].file) == file
     return RoundingChange(sites[nearest].file if same_file else file, line, nearest)
 
 
-def _variables(module: Module) -> dict[str, str]:
+def module_variables(module: Module) -> dict[str, str]:
     """Those in use: NVRTC declares each constexpr too. The compiler's own tables never change."""
     mentions = Counter(re.findall(r"[\w$]+", module.text))
     return {

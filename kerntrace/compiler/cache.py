@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from kerntrace.compiler import tools
-from kerntrace.compiler.build import Binary, Build, RoundingChange, Source, build_source
+from kerntrace.compiler.build import (
+    Binary,
+    Build,
+    PtxSource,
+    RoundingChange,
+    Source,
+    build_ptx,
+    build_source,
+)
 from kerntrace.compiler.includes import scan_headers
 from kerntrace.compiler.resources import KernelReport, Resources
 from kerntrace.files import INSTRUMENT_DIR, PACKAGE_DIR, cache_folder, replace_atomically
@@ -27,15 +35,15 @@ DEFAULT_SIZE = "512M"
 _SUFFIX = ".build"
 
 
-def cached_build(source: Source) -> Build:
+def cached_build(source: Source | PtxSource) -> Build:
     key = _key(source)
     if key is None:
-        return build_source(source)
+        return _build(source)
     entry = cache_folder() / f"{key}{_SUFFIX}"
     limit = parse_size(os.environ.get("KERNTRACE_CACHE_SIZE") or DEFAULT_SIZE)
     if build := _read(entry):
         return build
-    build = build_source(source)
+    build = _build(source)
     # A header may have been saved while the compiler ran.
     if not build.rounding_unchecked and _key(source) == key:
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
@@ -44,12 +52,18 @@ def cached_build(source: Source) -> Build:
     return build
 
 
-def _key(source: Source) -> str | None:
-    headers = scan_headers(source.text, source.options, os.path.dirname(source.file_name))
-    if not headers.complete:
-        return None
-    nvrtc = tools.nvrtc_version()
-    parts = (source, headers.digest, nvrtc, tools.find_ptxas(nvrtc), _own_digest())
+def _build(source: Source | PtxSource) -> Build:
+    return build_source(source) if isinstance(source, Source) else build_ptx(source)
+
+
+def _key(source: Source | PtxSource) -> str | None:
+    parts: tuple[object, ...] = source, _own_digest()
+    if isinstance(source, Source):
+        headers = scan_headers(source.text, source.options, os.path.dirname(source.file_name))
+        if not headers.complete:
+            return None
+        nvrtc = tools.nvrtc_version()
+        parts += headers.digest, nvrtc, tools.find_ptxas(nvrtc)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 

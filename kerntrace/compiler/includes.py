@@ -37,9 +37,9 @@ def scan_headers(text: str, flags: Sequence[str], folder: str | None = None) -> 
     return _Scan(flags, folder, libraries=True).run(text)
 
 
-def scan_own_headers(text: str, flags: Sequence[str]) -> Headers:
+def scan_own_headers(text: str, flags: Sequence[str], folder: str | None = None) -> Headers:
     """Leave out CUDA's and CuPy's headers, which is quick enough to do for every kernel."""
-    return _Scan(flags, None, libraries=False).run(text)
+    return _Scan(flags, folder, libraries=False).run(text)
 
 
 class _Scan:

@@ -10,9 +10,10 @@ from kerntrace.compiler import probes
 from kerntrace.compiler.markers import read_markers
 from kerntrace.compiler.placement import FunctionPass
 from kerntrace.compiler.ptx import Edit, Module, Statement, apply_edits
+from kerntrace.compiler.waits import Waits, find_waits
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import EVERYTHING, Filter, matches
-from kerntrace.record import FIRST_SITE, MAX_SITES, Site
+from kerntrace.filters import EVERYTHING, WAITS, Filter, matches
+from kerntrace.record import FIRST_SITE, MAX_SITES, RESUME, Site
 
 _CALLEE = re.compile(r"(?:\([^()]*\)\s*,\s*)?([\w$%]+)")
 
@@ -31,14 +32,20 @@ def instrument(
     only: Filter = EVERYTHING,
     names: Mapping[str, str] | None = None,
 ) -> Instrumented:
-    """Add probes to each function that has markers, and to each that can call one that has.
+    """Add probes to each function that has sites, and to each that can call one that has.
 
     `names` are the names by which the user knows some of the kernels' symbols.
     """
     if any("kerntrace_link" in directive for directive in module.directives):
         raise InstrumentError("this PTX is already instrumented; start from the original")
-    markers = {function.name: read_markers(function) for function in module.functions}
-    calls = _CallGraph(module, {name for name, found in markers.items() if found})
+    markers = {function.name: read_markers(module, function) for function in module.functions}
+    waits = {
+        each.name: find_waits(module, each, markers[each.name]) if only.auto == WAITS else Waits()
+        for each in module.functions
+    }
+    wanted = {name for name in markers if markers[name] or waits[name].sites}
+    wanted |= {kernel.name for kernel in module.kernels if only.auto}
+    calls = _CallGraph(module, wanted)
     marked: list[str] = [kernel.name for kernel in module.kernels if kernel.name in calls.recording]
     if only.kernels:
         known_as = [(symbol, (names or {}).get(symbol) or symbol) for symbol in marked]
@@ -49,11 +56,13 @@ def instrument(
     used = (found for name, found in markers.items() if name in calls.recording)
     every_marker = (marker for found in used for marker in found.values())
     sites = list(dict.fromkeys(marker for marker in every_marker if isinstance(marker, Site)))
+    if found := [site for name in waits if name in calls.recording for site in waits[name].sites]:
+        sites += [*dict.fromkeys(found), RESUME]
     if len(sites) > MAX_SITES:
         raise InstrumentError(
-            f"the module has {len(sites):,} markers and the limit is {MAX_SITES:,}; split it"
+            f"the module has {len(sites):,} sites and the limit is {MAX_SITES:,}; split it"
         )
-    if not sites:
+    if not (kernels if only.auto else sites):
         return Instrumented(module.text, [], [], left_out)
 
     numbers = {site: FIRST_SITE + index for index, site in enumerate(sites)}
@@ -61,7 +70,8 @@ def instrument(
     for function in module.functions:
         if function.name in calls.recording:
             kernel = kernels.index(function.name) if function.is_kernel else None
-            one = FunctionPass(function, markers[function.name], kernel, numbers, only)
+            own = markers[function.name], waits[function.name]
+            one = FunctionPass(function, *own, kernel, numbers, only)
             edits += one.run(calls.may_record)
     return Instrumented(apply_edits(module.text, [*edits, *other_edits]), sites, kernels, left_out)
 

@@ -1,26 +1,29 @@
-"""Reads the PTX comments that kerntrace.cuh leaves.
+"""The PTX comments that markers leave, in any language.
 
 // kerntrace begin 12 "load" @gemm.cu;      its kind; line; C string literal; file
 // kerntrace payload s32 %r4                the payload of the next marker with a `+`
 // kerntrace mark+ 14 "stored" @gemm.cu;
 // kerntrace keep f32 %f1
+
+The file may be a literal too. On line 0, a marker stands where the PTX's own line table says.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from dataclasses import dataclass
 
 from kerntrace.compiler.flow import Flow
-from kerntrace.compiler.ptx import Function, Part
+from kerntrace.compiler.ptx import Function, Module, Part
 from kerntrace.errors import InstrumentError
 from kerntrace.record import MAX_NAME_BYTES, Kind, PayloadType, Site
 
 _LITERAL = (
     r'(?:u8)?(?:R"(?P<fence>[^()\s]*)\((?P<raw>.*?)\)(?P=fence)"|"(?P<text>(?:[^"\\]|\\.)*)")'
 )
-_KINDS = "|".join(kind.value for kind in Kind)
+_KINDS = "|".join(kind.value for kind in Kind if kind not in (Kind.WAIT, Kind.RESUME))
 _MARKER = re.compile(
     rf"// kerntrace (?P<kind>{_KINDS})(?P<plus>\+?) (?P<line>\d{{1,9}}) "
     rf"(?P<name>(?:{_LITERAL} ?)+) @(?P<file>.*);\s*"
@@ -40,7 +43,7 @@ class Operand:
     register: str
 
 
-def read_markers(function: Function) -> dict[int, Site | Operand]:
+def read_markers(module: Module, function: Function) -> dict[int, Site | Operand]:
     """Return the function's markers, by their index among its statements."""
     comments = {
         index: statement.text
@@ -62,7 +65,13 @@ def read_markers(function: Function) -> dict[int, Site | Operand]:
         match = _MARKER.fullmatch(comment)
         if not match:
             raise InstrumentError(f"cannot read the marker {comment!r} in {function.name}")
-        place = f"{match['file']}:{match['line']}"
+        file, line = match["file"], int(match["line"])
+        if not line:
+            number, line = function.statements[index].loc
+            file = module.files.get(number, "")
+        if re.fullmatch(_LITERAL, file):
+            file = os.fsdecode(unquote(file))
+        place = f"{file}:{line}"
         payload = None
         if match["plus"]:
             # It is usually just above, but the compiler hoists one that two branches share.
@@ -73,8 +82,33 @@ def read_markers(function: Function) -> dict[int, Site | Operand]:
                 )
             (payload,) = types
         name = _read_name(match["name"], place)
-        markers[index] = Site(Kind(match["kind"]), name, match["file"], int(match["line"]), payload)
+        markers[index] = Site(Kind(match["kind"]), name, file, line, payload)
     return markers
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _is_good_name(name):
+        raise InstrumentError(
+            f"a marker's name is a printable string literal of 1 to {MAX_NAME_BYTES} bytes"
+        )
+
+
+def constraint_for(payload_type: str) -> str:
+    return {"s64": "l", "u64": "l", "f32": "f", "f64": "d"}.get(payload_type, "r")
+
+
+def write_marker(kind: Kind, name: str, file: str, line: int, payload: str = "") -> str:
+    """Inline assembly for LLVM. `payload` is its type and its operand, as in `s32 $1`."""
+    marker = (
+        f"// kerntrace {kind.value}{'+' * bool(payload)} {line} {_quote(name)} @{_quote(file)};"
+    )
+    return f"// kerntrace payload {payload}\n{marker}" if payload else marker
+
+
+def _quote(text: str) -> str:
+    """LLVM gives `$`, `{`, `|` and more a meaning, so all but plain characters are escaped."""
+    escaped = re.sub(rb"[^\w ./-]", lambda match: b"\\%03o" % match[0][0], _encode(text))
+    return f'"{escaped.decode()}"'
 
 
 def unquote(literals: str) -> bytes:
@@ -102,12 +136,16 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 def _read_name(literals: str, place: str) -> str:
     try:
-        encoded = unquote(literals)
-        name = encoded.decode()
+        name = unquote(literals).decode()
     except (ValueError, OverflowError):
         raise InstrumentError(f"the name of the marker at {place} is not UTF-8") from None
-    if not 0 < len(encoded) <= MAX_NAME_BYTES or "Cc" in map(unicodedata.category, name):
+    if not _is_good_name(name):
         raise InstrumentError(
             f"the marker at {place} needs a printable name of 1 to {MAX_NAME_BYTES} bytes"
         )
     return name
+
+
+def _is_good_name(name: str) -> bool:
+    is_printable = {"Cc", "Cs"}.isdisjoint(map(unicodedata.category, name))
+    return is_printable and 0 < len(name.encode()) <= MAX_NAME_BYTES

@@ -10,16 +10,18 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from kerntrace.compiler.build import UNNAMED_SOURCE, Build
 from kerntrace.files import PACKAGE_DIR, short_path
-from kerntrace.record import Site
+from kerntrace.record import Kind, Site
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_FILES = 500
 _CONTEXT_LINES = 200
+_NEIGHBOURS = 4
+_SIGNS_OF_KERNELS = ("KT_", "__global__", "__device__", "__syncthreads")
 _UNNAMED = os.path.basename(UNNAMED_SOURCE)
 
 
@@ -32,7 +34,10 @@ def _essence(line: str) -> str:
 class Origin:
     """Translates the compiler's places into the user's."""
 
-    def __init__(self, source: str = "", candidates: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, source: str = "", candidates: Iterable[Path] = (), renamed: Mapping[str, str] = {}
+    ) -> None:
+        self._renamed = renamed
         self._lines = [_essence(line) for line in source.split("\n")]
         self._candidates = candidates
         self._files: dict[Path, list[str]] = {}
@@ -48,7 +53,8 @@ class Origin:
                 text = path.read_text("utf-8-sig", errors="replace")
             except OSError:
                 continue
-            lines = self._files[path] = [*map(_essence, text.split("\n"))] if "KT_" in text else []
+            has_kernels = any(sign in text for sign in _SIGNS_OF_KERNELS)
+            lines = self._files[path] = [*map(_essence, text.split("\n"))] if has_kernels else []
             for index, line in enumerate(lines):
                 if line in wanted:
                     places[line].append((path, index))
@@ -58,6 +64,7 @@ class Origin:
 
     def place(self, file: str, line: int) -> tuple[str, int]:
         if file not in (UNNAMED_SOURCE, _UNNAMED):
+            file = self._renamed.get(file, file)
             return short_path(file) if os.path.isabs(file) else file, line
         return self._find(line - 1) or (_UNNAMED, line)
 
@@ -73,13 +80,20 @@ class Origin:
             return [f"could not check that tracing keeps its rounding: {build.rounding_unchecked}"]
         warnings = []
         for change in build.rounding_changes:
-            site = build.sites[change.site]
             file, line = self.place(change.file, change.line)
-            site_file, site_line = self.place(site.file, site.line)
+            remedy = "Write fma() there"
+            if change.site is not None and build.sites[change.site].kind is Kind.WAIT:
+                remedy += ", or use --auto=warps"
+            elif change.site is not None:
+                site = build.sites[change.site]
+                site_file, site_line = self.place(site.file, site.line)
+                remedy = (
+                    f'Move the marker "{site.name}" ({site_file}:{site_line}) out from between '
+                    "them, or write fma()"
+                )
             warnings.append(
                 f"results may differ in their last bits: with tracing, {file}:{line} fuses its "
-                f'multiplies and adds differently. Move the marker "{site.name}" '
-                f"({site_file}:{site_line}) out from between them, or write fma()"
+                f"multiplies and adds differently. {remedy}"
             )
         return warnings
 
@@ -103,7 +117,20 @@ class Origin:
         scores = {place: self._agreement(index, *place) for place in places}
         top = max(scores.values(), default=0)
         best = [place for place, score in scores.items() if score == top]
-        return (short_path(best[0][0]), best[0][1] + 1) if len(best) == 1 else None
+        if len(best) != 1 or not self._is_convincing(index, *best[0]):
+            return None
+        return short_path(best[0][0]), best[0][1] + 1
+
+    def _is_convincing(self, index: int, path: Path, at: int) -> bool:
+        """A marker has a name, but a line such as `__syncthreads();` could be any kernel's."""
+        lines = self._files[path]
+        near = range(max(index - _NEIGHBOURS, 0), min(index + _NEIGHBOURS + 1, len(self._lines)))
+        agree = [
+            0 <= each + at - index < len(lines) and lines[each + at - index] == self._lines[each]
+            for each in near
+            if self._lines[each]
+        ]
+        return "KT_" in self._lines[index] or 2 * sum(agree) > len(agree)
 
     def _implied(self, index: int, direction: int) -> set[tuple[Path, int]]:
         """Where the nearest line that was found, going one way, would put this one."""

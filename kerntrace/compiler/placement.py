@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from kerntrace.compiler import probes
 from kerntrace.compiler.flow import ENTRY, Flow, falls_through
 from kerntrace.compiler.markers import Operand
 from kerntrace.compiler.ptx import Edit, Function, Part, Statement
+from kerntrace.compiler.waits import Edge, Waits, is_integer_work
 from kerntrace.filters import Filter
-from kerntrace.record import MAX_RUN_RECORDS, TRAILER_RECORDS, Site, Tag
+from kerntrace.record import MAX_RUN_RECORDS, RESUME, TRAILER_RECORDS, Site, Tag
 
 _ENDS_A_RUN = ("bra", "brx", "call", "ret", "exit", "trap")
 _MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|wgmma|tcgen05)\.wait")
+_TAKES_HOLD_LATE = re.compile(r"(bar|barrier|griddepcontrol|tcgen05)\b")
+_NEEDS_EVERY_LANE = re.compile(r"(mma|wmma\.mma|wgmma\.mma_async|ldmatrix|stmatrix)\b")
+# A warp that hangs at one of these must not seem to be still in the wait before. And a call's
+# arguments stay next to it.
+_NEEDS_WAITS_ENDED = re.compile(r"(setmaxnreg|nanosleep|bar\.warp|tcgen05\.alloc|st\.param)\b")
+_MOST_STEPS_BETWEEN_WAITS = 16  # that take less than a step of the timer
+_REGISTER = re.compile(r"%[\w$]+")
 
 
 def _records(site: Site) -> int:
     return 1 + (site.payload.records if site.payload else 0)
 
 
-def _is_brief(function: Function, markers: Iterable[Site | Operand]) -> bool:
-    """Whether it is a kernel with no loop or call, and no more records than one run may hold."""
-    labels = set()
-    for statement in function.statements:
-        if statement.part is Part.LABEL:
-            labels.add(statement.text)
-        elif statement.operation in ("call", "brx") or statement.text in labels:
-            return False
-    records = sum(_records(marker) for marker in markers if isinstance(marker, Site))
-    return function.is_kernel and 2 + records + TRAILER_RECORDS <= MAX_RUN_RECORDS
+@dataclass
+class _OpenWait:
+    """The next record in its ring ends a wait. So that one must come from the same run."""
+
+    after: list[str]  # the code that directly follows it
+    guard: str  # which keeps a clock read from passing it
+    steps: int = 0  # the instructions since, or more if they could take long
 
 
 class FunctionPass:
@@ -37,91 +43,160 @@ class FunctionPass:
         self,
         function: Function,
         markers: dict[int, Site | Operand],
+        waits: Waits,
         kernel: int | None,
         numbers: dict[Site, int],
         only: Filter,
     ) -> None:
         """`kernel` is its index among the kernels that record, and `numbers` are the sites'."""
-        self._function, self._markers = function, markers
+        self._function, self._markers, self._waits = function, markers, waits
         self._kernel, self._numbers = kernel, numbers
         self._attach = probes.attach(only)
         self._flow = Flow(function)
-        self._index = 0  # of the statement at hand
+        self._index = self._position = 0  # of the statement at hand
         self._places: list[tuple[int, int, list[str]]] = []
-        self._is_brief = _is_brief(function, markers.values())
-        self._run = probes.Run()
+        self._in_waits = {
+            index for first, (_, last) in waits.straight.items() for index in range(first, last + 1)
+        }
+        self._is_brief = self._find_if_brief()
+        self._whole = self._find_whole_warps()
+        self._slow_registers = _results(function.instructions if waits.straight else ())
+        self._run: probes.Run | None = None
         self._run_code: list[str] = []  # of the run's last event, which is where it is published
         self._settled: set[int] = set()
         self._clock_is_fresh = False  # so that an adjacent marker can share the last read
+        self._open_wait: _OpenWait | None = None
 
     def run(self, may_record: Callable[[Statement], bool]) -> list[Edit]:
         self._enter()
         reachable, must_reload = True, False
         for index, statement in enumerate(self._function.statements):
-            self._index, marker = index, self._markers.get(index)
-            if marker is None and statement.part in (Part.COMMENT, Part.DIRECTIVE):
-                continue
+            self._index, self._position, marker = index, statement.start, self._markers.get(index)
+            is_silent = marker is None and statement.part is not Part.INSTRUCTION
+            is_silent &= index not in self._flow.jumps_to
             # Nothing may come between a call and the loads of its results.
-            if must_reload and not statement.opcode.startswith("ld.param"):
+            if must_reload and not is_silent and not statement.opcode.startswith("ld.param"):
                 self._place(statement.start).append(probes.sequence("reload"))
                 must_reload = False
-            if isinstance(marker, Operand):
-                self._place(statement.start, statement.end).append(probes.use_operand(marker))
-                self._clock_is_fresh &= marker.is_payload
+            self._cross(Edge(index, False), guard="")
+            self._cross(Edge(index, True), statement.guard)
+            if index in self._waits.straight:
+                self._wait(*self._waits.straight[index])
+                reachable = True
+            elif isinstance(marker, Operand):
+                self._use(marker, statement)
             elif isinstance(marker, Site):
-                self._record(self._place(statement.start, statement.end), marker)
-            else:
+                code = self._prepare(_records(marker), end=statement.end)
+                code.append(self._current().event(self._numbers[marker], marker.payload))
+            elif not is_silent and index not in self._in_waits:
                 self._pass_over(statement)
                 reachable = falls_through(statement)
                 must_reload |= statement.operation == "call" and may_record(statement)
+        self._index, self._position = len(self._function.statements), self._function.close_brace
+        self._cross(Edge(self._index, False), guard="")
         if reachable and self._kernel is not None:
-            self._index = len(self._function.statements)
-            code = self._place(self._function.close_brace)
             if must_reload:
-                code.append(probes.sequence("reload"))
-            self._exit(code, guard="")
+                self._place(self._position).append(probes.sequence("reload"))
+            self._exit(guard="")
         self._end_run()
-        return [Edit(start, end, probes.fenced("".join(code))) for start, end, code in self._places]
+        places = (place for place in self._places if place[2])
+        return [Edit(start, end, probes.fenced("".join(code))) for start, end, code in places]
 
     def _enter(self) -> None:
         code = self._place(self._function.open_brace + 1)
+        attach = self._attach + (probes.sequence("choose_lane_zero") if self._whole else "")
         code.append(probes.sequence("declare"))
         if self._kernel is None:
-            code.append(self._attach)
+            code.append(attach)
             return
-        code += [probes.sequence("clock"), self._attach]
+        code += [probes.read_time(with_cycles=True), attach]
         code += [probes.sequence("clear_ahead"), self._identify()]
-        code += [probes.by_lane_zero("announce"), self._run.event(Tag.START)]
+        code += [probes.by_lane_zero("announce"), self._current().event(Tag.START)]
         self._run_code = code
+
+    def _use(self, operand: Operand, statement: Statement) -> None:
+        if not operand.is_payload:
+            self._resume()
+            self._clock_is_fresh = False
+        self._place(statement.start, statement.end).append(probes.use_operand(operand))
 
     def _pass_over(self, statement: Statement) -> None:
         operation = statement.operation
         if operation == "exit" or (operation == "ret" and self._kernel is not None):
-            self._exit(self._place(statement.start), statement.guard)
+            self._exit(statement.guard)
         if statement.part is Part.LABEL or operation in _ENDS_A_RUN:
             self._end_run()
+        elif _NEEDS_WAITS_ENDED.match(statement.opcode):
+            self._resume()
+        if self._open_wait:
+            inputs = _REGISTER.findall(statement.text)
+            is_quick = is_integer_work(statement) and self._slow_registers.isdisjoint(inputs)
+            self._open_wait.steps += 1 if is_quick else 1 + _MOST_STEPS_BETWEEN_WAITS
         self._clock_is_fresh = False
 
-    def _record(self, code: list[str], site: Site) -> None:
-        self._prepare(code, _records(site))
-        code.append(self._run.event(self._numbers[site], site.payload))
-
-    def _exit(self, code: list[str], guard: str) -> None:
-        if guard:
-            self._end_run()
-            self._run = probes.Run(guard)
-        self._prepare(code, 1 + TRAILER_RECORDS)
-        code += [self._run.event(Tag.EXIT), self._identify(), self._run.trailer()]
+    def _exit(self, guard: str) -> None:
+        self._narrow_to(guard)
+        code, run = self._prepare(1 + TRAILER_RECORDS), self._current()
+        code += [run.event(Tag.EXIT), self._identify(), run.trailer()]
         self._end_run()
 
-    def _prepare(self, code: list[str], records: int) -> None:
-        if self._run.records + records > MAX_RUN_RECORDS:
+    def _wait(self, site: Site, last: int) -> None:
+        statement = self._function.statements[last]
+        guard = statement.guard if last == self._index else ""
+        self._narrow_to(guard)
+        self._begin_wait(site)
+        after = self._place(statement.end)
+        if statement.operation == "mbarrier":  # its answer comes later, like a load's
+            hold = probes.sequence("await_answer", answer=statement.operands[0])
+        else:
+            hold = probes.sequence("settle") if _TAKES_HOLD_LATE.match(statement.opcode) else ""
+        self._open_wait = _OpenWait(after, hold)
+        if guard:
+            self._position = statement.end
             self._end_run()
+
+    def _begin_wait(self, site: Site) -> list[str]:
+        code = self._prepare(2, for_wait=True)
+        code.append(self._current().timer_event(self._numbers[site], "%kt_tick"))
+        self._clock_is_fresh = False
+        return code
+
+    def _resume(self) -> None:
+        """Only a read of the timer follows a wait. Its record can wait for a quieter moment."""
+        if wait := self._open_wait:
+            wait.after += [wait.guard, probes.sequence("timer", tick="%kt_resumed")]
+            self._run_code = self._place(self._position)
+            self._run_code.append(self._current().timer_event(self._numbers[RESUME], "%kt_resumed"))
+            self._open_wait = None
+
+    def _cross(self, edge: Edge, guard: str) -> None:
+        """Leave or enter a spin loop. The lane that recorded its start records its end."""
+        if edge in self._waits.exits:
+            self._run = run = probes.Run(probes.lead_waiting_lane(guard))
+            self._run_code = self._place(self._position)
+            self._run_code.append(probes.read_time(with_cycles=False))
+            self._run_code.append(run.timer_event(self._numbers[RESUME], "%kt_tick"))
+            self._end_run()
+        if site := self._waits.entries.get(edge):
+            self._narrow_to(guard)
+            self._begin_wait(site).append(probes.sequence("keep_leader"))
+            self._end_run()
+
+    def _prepare(self, records: int, end: int | None = None, for_wait: bool = False) -> list[str]:
+        """Start an event's probe, with room in the run and the time at hand."""
+        if self._run and self._run.records + bool(self._open_wait) + records > MAX_RUN_RECORDS:
+            self._end_run()
+        if self._open_wait and self._open_wait.steps > for_wait * _MOST_STEPS_BETWEEN_WAITS:
+            self._resume()
+        self._run_code = code = self._place(self._position, end)
+        if self._open_wait:  # which this event ends
+            self._open_wait.after.append(self._open_wait.guard)
+            self._open_wait = None
         if not self._clock_is_fresh:
             self._settle(code)
-            code.append(probes.sequence("clock"))
+            code.append(probes.read_time(with_cycles=not for_wait))
         self._clock_is_fresh = True
-        self._run_code = code
+        return code
 
     def _settle(self, code: list[str]) -> None:
         """A loop must not pay on every trip for a wait that came before it."""
@@ -140,7 +215,7 @@ class FunctionPass:
         statements = self._function.statements
 
         def is_probe(index: int) -> bool:
-            return isinstance(self._markers.get(index), Site)
+            return isinstance(self._markers.get(index), Site) or index in self._in_waits
 
         def matters(index: int) -> bool:
             return is_probe(index) or bool(_MAY_WAIT.match(statements[index].opcode))
@@ -151,10 +226,22 @@ class FunctionPass:
             if (self._kernel is None if index == ENTRY else not is_probe(index))
         ]
 
+    def _current(self) -> probes.Run:
+        if self._run is None:
+            is_whole = self._index in self._whole
+            self._run = probes.Run(probes.lead_lane_zero if is_whole else probes.lead_lowest(""))
+        return self._run
+
+    def _narrow_to(self, guard: str) -> None:
+        if guard:
+            self._end_run()
+            self._run = probes.Run(probes.lead_lowest(guard))
+
     def _end_run(self) -> None:
-        if self._run.records:
+        self._resume()
+        if self._run:
             self._run_code.append(self._run.publish(lane_zero_can_wait=self._is_brief))
-            self._run = probes.Run()
+            self._run = None
 
     def _identify(self) -> str:
         if self._kernel is None:
@@ -166,3 +253,33 @@ class FunctionPass:
         code: list[str] = []
         self._places.append((start, start if end is None else end, code))
         return code
+
+    def _find_if_brief(self) -> bool:
+        """Whether it is a kernel with no loop or call, and no more records than a run may hold."""
+        loops = any(label < jumps[-1] for label, jumps in self._flow.jumps_to.items())
+        calls = any(each.operation in ("call", "brx") for each in self._function.instructions)
+        records = sum(_records(each) for each in self._markers.values() if isinstance(each, Site))
+        records += 2 + TRAILER_RECORDS + 2 * len(self._waits.sites)
+        return self._function.is_kernel and not loops and not calls and records <= MAX_RUN_RECORDS
+
+    def _find_whole_warps(self) -> set[int]:
+        """The statements in a straight line with an instruction that all 32 lanes must execute."""
+        whole: set[int] = set()
+        first, is_whole = 0, False
+        for index, statement in enumerate(self._function.statements):
+            is_whole |= bool(_NEEDS_EVERY_LANE.match(statement.opcode)) and not statement.guard
+            is_break = index in self._flow.jumps_to or statement.operation in _ENDS_A_RUN
+            if is_break and index not in self._in_waits:
+                whole.update(range(first, index) if is_whole else ())
+                first, is_whole = index + 1, False
+        return whole
+
+
+def _results(instructions: Iterable[Statement]) -> set[str]:
+    """The registers that loads and the like write, and for which a later instruction may stall."""
+    return {
+        register
+        for statement in instructions
+        if not is_integer_work(statement) and not statement.opcode.startswith("ld.param")
+        for register in _REGISTER.findall(re.split(r"\[|,(?![^{]*\})", statement.text)[0])
+    }

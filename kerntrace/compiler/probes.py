@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
+from collections.abc import Callable
 from string import Template
 
 from kerntrace import record
@@ -91,27 +92,47 @@ def use_operand(operand: Operand) -> str:
     )
 
 
+def read_time(*, with_cycles: bool) -> str:
+    return sequence("clock") if with_cycles else sequence("timer", tick="%kt_tick")
+
+
+# From the fields of a run's first record, the code that chooses its leader and adds its lanes.
+Lead = Callable[[int], str]
+
+
+def lead_lowest(guard: str) -> Lead:
+    narrow, among = (sequence("narrow", guard=guard), "%kt_p") if guard else ("", "%kt_on")
+    return lambda fields: sequence("active") + narrow + sequence("lead", among=among, fields=fields)
+
+
+def lead_lane_zero(fields: int) -> str:
+    return _lead_alone("%kt_lane_zero", "", fields, record.LANES)
+
+
+def lead_waiting_lane(guard: str) -> Lead:
+    return lambda fields: _lead_alone("%kt_waiting", guard, fields, 1)
+
+
+def _lead_alone(leader: str, guard: str, fields: int, lanes: int) -> str:
+    fields = (fields + (lanes << record.LANES_SHIFT)) & 0xFFFFFFFF
+    return sequence("lead_alone", leader=leader, guard=guard or leader, fields=fields)
+
+
 class Run:
     """The records that one lane writes in a straight line, between two updates of its cursor."""
 
-    def __init__(self, guard: str = "") -> None:
+    def __init__(self, lead: Lead) -> None:
         self.records = 0
-        self._guard = guard
+        self._lead = lead
         self._first_fields = 0
         self._has_trailer = False
 
+    def timer_event(self, site: int, tick: str) -> str:
+        return self._event("timer_event", site, tick=tick)
+
     def event(self, site: int, payload: PayloadType | None = None) -> str:
         """Record an event, at the time of the last clock read."""
-        code = ""
-        # The probe adds the number of lanes, and the record holds one less.
-        fields = self._fields(site, -1 << record.LANES_SHIFT)
-        if not self.records:
-            self._first_fields = fields
-            code = sequence("active")
-            code += sequence("narrow", guard=self._guard) if self._guard else ""
-            code += sequence("lead", among="%kt_p" if self._guard else "%kt_on", fields=fields)
-        code += sequence("event", difference=(fields - self._first_fields) & 0xFFFFFFFF)
-        code += self._store("%kt_leader")
+        code = self._event("event", site)
         if payload:
             code += self._data(Tag.PAYLOAD, "%kt_payload_low")
             if payload.records == 2:
@@ -134,6 +155,15 @@ class Run:
         records = self.records - record.TRAILER_RECORDS * self._has_trailer
         name = "publish_side" if lane_zero_can_wait and not self._has_trailer else "publish"
         return sequence(name, size=records * RECORD_BYTES)
+
+    def _event(self, name: str, site: int, **parameters: str) -> str:
+        code = ""
+        # The lead adds the number of lanes, and the record holds one less.
+        fields = self._fields(site, -1 << record.LANES_SHIFT)
+        if not self.records:
+            self._first_fields, code = fields, self._lead(fields)
+        code += sequence(name, difference=(fields - self._first_fields) & 0xFFFFFFFF, **parameters)
+        return code + self._store("%kt_leader")
 
     def _data(self, tag: Tag, value: str, extra: str = "0", writer: str = "%kt_leader") -> str:
         code = sequence("data", value=value, extra=extra, fields=self._fields(tag, 1))

@@ -17,7 +17,8 @@ _BETWEEN = re.compile(
     rf"""\s*(?:
         (?P<comment>//[^\r\n]*|/\*[\s\S]*?\*/)
       | (?P<open>\{{) | (?P<close>\}})
-      | \.loc\s+(?P<loc_file>\d{{1,9}})\s+(?P<loc_line>\d{{1,9}})\s+\d+(?:[ \t]*,[^\r\n]*)?
+      | \.loc\s+(?P<loc_file>\d{{1,9}})\s+(?P<loc_line>\d{{1,9}})\s+(?P<loc_column>\d{{1,9}})
+        (?P<loc_more>(?:[ \t]*(?:,|//[^\r\n@]*@\[)[^\r\n]*)?)
       | \.file\s+(?P<file_number>\d{{1,9}})\s+(?P<file_name>{_STRING})(?:\s*,\s*\d+)*
       | \.version\s+\d+\.\d+
       | \.target\s+(?P<target>\w+)(?:\s*,\s*\w+)*
@@ -34,6 +35,10 @@ _HEADER = re.compile(
     rf"(?:\.\w+\s+)*?\.(entry|func)\b\s*(?:\.attribute\s*\((?:[^()]|\([^()]*\))*\)\s*)?"
     rf"(?:\([^()]*\)\s*)?({_NAME})"
 )
+# NVVM names the line that a line was inlined at. Triton gives the whole chain in a comment.
+_INLINED_AT = re.compile(r"inlined_at\s+(\d{1,9})\s+(\d{1,9})\s+(\d{1,9})")
+_CALLED_AT = re.compile(r"@\[ ([^\[\]]*?):(\d{1,9})(?::(\d{1,9}))?(?= [@\]])")
+MAX_NESTING = 1000  # of braces, and of inlined functions
 _BLOCK_LIMIT = re.compile(r"\.(?:maxntid|reqntid)\s+(\d{1,4}(?:\s*,\s*\d{1,4}){0,2})")
 
 
@@ -44,6 +49,12 @@ class Part(Enum):
     COMMENT = auto()
 
 
+class Frame(NamedTuple):
+    file: int | str  # its number, or its name without the folder
+    line: int
+    column: int
+
+
 class Statement(NamedTuple):
     part: Part
     start: int
@@ -52,6 +63,8 @@ class Statement(NamedTuple):
     opcode: str = ""  # with its modifiers, as in `mul.ftz.f32`
     guard: str = ""  # as in `%p1` or `!%p1`
     loc: tuple[int, int] = (0, 0)  # file number and line of the last .loc
+    callers: tuple[Frame, ...] = ()  # where that was inlined, from the inside out
+    scope: tuple[int, ...] = ()  # where the braces around it open, within its function
 
     @property
     def operation(self) -> str:
@@ -120,11 +133,14 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
 def read_ptx(text: str) -> Module:
     module = Module(text)
     function: Function | None = None
-    depth, position, loc = 0, 0, (0, 0)
+    position, loc, callers = 0, (0, 0), _Callers()
+    scope: tuple[int, ...] = ()
     while match := _BETWEEN.match(text, position):
         found, position = match.lastgroup or "", match.end()
-        if found == "loc_line":
-            loc = (int(match["loc_file"]), int(match["loc_line"]))
+        if found == "loc_more":
+            frame = Frame(*map(int, match.group("loc_file", "loc_line", "loc_column")))
+            loc = int(frame.file), frame.line
+            callers.move_to(frame, match[found])
         elif found == "file_name":
             module.files[int(match["file_number"])] = match[found]
         elif found == "target":
@@ -134,25 +150,46 @@ def read_ptx(text: str) -> Module:
         elif function is None:
             if found == "statement":
                 function, position = _read_declaration(module, position)
-                depth, loc = 1, (0, 0)
+                loc, callers = (0, 0), _Callers()
             elif found in ("open", "close", "label"):
                 raise _malformed(text, match.start(found), "this belongs inside a function")
         elif found == "statement":
-            statement = _read_statement(text, position, loc)
+            statement = _read_statement(text, position, loc, callers.now, scope)
             function.statements.append(statement)
             position = statement.end
         elif found in ("comment", "label"):
             part = Part.COMMENT if found == "comment" else Part.LABEL
-            function.statements.append(Statement(part, match.start(found), position, match[found]))
-        elif found in ("open", "close"):
-            depth += 1 if found == "open" else -1
-            if depth == 0:
-                function.close_brace, function = position - 1, None
+            start = match.start(found)
+            statement = Statement(part, start, position, match[found], loc=loc, scope=scope)
+            function.statements.append(statement)
+        elif found == "open":
+            scope += (position,)
+            if len(scope) > MAX_NESTING:
+                raise _malformed(text, position, f"braces nest more than {MAX_NESTING:,} deep")
+        elif found == "close" and scope:
+            scope = scope[:-1]
+        elif found == "close":
+            function.close_brace, function = position - 1, None
     if function is not None:
         raise _malformed(text, function.open_brace, f"{function.name} has no closing brace")
     if not module.target or not module.header_end:
         raise InstrumentError("this is not 64-bit PTX: it needs .target and .address_size 64")
     return module
+
+
+class _Callers:
+    def __init__(self) -> None:
+        self.now: tuple[Frame, ...] = ()
+        self._of: dict[Frame, tuple[Frame, ...]] = {}
+
+    def move_to(self, frame: Frame, remark: str) -> None:
+        if match := _INLINED_AT.search(remark):
+            caller = Frame(*map(int, match.groups()))
+            self.now = (caller, *self._of.get(caller, ()))[:MAX_NESTING]
+        else:
+            chain = _CALLED_AT.findall(remark) if remark else ()
+            self.now = tuple(Frame(file, int(line), int(at or 0)) for file, line, at in chain)
+        self._of[frame] = self.now
 
 
 def _read_declaration(module: Module, start: int) -> tuple[Function | None, int]:
@@ -179,14 +216,17 @@ def _read_declaration(module: Module, start: int) -> tuple[Function | None, int]
     return None, end + 1
 
 
-def _read_statement(text: str, start: int, loc: tuple[int, int]) -> Statement:
+def _read_statement(
+    text: str, start: int, loc: tuple[int, int], callers: tuple[Frame, ...], scope: tuple[int, ...]
+) -> Statement:
     end = _find_delimiter(text, start, ";")
     body = _without_comments(text[start:end]).strip()
     match = _INSTRUCTION.match(body)
     if body.startswith(".") or not match:
         return Statement(Part.DIRECTIVE, start, end + 1, body)
     negated, predicate, opcode, operands = match.groups("")
-    return Statement(Part.INSTRUCTION, start, end + 1, operands, opcode, negated + predicate, loc)
+    guard = negated + predicate
+    return Statement(Part.INSTRUCTION, start, end + 1, operands, opcode, guard, loc, callers, scope)
 
 
 def _find_delimiter(text: str, start: int, wanted: str) -> int:

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 
 from kerntrace.compiler import probes
 from kerntrace.compiler.markers import unquote
-from kerntrace.compiler.ptx import Edit, Function, Module, Part, Statement
+from kerntrace.compiler.ptx import Edit, Function, Module, Statement
+from kerntrace.compiler.waits import kind_of_wait
 
 Line = tuple[str, int]
 Census = dict[Line, Counter[str]]  # how often each line multiplies, adds, or does both at once
@@ -73,13 +74,17 @@ def count_machine_code(listing: str) -> Census:
 def changed_lines(untraced: Census, traced: Census, undecided: set[Line]) -> list[Line]:
     """The lines that fuse differently. Shares are compared, since unrolling may differ too."""
     changed = []
-    adds_before, adds_after = (sum(n["add"] for n in each.values()) for each in (untraced, traced))
+    all_before, all_after = (sum(each.values(), Counter[str]()) for each in (untraced, traced))
     for line, before in untraced.items():
         after = traced.get(line, Counter())
         fuses_another_share = before["fma"] * after["add"] != after["fma"] * before["add"]
-        # ptxas sometimes credits an add to a neighbouring line.
-        is_only_moved = adds_before == adds_after and before["fma"] == after["fma"]
-        has_vanished = any(before[kind] and not after[kind] for kind in ("mul", "fma"))
+        # ptxas sometimes credits an add, or a fused one, to a neighbouring line.
+        is_only_moved = any(
+            all_before[moved] == all_after[moved] and before[other] == after[other]
+            for moved, other in (("add", "fma"), ("fma", "add"))
+        )
+        kinds = ("mul",) if is_only_moved else ("mul", "fma")
+        has_vanished = any(before[kind] and not after[kind] for kind in kinds)
         if has_vanished or (line in undecided and fuses_another_share and not is_only_moved):
             changed.append(line)
     return sorted(changed)
@@ -137,7 +142,7 @@ def _fuse_function(module: Module, function: Function, lines: list[Line]) -> Ite
     products: dict[str, tuple[Statement, str]] = {}
     last_marker = 0
     for number, add in enumerate(function.statements):
-        if add.part is Part.COMMENT and add.text.startswith("// kerntrace"):
+        if add.text.startswith("// kerntrace") or kind_of_wait(add):
             last_marker = add.start
         match = _FUSABLE.fullmatch(add.opcode)
         if not match or add.guard or ".sat" in match[2] or "f32x2" in match[2]:

@@ -142,12 +142,15 @@ class Ptxas:
 
 
 @functools.cache
+def ptxas_at(path: str) -> Ptxas | None:
+    version = re.search(r", V(\d+)\.(\d+)\.(\d+)", _run([path, "--version"])[1])
+    return Ptxas(os.path.abspath(path), tuple(map(int, version.groups()))) if version else None
+
+
+@functools.cache
 def find_ptxas(match: tuple[int, int] | None = None) -> Ptxas:
     """Find the ptxas closest to an NVRTC version: an older one cannot read its PTX."""
-    found = []
-    for path in _candidates("ptxas"):
-        if version := re.search(r", V(\d+)\.(\d+)\.(\d+)", _run([path, "--version"])[1]):
-            found.append(Ptxas(os.path.abspath(path), tuple(map(int, version.groups()))))
+    found = list(filter(None, map(ptxas_at, _candidates("ptxas"))))
     if match:
         found = [each for each in found if match <= each.version[:2] < (match[0] + 1, 0)]
         found.sort(key=lambda each: each.version[:2])

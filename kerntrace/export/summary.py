@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kerntrace.arrays import Array, alike
 from kerntrace.export.terminal import new_table, plain
-from kerntrace.trace.catalog import Action, Catalog
+from kerntrace.trace.catalog import Action, Catalog, place_of
 from kerntrace.trace.format import ActivityKind
 from kerntrace.trace.pairing import Status
 from kerntrace.trace.parts import Part
@@ -21,6 +21,7 @@ from kerntrace.units import counted, format_time
 Durations = dict[tuple[int, ...], Array]  # by kernel, role, name and action
 
 _MAX_KERNELS, _MAX_ROWS = 20, 20
+_FIGURES = ["count", "mean", "p50", "p99", "warp time"]
 _UNMEASURED = -1  # in place of a duration
 _SUFFIXES: dict[int, str] = {
     Action.BEGIN: "",
@@ -44,7 +45,7 @@ def durations_of(part: Part, catalog: Catalog) -> Durations:
     duration = markers.end_ns - markers.start_ns
     duration[markers.status > Status.SPLIT] = _UNMEASURED
     action = catalog.action.take(markers.site)
-    action[: part.range_count] = Action.BEGIN
+    action[action == Action.END] = Action.BEGIN
     whose = (np.take(warps[name], markers.warp) for name in ("kernel", "role"))
     found = _grouped(duration, *whose, catalog.name_id.take(markers.site), action)
     unknown = Action.ASYNC_BEGIN, Action.ASYNC_END
@@ -123,7 +124,8 @@ class Summary:
         )
         console.print(Text.assemble("\n", name, facts), soft_wrap=True)
 
-        table = new_table(["range"], ["count", "mean", "p50", "p99", "warp time"])
+        table = new_table(["range"], _FIGURES)
+        waits: list[tuple[float, list[Text]]] = []
         remarks, indent = list(info.side_effects), "  " * bool(roles.any())
         for role in sorted(np.unique(roles).tolist(), key=lambda role: (not role, role)):
             if indent:
@@ -136,11 +138,19 @@ class Summary:
                 table.add_row(plain(indent + label), *cells)
             if len(rows) > _MAX_ROWS:
                 remarks.append(f"{counted(len(rows) - _MAX_ROWS, 'more name')} in the trace")
+            waits += self._wait_rows(kernel, role, seen_ns[roles == role].sum(), remarks)
         remarks += self._unpaired_flows(kernel)
         if partial:
             remarks.append(f"the start or the exit of {counted(partial, 'warp')} was not recorded")
         if table.rows:
             console.print(table)
+        if waits:
+            table = new_table(["waits at", "for", *["role"] * bool(indent)], _FIGURES)
+            for _, words in sorted(waits, key=lambda row: -row[0])[:_MAX_ROWS]:
+                table.add_row(*words[: 2 + bool(indent)], *words[3:])
+            console.print(table)
+        if len(waits) > _MAX_ROWS:
+            remarks.append(f"{counted(len(waits) - _MAX_ROWS, 'more line')} with waits")
         for remark in remarks:
             console.print(plain(f" Note: {remark}."), soft_wrap=True)
 
@@ -149,7 +159,7 @@ class Summary:
     ) -> Iterator[tuple[float, str, list[str]]]:
         """Each with its rank, its label and its figures."""
         for (own_role, name, action), parts in self._durations[kernel].items():
-            if own_role != role:
+            if own_role != role or action == Action.WAIT:
                 continue
             text, every = self._catalog.names[name], np.concatenate(parts)
             measured = every[every >= 0]
@@ -167,6 +177,27 @@ class Summary:
                     f'"{text}" has {counted(unmeasured, "range")} with no begin or no end, '
                     "labelled in the trace and left out here"
                 )
+
+    def _wait_rows(
+        self, kernel: int, role: int, warp_ns: int, remarks: list[str]
+    ) -> Iterator[tuple[float, list[Text]]]:
+        """One for each source line, with its total time."""
+        catalog = self._catalog
+        lines: dict[str, dict[str, list[Array]]] = defaultdict(dict)
+        for (own_role, name, action), parts in self._durations[kernel].items():
+            if own_role == role and action == Action.WAIT:
+                site = catalog.sites[int(np.argmax(catalog.name_id == name))]
+                lines[place_of(site)][site.name] = parts
+        for line, kinds in lines.items():
+            every = np.concatenate([part for parts in kinds.values() for part in parts])
+            measured = every[every >= 0]
+            if len(measured):
+                times = (measured.mean(), *np.percentile(measured, [50, 99], method="inverted_cdf"))
+                words = [line, ", ".join(sorted(kinds)), catalog.names[role], f"{len(measured):,}"]
+                words += [*map(format_time, times), f"{measured.sum() / max(warp_ns, 1):.1%}"]
+                yield measured.sum(), list(map(plain, words))
+            if unmeasured := len(every) - len(measured):
+                remarks.append(f"{line} has {counted(unmeasured, 'wait')} with no end")
 
     def _unpaired_flows(self, kernel: int) -> Iterator[str]:
         pairs = self._survey.pairs

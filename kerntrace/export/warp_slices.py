@@ -33,7 +33,8 @@ def name_sites(
     ids = np.zeros((2, label.max(initial=0) + 1), np.int32)
     for each in np.flatnonzero(np.bincount(label)).tolist():
         found = catalog.sites[each // len(Status)]
-        name = sequence.name(found.name + status_suffix(STATUSES[each % len(Status)]))
+        text = catalog.names[catalog.name_id[each // len(Status)]]
+        name = sequence.name(text + status_suffix(STATUSES[each % len(Status)]))
         ids[:, each] = name, sequence.location(found.file, found.line)
     return ids[0].take(label), ids[1].take(label)
 

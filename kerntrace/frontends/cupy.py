@@ -1,7 +1,8 @@
-"""Sends CuPy's kernels with markers through the pass. No traced cubin enters CuPy's own cache."""
+"""Sends CuPy's kernels through the pass. No traced cubin enters CuPy's own cache."""
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import inspect
 import os
@@ -17,11 +18,13 @@ from kerntrace.compiler.includes import scan_headers, scan_own_headers
 from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError
 from kerntrace.files import get_include
+from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_build
 
 COMPILER_MODULE = "cupy.cuda.compiler"
 # Options that choose one build, whether or not anything is being recorded. The macros are unused.
 TRACED, UNTRACED = "-DKERNTRACE_CHOOSE_TRACED", "-DKERNTRACE_CHOOSE_UNTRACED"
+AUTO = "-DKERNTRACE_CHOOSE_AUTO="
 _ENTRY_POINT = "_compile_module_with_cache"
 _UNKNOWN_VERSION = "kerntrace does not understand this version of CuPy; use CuPy 14"
 _KEYWORDS = {
@@ -57,11 +60,13 @@ class Hook:
     def __call__(self, source: str, options: tuple[str, ...] = (), *more: Any, **named: Any) -> Any:
         keywords = dict(zip(self._parameters[2:], more, strict=False)) | named
         choice = {TRACED, UNTRACED}.intersection(options)
+        modes = [option.removeprefix(AUTO) for option in options if option.startswith(AUTO)]
+        only = dataclasses.replace(self.recorder.only, auto=[self.recorder.only.auto, *modes][-1])
         headers = scan_own_headers(source, options) if choice or self.is_tracing else None
-        if headers is None or not (choice or headers.may_have_markers):
+        if headers is None or not (choice or only.auto or headers.may_have_markers):
             return self._original(source, options, **keywords)
         origin = Origin(source, user_files())
-        options = tuple(option for option in options if option not in choice)
+        options = tuple(each for each in options if not each.startswith("-DKERNTRACE_CHOOSE_"))
 
         def load_untraced() -> Any:
             return self._load_untraced(source, options, keywords, origin)
@@ -70,13 +75,13 @@ class Hook:
             return load_untraced()
         reason = ""
         try:
-            build = cached_build(self._describe(source, options, keywords))
+            build = cached_build(self._describe(source, options, keywords, only))
             if build.left_out:
                 self.recorder.leave_out(build.left_out)
             if build.kernels:
                 traced = self._load(build, origin, keywords)
                 return self.choose(Loaded(build, traced, load_untraced))
-            if not headers.mention_kerntrace:
+            if only.auto or not headers.mention_kerntrace:
                 return load_untraced()
             if not build.left_out:
                 reason = "no marker is left in its kernels; check that no #if leaves them out"
@@ -95,17 +100,19 @@ class Hook:
         return self._variables.get(kernel.kernel.module.ptr, {})
 
     def compiled_too_early(self) -> list[str]:
-        """Name the sources with markers that CuPy has loaded untraced, and will not load again."""
+        """Name the sources to be traced that CuPy has loaded untraced, and will not load again."""
         return [
             _label(arguments[0], {})
             for arguments, module in _memoised_modules()
             if isinstance(arguments[0], str)
-            and "kerntrace.cuh" in arguments[0]
+            and (self.recorder.only.auto or "kerntrace.cuh" in arguments[0])
             and not {TRACED, UNTRACED}.intersection(arguments[2])
             and module.ptr not in self._variables
         ]
 
-    def _describe(self, text: str, options: tuple[str, ...], keywords: dict[str, Any]) -> Source:
+    def _describe(
+        self, text: str, options: tuple[str, ...], keywords: dict[str, Any], only: Filter
+    ) -> Source:
         if not keywords.keys() <= _KEYWORDS:
             raise InstrumentError(_UNKNOWN_VERSION)
         if keywords.get("backend", "nvrtc") != "nvrtc":
@@ -122,7 +129,7 @@ class Hook:
             options=options,
             name_expressions=tuple(keywords.get("name_expressions") or ()),
             cooperative=bool(keywords.get("enable_cooperative_groups")),
-            only=self.recorder.only,
+            only=only,
         )
 
     def _load(self, build: Build, origin: Origin, keywords: dict[str, Any]) -> Any:

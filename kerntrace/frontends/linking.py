@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import re
 from typing import Protocol
 
 from kerntrace.compiler import probes
-from kerntrace.compiler.build import Build
+from kerntrace.compiler.build import Build, PtxSource
+from kerntrace.compiler.cache import cached_build
+from kerntrace.compiler.markers import unquote
 from kerntrace.compiler.origin import Origin
 from kerntrace.filters import Filter
 from kerntrace.record import Site
@@ -32,6 +36,21 @@ class Recorder(Protocol):
 
     def warn(self, text: str) -> None:
         """Tell the user, once, and put it in the recording."""
+
+
+def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "") -> bytes | None:
+    """Like `link_build`, but return nothing if no kernel in it records.
+
+    `file` is the kernel's own. A library's cache may have given it a build from a copy elsewhere.
+    """
+    build = cached_build(source)
+    if build.left_out:
+        recorder.leave_out(build.left_out)
+    if not build.kernels:
+        return None
+    first = re.search(r'\.file\s+1\s+(".*?")', source.marked)
+    renamed = {os.fsdecode(unquote(first[1])): file} if first and file else {}
+    return link_build(recorder, build, Origin(renamed=renamed), device)
 
 
 def link_build(recorder: Recorder, build: Build, origin: Origin, device: int) -> bytes:

@@ -1,18 +1,21 @@
-"""This process's one recorder, its hook in CuPy, and its log of host ranges."""
+"""This process's one recorder, its hooks in other libraries, and its log of host ranges."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kerntrace.compiler.tools import INSTALL_HINT, MissingToolError
 from kerntrace.device import cupti, driver
+from kerntrace.errors import InstrumentError
 from kerntrace.frontends import cupy
 from kerntrace.frontends.streams import current_streams
 from kerntrace.runner import state
+from kerntrace.runner.boot.sitecustomize import FRONT_ENDS, Watcher
 from kerntrace.runner.host_log import HostLog
 from kerntrace.runner.remote import RemoteRecorder
 
@@ -32,9 +35,23 @@ recorder = _choose_recorder()
 host_log = HostLog(recorder)
 
 
-def start_in_child() -> None:
-    """Called by the bootstrap, in the middle of `import cupy`."""
-    cupy.install(recorder)
+@functools.cache
+def start_in_child(front_end: str) -> None:
+    """Hook a library, once. The bootstrap calls this in the middle of its import."""
+    try:
+        importlib.import_module(f"kerntrace.frontends.{front_end}").install(recorder)
+    except InstrumentError as error:
+        recorder.warn(str(error))
+
+
+@functools.cache
+def hook_libraries() -> None:
+    """Hook those that have been imported, and the others when they are."""
+    for module, front_end in FRONT_ENDS.items():
+        if module in sys.modules:
+            start_in_child(front_end)
+    if not isinstance(recorder, RemoteRecorder):
+        sys.meta_path.insert(0, Watcher(FRONT_ENDS))
 
 
 @functools.cache

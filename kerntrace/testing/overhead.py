@@ -12,8 +12,9 @@ import numpy as np
 
 from kerntrace.capturing import capture
 from kerntrace.errors import KerntraceError
-from kerntrace.kernel import Kernel
+from kerntrace.filters import read_auto
 from kerntrace.runner.recorders import recorder
+from kerntrace.testing.launches import Request, device_arrays, on_stream_of
 from kerntrace.testing.statistics import CONFIDENCE, median_interval
 from kerntrace.testing.timing import Launch, Workspace, differing, time_pairs
 from kerntrace.units import counted, format_time
@@ -66,36 +67,38 @@ class Overhead:
 
 
 def measure_overhead(
-    kernel: Kernel,
-    grid: Sequence[int],
-    block: Sequence[int],
+    kernel: Any,
+    grid: Any,
+    block: Sequence[int] | int | None,
     args: Sequence[Any],
     *,
     shared_mem: int = 0,
     max_percent: float = 5.0,
     arrays: Sequence[Any] = (),
     baseline: Callable[..., None] | None = None,
+    auto: bool | str = False,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Overhead:
     """Time a launch's traced and untraced builds against each other, on the current stream.
 
+    `kernel` is a `kerntrace.Kernel`, or a Triton or Numba kernel. Triton's takes None for `block`,
+    and its keyword arguments in `kwargs`. `auto` is as for `capture`.
     Every launch starts from what the device arrays in `args` hold now, and they are left so.
     List in `arrays` any others that the kernel writes, through pointers or tensor maps.
     `baseline`, called like the kernel, takes the place of its untraced build.
     """
-    if not isinstance(kernel, Kernel):
-        raise TypeError("only a kerntrace.Kernel has both builds; use it in place of RawKernel")
-    untraced, traced = (
-        functools.partial(build, tuple(grid), tuple(block), tuple(args), shared_mem=shared_mem)
-        for build in (baseline or kernel.untraced, kernel.traced)
-    )
+    mode, request = read_auto(auto), Request(grid, block, tuple(args), kwargs or {}, shared_mem)
+    name, untraced, traced = request.both_builds(kernel, baseline, mode)
     named = device_arrays("args", args) | device_arrays("arrays", arrays)
-    return compare(kernel.name, untraced, traced, named, max_percent)
+    named |= device_arrays("kwargs", request.kwargs)
+    with on_stream_of(kernel):
+        return compare(name, untraced, traced, named, max_percent, auto=mode)
 
 
 def assert_overhead(
-    kernel: Kernel,
-    grid: Sequence[int],
-    block: Sequence[int],
+    kernel: Any,
+    grid: Any,
+    block: Sequence[int] | int | None,
     args: Sequence[Any],
     *,
     max_percent: float,
@@ -103,6 +106,8 @@ def assert_overhead(
     shared_mem: int = 0,
     arrays: Sequence[Any] = (),
     baseline: Callable[..., None] | None = None,
+    auto: bool | str = False,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Overhead:
     """Fail unless `measure_overhead` passes and, if asked, the outputs are the same."""
     __tracebackhide__ = True
@@ -115,22 +120,14 @@ def assert_overhead(
         max_percent=max_percent,
         arrays=arrays,
         baseline=baseline,
+        auto=auto,
+        kwargs=kwargs,
     )
     if result.verdict == "inconclusive":
         raise AssertionError(f"{result}. Use a quieter GPU, a larger problem or another budget.")
     if result.verdict == "fail" or (identical and not result.identical):
         raise AssertionError(str(result))
     return result
-
-
-def device_arrays(label: str, values: Sequence[Any]) -> dict[str, Any]:
-    import cupy
-
-    return {
-        f"{label}[{index}]": cupy.asarray(value)
-        for index, value in enumerate(values)
-        if hasattr(value, "__cuda_array_interface__")
-    }
 
 
 def compare(
@@ -140,17 +137,24 @@ def compare(
     arrays: Mapping[str, Any],
     max_percent: float,
     scratch: Mapping[str, Any] | None = None,
+    auto: str = "",
 ) -> Overhead:
     """`scratch` arrays are restored like the others, but not compared."""
     if not max_percent >= 0:
         raise ValueError(f"max_percent is a number of 0 or more, not {max_percent}")
     with Workspace(arrays, scratch or {}) as workspace:
+        workspace.outputs(untraced)  # which may autotune, and so launch many times
         expected = workspace.outputs(untraced)
         unstable = differing(expected, workspace.outputs(untraced))
-        with capture() as captured:
-            changed = differing(expected, workspace.outputs(traced))
+        captured = capture()
+
+        def launch_captured() -> None:
+            with captured:
+                traced()
+
+        changed = differing(expected, workspace.outputs(launch_captured))
         trace = captured.trace
-        events = trace.events
+        events = trace.events or 2 * len(trace.warps) * bool(auto)
         if not events:
             raise KerntraceError(
                 f"the traced build of {name} recorded nothing, so its overhead would mean nothing; "

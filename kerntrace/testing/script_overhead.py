@@ -20,7 +20,9 @@ _SHAPES_PER_KERNEL = 8
 _SETTINGS = ("MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT")
 
 
-def start_in_child() -> None:
+def start_in_child(front_end: str) -> None:
+    if front_end != "cupy":
+        return
     hook = frontend.install(recorder)
     hook.traces_everything = True
     hook.choose = lambda loaded: _Module(loaded).stand_in
@@ -69,7 +71,8 @@ class _Module:
                 _report(name=name, shape=shape, result=result)
 
     def _measure(self, symbol: str, launch: tuple[Any, ...], options: Any) -> dict[str, Any]:
-        from kerntrace.testing.overhead import compare, device_arrays
+        from kerntrace.testing.launches import device_arrays
+        from kerntrace.testing.overhead import compare
 
         untraced, traced = (each.get_function(symbol) for each in (self._untraced, self._traced))
         for setting in _SETTINGS:
@@ -92,11 +95,10 @@ class _Module:
 
 def _variable(module: Any, name: str) -> Any:
     """A module's variable as an array of bytes, unless the assembler has removed it."""
-    import cupy
+    from kerntrace.testing.launches import bytes_at
 
     try:
         address, size = driver.call("cuModuleGetGlobal", module.ptr, name.encode())
     except KerntraceError:
         return None
-    memory = cupy.cuda.UnownedMemory(int(address), size, module)
-    return cupy.ndarray(size, "u1", cupy.cuda.MemoryPointer(memory, 0))
+    return bytes_at(int(address), size, module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from enum import IntEnum
 
 import numpy as np
@@ -18,15 +19,25 @@ class Action(IntEnum):
 
     START = 0
     EXIT = 1
-    BEGIN = 2
-    END = 3
-    MARK = 4  # this and the rest are instants
-    ASYNC_BEGIN = 5
-    ASYNC_END = 6
-    FLOW_OUT = 7
-    FLOW_IN = 8
-    COUNTER = 9
-    ROLE = 10
+    RESUME = 2  # this and the next have no cycle count
+    WAIT = 3
+    BEGIN = 4
+    END = 5
+    MARK = 6  # this and the rest are instants
+    ASYNC_BEGIN = 7
+    ASYNC_END = 8
+    FLOW_OUT = 9
+    FLOW_IN = 10
+    COUNTER = 11
+    ROLE = 12
+
+
+def place_of(site: Site) -> str:
+    return f"{os.path.basename(site.file)}:{site.line}" if site.line else "line unknown"
+
+
+def _label(site: Site) -> str:
+    return f"{site.name} wait ({place_of(site)})" if site.kind is Kind.WAIT else site.name
 
 
 class Catalog:
@@ -44,11 +55,13 @@ class Catalog:
             self._site_count[ids.start : ids.stop] = len(module.sites)
             self.sites += module.sites
 
-        self.names = list(dict.fromkeys(site.name for site in self.sites))
+        labels = list(map(_label, self.sites))
+        self.names = list(dict.fromkeys(labels))
         name_ids = {name: index for index, name in enumerate(self.names)}
-        self.name_id = np.array([name_ids[site.name] for site in self.sites], np.int32)
+        self.name_id = np.array([name_ids[label] for label in labels], np.int32)
         self.action = np.array([Action[site.kind.name] for site in self.sites], np.int8)
         self.action[:2] = Action.START, Action.EXIT
+        self.lacks_cycle = (self.action == Action.RESUME) | (self.action == Action.WAIT)
         payloads = [site.payload for site in self.sites]
         self.payload_type = np.array(list(map(PAYLOAD_TYPES.index, payloads)), np.int8)
         self.payload_records = np.array([p.records if p else 0 for p in payloads], np.int8)

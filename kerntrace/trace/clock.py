@@ -72,6 +72,22 @@ def refine(ns: Array, cycle: Array, new_slot: Array, source: SourceInfo) -> Arra
     return times
 
 
+def refine_some(
+    ns: Array, cycle: Array, new_slot: Array, lacks_cycle: Array, source: SourceInfo
+) -> Array:
+    """An event with no cycle count goes to the middle of its step, as far as the order allows."""
+    if not lacks_cycle.any():
+        return refine(ns, cycle, new_slot, source)
+    timed, slot = np.flatnonzero(~lacks_cycle), number_runs(new_slot)
+    times = ns + time_error_ns(source) // 2
+    times[timed] = refine(ns[timed], cycle[timed], changes(slot[timed]), source)
+    step = changes(slot, ns)
+    ceiling = np.where(lacks_cycle, time_error_ns(source), times - ns)
+    ceiling = -running_max(-ceiling[::-1], np.roll(step, -1)[::-1])[::-1]
+    ordered: Array = ns + running_max(np.minimum(times - ns, ceiling), step)
+    return ordered
+
+
 def _slopes(x: Array, y: Array, window: Array, lengths: Array) -> Array:
     """The least-squares slope within each window."""
     x = x - (np.bincount(window, x) / lengths)[window]

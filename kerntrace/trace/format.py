@@ -13,7 +13,7 @@ from kerntrace.arrays import Array
 from kerntrace.record import LAP_FACTOR, RECORD_BYTES, Site
 
 MAGIC = b"KTRACE\r\n"
-VERSION = 1
+VERSION = 2
 MAX_SOURCES = 1 << 12
 FILE_HEADER = struct.Struct("<8sI4x")
 

@@ -38,13 +38,11 @@ class LiveDecoder:
             found = pair_ranges(timeline, catalog)
             is_held = _unfinished(timeline, found) & (not is_last)
             held.append(_as_pieces(timeline, some, np.flatnonzero(is_held)))
-            columns = (found.first, found.last, found.marker, found.status)
-            first, last, marker, status = (column[~is_held[found.marker]] for column in columns)
-            part = Part.of(timeline, Ranges(first, last, marker, status, is_held), some, catalog)
+            part = Part.of(timeline, found.select(~is_held[found.marker]), some, catalog)
             outline = dataclasses.replace(
                 part.outline,
                 kept=part.outline.kept - int(held[-1]["count"].sum()),
-                events=part.outline.events - int((timeline.action[is_held] >= Action.BEGIN).sum()),
+                events=part.outline.events - int((timeline.action[is_held] > Action.EXIT).sum()),
             )
             parts.append(dataclasses.replace(part, outline=outline))
         self._held = np.concatenate(held)

@@ -10,6 +10,8 @@ nested or repeated ranges. The plain loop, for one warp and name, would be:
 3. Match the rest lane by lane on a stack, but never across a gap. A begin's range lasts until
    the last of its lanes has ended. Neighbouring begins that end together are one range.
 4. Label what is left.
+
+A wait needs none of that: it lasts until the next event in its ring, unless a gap comes first.
 """
 
 from __future__ import annotations
@@ -44,9 +46,15 @@ class Ranges:
 
     first: Array
     last: Array
+    end: Array  # its time; for a wait that is the event after the last, which may begin another
     marker: Array  # the begin, or the end if there is none
     status: Array
     is_open: Array  # for each event: whether it is part of a range that some lane has yet to end
+
+    def select(self, rows: Array) -> Ranges:
+        columns = self.first, self.last, self.end, self.marker, self.status
+        first, last, end, marker, status = (column[rows] for column in columns)
+        return Ranges(first, last, end, marker, status, self.is_open)
 
 
 def pair_ranges(timeline: Timeline, catalog: Catalog) -> Ranges:
@@ -79,8 +87,26 @@ def pair_ranges(timeline: Timeline, catalog: Catalog) -> Ranges:
         is_left = np.ones(len(rows), bool)
         is_left[begins] = is_left[ends] = False
         parts += _pair_the_rest(timeline, rows[is_left], number_runs(new_group)[is_left], is_open)
-    first, last, marker, status = map(np.concatenate, zip(*parts, strict=True))
-    return Ranges(first, last, marker, status.astype(np.int8), is_open)
+    waits = np.flatnonzero(action == Action.WAIT)
+    parts += _pair_waits(timeline, waits, is_open) if len(waits) else []
+    first, end, marker, status = map(np.concatenate, zip(*parts, strict=True))
+    is_ended_wait = (action[marker] == Action.WAIT) & (status == Status.COMPLETE)
+    return Ranges(first, end - is_ended_wait, end, marker, status.astype(np.int8), is_open)
+
+
+def _pair_waits(timeline: Timeline, rows: Array, is_open: Array) -> list[tuple[Array, ...]]:
+    order = order_by(timeline.stretch)
+    following = np.empty(len(order), np.int64)
+    following[order] = np.roll(order, -1)
+    ends = following[rows]
+    has_end = (ends > rows) & (timeline.stretch[ends] == timeline.stretch[rows])
+    has_end &= timeline.warp[ends] == timeline.warp[rows]
+    ended, unended = rows[has_end], rows[~has_end]
+    is_open[unended] = True
+    return [
+        (ended, ends[has_end], ended, np.zeros(len(ended), np.int8)),
+        _without_end(timeline, unended, unended),
+    ]
 
 
 def _match(new_group: Array, is_begin: Array) -> tuple[Array, Array]:

@@ -55,7 +55,7 @@ class Part:
     outline: Outline
     warp_first: Array
     warp_last: Array
-    markers: Markers  # first the ranges, then the instants in program order
+    markers: Markers  # first the ranges and waits, then the instants in program order
     range_count: int
     keyed_rows: Array
 
@@ -67,9 +67,8 @@ class Part:
         warps["role"][timeline.warp[roles]] = catalog.name_id[events.site[roles]]
         instants = instants[action[instants] != Action.ROLE]
 
-        marker, first, last = (
-            np.concatenate([rows, instants]) for rows in (ranges.marker, ranges.first, ranges.last)
-        )
+        columns = ranges.marker, ranges.first, ranges.last, ranges.end
+        marker, first, last, end = (np.concatenate([rows, instants]) for rows in columns)
         site, warp = events.site[marker], timeline.warp[marker]
         markers = Markers(
             warp=warp.astype(np.int32),
@@ -77,7 +76,7 @@ class Part:
             first=first.astype(np.int32),
             last=last.astype(np.int32),
             start_ns=events.ns[first],
-            end_ns=events.ns[last],
+            end_ns=events.ns[end],
             status=np.concatenate([ranges.status, np.zeros(len(instants), np.int8)]),
             lanes=events.lanes[marker],
             payload_type=payload_types(catalog, site, events.size[marker]),
@@ -91,7 +90,7 @@ class Part:
             warps=warps,
             losses=timeline.losses,
             keyed=markers.select(keyed_rows),
-            events=int(np.count_nonzero(action >= Action.BEGIN)),
+            events=int(np.count_nonzero(action > Action.EXIT)),
             kept=int(events.size.sum(dtype=np.int64)),
             overwritten=int(pieces["overwritten"].sum()),
             disordered_slots=timeline.disordered_slots,

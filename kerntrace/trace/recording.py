@@ -274,7 +274,7 @@ class _Reader:
 
     def _caveats(self) -> Iterator[str]:
         only, cut = self._recording.only, self._recording.cut
-        if only != EVERYTHING:
+        if str(only):
             yield f"only the warps that fit {only} were recorded"
         if cut.records or cut.activities:
             yield (

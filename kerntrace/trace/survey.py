@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kerntrace.arrays import Array, changes, merge_spans, number_runs, offsets, order_by
+from kerntrace.filters import matches
 from kerntrace.record import LANES
 from kerntrace.trace.activity import find_causes, find_kernels, settle
 from kerntrace.trace.alignment import Alignment
@@ -21,7 +22,9 @@ from kerntrace.trace.parts import Markers, Outline, Part
 from kerntrace.trace.payloads import as_numbers
 from kerntrace.trace.recording import Recording
 from kerntrace.trace.timeline import LOSS, WARP
-from kerntrace.units import counted
+from kerntrace.units import counted, shortened
+
+_MOST_NAMED = 8
 
 
 class Survey:
@@ -92,6 +95,21 @@ class Survey:
     @property
     def notes(self) -> list[str]:
         return [*self.recording.notes, *self._caveats()]
+
+    def untouched_kernels(self) -> list[str]:
+        """Those that `--auto` should have traced but did not, by their time on the GPU."""
+        only = self.recording.only
+        if not only.auto:
+            return []
+        is_kernel = self.activity["kind"] == ActivityKind.KERNEL
+        rows = self.activity[is_kernel]
+        names, which = self.activity_names(rows)
+        matched = self.activity[self.launches["activity"][self.launches["activity"] >= 0]]
+        traced = {name.text for name in self.activity_names(matched)[0]}
+        traced |= {kernel.name for kernel in self.catalog.kernels.values()}
+        ns = np.bincount(which, rows["end_ns"] - rows["start_ns"], len(names))
+        ranked = dict.fromkeys(names[index].text for index in np.argsort(-ns, kind="stable"))
+        return [name for name in ranked if name not in traced and matches(only.kernels, name)]
 
     def _align(self) -> None:
         launches, activity, alignment = self.launches, self.activity, self._alignment
@@ -173,6 +191,13 @@ class Survey:
             yield (
                 f"{counted(disordered, 'slot')} seem to have had two writers, as when "
                 "a preempted warp moves. Events there may be missing, or under the wrong warp"
+            )
+        if untouched := self.untouched_kernels():
+            more = f" and {len(untouched) - _MOST_NAMED:,} more" * (len(untouched) > _MOST_NAMED)
+            names = ", ".join(shortened(name) for name in untouched[:_MOST_NAMED])
+            yield (
+                f"{counted(len(untouched), 'kernel')} came only as machine code, or could not be "
+                f"traced, and ran untouched: {names}{more}"
             )
         watched = self.activity["pid"][self.activity["kind"] == ActivityKind.KERNEL]
         unmatched = self.launches[(self.launches["activity"] < 0) & ~self.launches["is_cut"]]

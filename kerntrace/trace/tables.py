@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kerntrace.arrays import Array, order_by
 from kerntrace.record import LANES
@@ -64,10 +65,14 @@ class Tables:
 
     @functools.cached_property
     def ranges(self) -> pa.Table:
-        def choose(markers: Markers, range_count: int) -> Array:
-            return order_by(markers.first[:range_count], -markers.last[:range_count])
+        return self._spans(waits=False)
 
-        return self._markers(choose)
+    @functools.cached_property
+    def waits(self) -> pa.Table:
+        table = self._spans(waits=True).drop_columns(["payload", "payload_int", "payload_type"])
+        kinds = _text([name.partition(" wait (")[0] for name in self._catalog.names])
+        kind = kinds.take(pc.index_in(table["name"], self._names))
+        return table.add_column(1, "kind", kind)
 
     @functools.cached_property
     def marks(self) -> pa.Table:
@@ -207,6 +212,15 @@ class Tables:
                 "line": _only(lines, lines == 0),
             }
         )
+
+    def _spans(self, *, waits: bool) -> pa.Table:
+        def choose(markers: Markers, range_count: int) -> Array:
+            is_wait = self._catalog.action.take(markers.site[:range_count]) == Action.WAIT
+            rows = np.flatnonzero(is_wait == waits)
+            chosen: Array = rows[order_by(markers.first[rows], -markers.last[rows])]
+            return chosen
+
+        return self._markers(choose)
 
     def _instants(self, action: Action) -> pa.Table:
         def choose(markers: Markers, _: int) -> Array:

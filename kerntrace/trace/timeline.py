@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.arrays import Array, changes, number_runs, offsets, order_by, run_lengths
-from kerntrace.record import CYCLE_BITS, LANES, TICK_SHIFT, WARP_BITS, Tag
+from kerntrace.record import CYCLE_BITS, FIRST_SITE, LANES, TICK_SHIFT, WARP_BITS, Tag
 from kerntrace.trace.catalog import Action, Catalog
-from kerntrace.trace.clock import refine
+from kerntrace.trace.clock import refine_some
 from kerntrace.trace.events import Events, read_events
 from kerntrace.trace.format import SourceInfo
 
@@ -70,6 +70,8 @@ def read_timeline(words: Array, pieces: Array, source: SourceInfo, catalog: Cata
     has_side_rings = bool((pieces["ring"] % LANES).any())
     keep = is_known[events.fragment]
     if has_side_rings:
+        if catalog.lacks_cycle.any():
+            _borrow_cycles(events)
         keep = _adopt_side_events(events, keep, identities, rings)
     events.site = catalog.look_up((kernels * is_known)[events.fragment], events.site)
     keep &= events.site >= 0
@@ -89,7 +91,8 @@ def read_timeline(words: Array, pieces: Array, source: SourceInfo, catalog: Cata
 
     slot = events.ring // LANES
     new_slot = changes(slot)
-    events.ns = refine(events.ns, events.cycle, new_slot, source)
+    lacks_cycle = catalog.lacks_cycle.take(events.site)
+    events.ns = refine_some(events.ns, events.cycle, new_slot, lacks_cycle, source)
     action = catalog.action.take(events.site)
     is_main = events.ring % LANES == 0
     new_warp = _warp_starts(events.fragment, action, is_main, identities) | new_slot
@@ -169,15 +172,31 @@ class _Rings:
         return losses
 
 
+def _borrow_cycles(events: Events) -> None:
+    """For merging rings, give each wait the cycle count of a neighbour in its ring and its step.
+
+    With no such neighbour, it gets -1, and comes last in that step.
+    """
+    has_cycle = (events.cycle > 0) | (events.site < FIRST_SITE)
+    cycle = np.where(has_cycle, events.cycle, -1)
+    step = number_runs(changes(events.ring, events.ns))
+    rows = np.arange(len(events))
+    earlier = np.maximum.accumulate(np.where(has_cycle, rows, 0))
+    later = np.minimum.accumulate(np.where(has_cycle, rows, len(rows) - 1)[::-1])[::-1]
+    before, after = (np.where(step[at] == step, cycle[at], -1) for at in (earlier, later))
+    events.cycle = np.where(before >= 0, before, after)
+
+
 def _time_order(events: Events) -> Array:
     """Sort by slot and timer, and within one step of the timer by the cycle counter."""
     slot = events.ring // LANES
-    order = order_by(slot, events.ns >> TICK_SHIFT)
+    order = order_by(slot, events.ns >> TICK_SHIFT, events.cycle < 0)
     step = number_runs(changes(slot[order], events.ns[order]))
     cycle = events.cycle[order]
     half = 1 << (CYCLE_BITS - 1)
     reference = cycle[np.flatnonzero(changes(step))][step]
-    return order[order_by(step, (cycle - reference + half) & (2 * half - 1))]
+    within = np.where(cycle >= 0, (cycle - reference + half) & (2 * half - 1), 2 * half)
+    return order[order_by(step, within)]
 
 
 def _adopt_side_events(events: Events, keep: Array, identities: Array, rings: _Rings) -> Array:

@@ -18,10 +18,10 @@ def both_ways(cupy):
 
     def launch(source, name, grid, block, *args, **capture_options):
         kernel, outputs = kerntrace.Kernel(source, name), []
-        for build in (kernel.untraced, kernel.traced):
+        for build in ("untraced", "traced"):
             on_gpu = [cupy.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
             with kerntrace.capture(**capture_options) as capture:
-                build(grid, block, tuple(on_gpu))
+                getattr(kernel, build)(grid, block, tuple(on_gpu))
             outputs.append([arg.get().tobytes() for arg in on_gpu if hasattr(arg, "get")])
         assert outputs[0] == outputs[1]
         return capture.trace

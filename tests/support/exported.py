@@ -32,8 +32,9 @@ def _in_three_dimensions(name):
 
 def _slices_on_sms(trace, place, warp_names):
     span = "start_ns", "duration_ns"
-    for warp, name, status, *times in rows(trace.ranges, "warp_id", "name", "status", *span):
-        yield *place[warp], name + _label(status), *times
+    for table in (trace.ranges, trace.waits):
+        for warp, name, status, *times in rows(table, "warp_id", "name", "status", *span):
+            yield *place[warp], name + _label(status), *times
     for warp, name, time in rows(trace.marks, "warp_id", "name", "time_ns"):
         yield *place[warp], name, time, 0
     for warp, *times in rows(trace.warps, "warp_id", *span):

@@ -34,6 +34,7 @@ class Decoded:
     ranges: Counter = field(default_factory=Counter)
     marks: Counter = field(default_factory=Counter)
     warps: Counter = field(default_factory=Counter)
+    waits: Counter = field(default_factory=Counter)
     kept: int = 0
     lost: int = 0
 
@@ -50,6 +51,8 @@ def decode(recording):
         for piece in pieces:
             events += _read_piece(recording, piece)
             written[piece["ring"]] = int(piece["position"] + piece["count"])
+        if any(site.kind is Kind.WAIT for table in sites.values() for site in table):
+            _borrow_cycles(events)
         events = _usable(events, sites)
         result.kept += sum(event.size for event in events)
         result.lost += sum(written.values()) - sum(event.size for event in events)
@@ -116,11 +119,27 @@ def _mark_gaps(events):
         event.stretch, expected[event.lane] = stretch[event.lane], event.position + event.size
 
 
+def _borrow_cycles(events):
+    for _, group in groupby(events, lambda event: (event.lane, event.tick)):
+        group = list(group)
+        timed = [event for event in group if event.cycle or event.number < 16]
+        cycle = timed[0].cycle if timed else None
+        for event in group:
+            event.cycle = cycle = event.cycle if event in timed else cycle
+
+
 def _in_time_order(events):
     first_cycle = {}
     for event in events:
-        first_cycle.setdefault(event.tick, event.cycle)
-    return sorted(events, key=lambda e: (e.tick, (e.cycle - first_cycle[e.tick] + 4096) % 8192))
+        if event.cycle is not None:
+            first_cycle.setdefault(event.tick, event.cycle)
+
+    def within(event):
+        return (
+            8192 if event.cycle is None else (event.cycle - first_cycle[event.tick] + 4096) % 8192
+        )
+
+    return sorted(events, key=lambda event: (event.tick, within(event)))
 
 
 def _usable(events, sites):
@@ -175,6 +194,11 @@ def _decode_warp(events, result):
             result.marks[(*warp, event.site.name, event.tick, event.lanes, _payload(event))] += 1
         elif event.site and event.site.kind in (Kind.BEGIN, Kind.END):
             by_name[event.site.name].append(event)
+        elif event.site and event.site.kind is Kind.WAIT:
+            later = (each for each in events[events.index(event) + 1 :] if each.lane == event.lane)
+            end = next(later, None)
+            ticks = (event.tick, end.tick) if end and not end.gap else None
+            result.waits[(*warp, event.site.name, ticks, event.lanes)] += 1
     for name, markers in by_name.items():
         for status, marker, end in _pair(markers):
             ticks = (marker.tick, end.tick) if end else (None, None)

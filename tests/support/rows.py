@@ -48,5 +48,8 @@ def as_plain(trace, timer_origin_ns):
     for row in trace.marks.to_pylist():
         tick = (row["time_ns"] + timer_origin_ns) // 32
         result.marks[(*warp(row), row["name"], tick, row["lanes"], _bits(row))] += 1
+    for row in trace.waits.to_pylist():
+        times = ticks(row) if row["status"] == "complete" else None
+        result.waits[(*warp(row), row["kind"], times, row["lanes"])] += 1
     result.warps.update((*warp(row), *ticks(row)) for row in trace.warps.to_pylist())
     return result

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from kerntrace.record import Kind, PayloadType, Site
+from kerntrace.record import RESUME, Kind, PayloadType, Site
 from kerntrace.trace.format import ACTIVITY, PIECE, Anchor, KernelInfo, ModuleInfo, Name, SourceInfo
 from kerntrace.trace.writer import RecordingWriter
 
@@ -28,14 +28,24 @@ SITES = [
     Site(Kind.COUNTER, "queued", "k.cu", 40, PayloadType.F32),
     *(Site(Kind.ROLE, name, "k.cu", 50) for name in ("producer", "consumer")),
 ]
+WAIT_SITES = [
+    *(
+        Site(Kind.WAIT, kind, "src/k.cu", line)
+        for kind, line in [("barrier", 60), ("mbarrier", 61)]
+    ),
+    Site(Kind.WAIT, "async copy", "src/k.cu", 60),
+    RESUME,
+]
 
 
 class Rings:
     """Records what warps do, then saves it as a recording."""
 
-    def __init__(self, step=32, modules=None):
+    def __init__(self, step=32, modules=None, auto=False):
         self.step = step
-        self.modules = modules or [ModuleInfo(1, [KernelInfo("k", 10, 20, [])], SITES)]
+        self.modules = modules or [
+            ModuleInfo(1, [KernelInfo("k", 10, 20, [])], SITES + WAIT_SITES * auto)
+        ]
         self.runs = defaultdict(list)  # by ring: (time, records, the live warp's identity)
         self.end_ns = 0
         self.anchors, self.activity, self.names = [], [], {}
@@ -106,11 +116,11 @@ class Warp:
         )
         self.raw(1, at, mask)
 
-    def raw(self, site, at, mask, data=()):
+    def raw(self, site, at, mask, data=(), has_cycle=True):
         self.cycles += (at - self.now) * self.ghz
         self.now, self.rings.end_ns = at, max(self.rings.end_ns, at)
         timer = (TIMER_ORIGIN + int(at)) // self.rings.step * self.rings.step
-        high = site << 18 | (mask.bit_count() - 1) << 13 | int(self.cycles) & 0x1FFF
+        high = site << 18 | (mask.bit_count() - 1) << 13 | int(self.cycles) & 0x1FFF * has_cycle
         run = [(timer >> 5 & ALL, high)]
         run += [(value, tag << 18 | extra << 1 | 1) for tag, value, extra in data]
         leader = (mask & -mask).bit_length() - 1
@@ -122,7 +132,7 @@ class Warp:
         )
         payload = self.sites[index].payload
         data = [(3, bits & ALL, 0), (4, bits >> 32, 0)][: payload.records if payload else 0]
-        self.raw(16 + index, at, mask, data)
+        self.raw(16 + index, at, mask, data, kind not in (Kind.WAIT, Kind.RESUME))
         return self
 
     def begin(self, name, at, mask=ALL, bits=0):
@@ -134,19 +144,23 @@ class Warp:
     def mark(self, name, at, mask=ALL, bits=0):
         return self.event(Kind.MARK, name, at, mask, bits)
 
+    def wait(self, kind, at, until=None, mask=ALL):
+        self.event(Kind.WAIT, kind, at, mask)
+        return self if until is None else self.event(Kind.RESUME, "", until, mask)
+
     def exit(self, at, mask=ALL):
         x, yz, grid, who = self.identity
         self.raw(2, at, mask, [(5, x, who & 31), (6, yz, who >> 5), (7, grid, 0)] * (mask & 1))
         return self
 
 
-def random_rings(seed, *, tidy=False):
+def random_rings(seed, *, tidy=False, auto=False):
     """Warps that nest, split, rejoin and leave early.
 
     Unless `tidy`, they also misuse markers, and have one name open several times at once.
     `rings.truth` has each range's name, first begin and last end.
     """
-    rng, rings, spans = random.Random(seed), Rings(), defaultdict(list)
+    rng, rings, spans = random.Random(seed), Rings(auto=auto), defaultdict(list)
     for slot in rng.sample(range(16), rng.randint(1, 5)):
         now = rng.randrange(1000)
         for number in range(rng.randint(1, 4)):
@@ -159,6 +173,14 @@ def random_rings(seed, *, tidy=False):
                 previous = lanes
                 warp.event(kind, name, now, lanes, rng.getrandbits(64) & NEVER_NAN)
                 spans[name, token].append(now)
+                if auto and rng.random() < 0.3:
+                    for kind in rng.sample(
+                        ["barrier", "mbarrier", "async copy"], rng.randint(1, 2)
+                    ):
+                        warp.wait(kind, now, mask=lanes)
+                        now += rng.choice([0, 5, 40, 3000])
+                    warp.event(Kind.RESUME, "", now, lanes)
+                    now += 32  # no path can tell where in its step that was
             for lanes in _halves(rng, mask, 0.3):
                 warp.exit(now := now + 40, lanes)
             now += rng.randrange(50, 500)

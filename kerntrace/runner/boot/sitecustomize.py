@@ -1,6 +1,6 @@
 """Starts kerntrace in each Python process under `kerntrace run`, which puts it on PYTHONPATH.
 
-The script is run by plain `python`. Nothing more is loaded until it imports CuPy or a profiler.
+The script is run by plain `python`. Nothing more is loaded until it imports a library below.
 """
 
 from __future__ import annotations
@@ -10,10 +10,16 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_CUPY = "cupy.cuda.compiler"
+FRONT_ENDS = {
+    "cupy.cuda.compiler": "cupy",
+    "triton": "triton",
+    "torch._inductor.runtime.triton_heuristics": "inductor",
+    "numba.cuda.dispatcher": "numba",
+}
 _PROFILERS = ("torch.autograd.profiler", "triton.profiler", "cupti")
 
 
@@ -23,20 +29,20 @@ def _after_import(module: Any) -> None:
     try:
         if importlib.util.find_spec("kerntrace") is None:
             sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))))
-        if module.__name__ == _CUPY:
+        if module.__name__ in FRONT_ENDS:
             starter = os.environ.get("KERNTRACE_CHILD", "kerntrace.runner.recorders")
-            importlib.import_module(starter).start_in_child()
+            importlib.import_module(starter).start_in_child(FRONT_ENDS[module.__name__])
         else:
             importlib.import_module("kerntrace.frontends.profilers").after_import(module)
     except Exception as error:
         print(f"kerntrace: cannot work with {module.__name__}: {error}", file=sys.stderr)
 
 
-class _Watcher:
+class Watcher:
     """An import hook that finds nothing itself."""
 
-    def __init__(self) -> None:
-        self._awaited = {_CUPY, *_PROFILERS}
+    def __init__(self, modules: Iterable[str]) -> None:
+        self._awaited = set(modules)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self._awaited:
@@ -73,5 +79,5 @@ def _hand_over_to_the_users_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, Watcher([*FRONT_ENDS, *_PROFILERS]))
     _hand_over_to_the_users_own()

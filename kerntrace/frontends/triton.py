@@ -1,0 +1,180 @@
+"""Gives each Triton kernel a traced twin at its launch. No probe enters Triton's own cache."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from kerntrace import __version__
+from kerntrace.compiler import tools
+from kerntrace.compiler.build import PtxSource
+from kerntrace.compiler.markers import check_name, constraint_for, write_marker
+from kerntrace.errors import InstrumentError
+from kerntrace.filters import Filter
+from kerntrace.frontends.linking import Recorder, link_ptx
+from kerntrace.frontends.twins import Twins, keep_untraced, require
+from kerntrace.record import Kind
+
+_FUNCTION = 4  # among a launcher's arguments, after the grid and the stream; the metadata is next
+# The markers seen so far, while a kernel is compiled with them. Otherwise they compile to nothing.
+_emitted: ContextVar[list[str] | None] = ContextVar("kerntrace_emitted", default=None)
+
+
+def install(recorder: Recorder) -> None:
+    triton = sys.modules["triton"]
+    compiled, tuner = (
+        getattr(sys.modules.get(f"triton.{module}"), name, None)
+        for module, name in (("compiler", "CompiledKernel"), ("runtime", "Autotuner"))
+    )
+    run = getattr(compiled, "run", None)
+    needs = (compiled, "_init_handles"), (run, "fget"), (tuner, "_bench"), (triton, "knobs")
+    require("Triton", "3.6", *needs)
+    untraced: Any = run
+
+    def launcher(kernel: Any) -> _Launcher:
+        if "_kerntrace" not in vars(kernel):
+            kernel._kerntrace = _Launcher(recorder, kernel, untraced.fget(kernel))
+        found: _Launcher = kernel._kerntrace
+        return found
+
+    setattr(compiled, "run", property(launcher))  # noqa: B010
+    keep_untraced(tuner, "_bench")
+
+
+class _Launcher:
+    """The kernel keeps its own register count and so on, by which torch.compile tunes it."""
+
+    def __init__(self, recorder: Recorder, kernel: Any, untraced: Any) -> None:
+        self._untraced, self._recorder, self._kernel = untraced, recorder, kernel
+        self._twins = Twins(recorder, kernel.name, self._make_twin)
+
+    def __call__(self, *arguments: Any) -> Any:
+        twin = self._twins.current()
+        if twin is not None and arguments[_FUNCTION : _FUNCTION + 1] != (self._kernel.function,):
+            self._recorder.warn("kerntrace does not understand how this Triton launches kernels")
+            twin = None
+        if twin is None:
+            return self._untraced(*arguments)
+        head, tail = arguments[:_FUNCTION], arguments[_FUNCTION + 2 :]
+        return twin._run(*head, twin.function, twin.packed_metadata, *tail)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._untraced, name)
+
+    def _make_twin(self, only: Filter) -> Any:
+        kernel = self._kernel
+        marked = compile_with_markers(kernel)
+        if not marked and not only.auto:
+            return None
+        twin = copy.copy(marked or kernel)
+        if "ptx" not in kernel.asm:
+            raise InstrumentError("Triton kept no PTX for it; unset TRITON_STORE_BINARY_ONLY")
+        source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), only)
+        device = sys.modules["triton"].runtime.driver.active.get_current_device()
+        twin.kernel = link_ptx(self._recorder, source, device, _file_of(kernel))
+        if twin.kernel is None:
+            return None
+        twin.module = twin.function = twin._run = None
+        twin._init_handles()
+        return twin
+
+
+def describe(plain: str, marked: str, metadata: Mapping[str, Any], only: Filter) -> PtxSource:
+    """With the assembler and the options that Triton itself uses."""
+    backend = importlib.import_module("triton.backends.nvidia.compiler")
+    capability = int(metadata["arch"].removeprefix("sm"))
+    path = backend.get_ptxas(capability).path
+    if not (ptxas := tools.ptxas_at(path)):
+        raise InstrumentError(f"Triton's assembler, {path}, does not say its version")
+    flags = ["-lineinfo", *["--fmad=false"] * (not metadata["enable_fp_fusion"])]
+    flags += ["--opt-level=0"] * bool(backend.knobs.nvidia.disable_ptxas_opt)
+    flags += (metadata.get("ptx_options") or "").split()
+    arch = backend.sm_arch_from_capability(capability)
+    cooperative = bool(metadata.get("launch_cooperative_grid"))
+    return PtxSource(plain, marked, arch, ptxas, tuple(flags), cooperative, only)
+
+
+class _NoMarkersError(Exception):
+    pass
+
+
+def compile_with_markers(kernel: Any) -> Any:
+    """Compile it again, under a key of its own. Stop early, with nothing, if it has no markers."""
+    if "kerntrace.triton" not in sys.modules or not _file_of(kernel):
+        return None
+    compiler, source = sys.modules["triton.compiler.compiler"], copy.copy(kernel.src)
+
+    def make_ir(*arguments: Any) -> Any:
+        module = kernel.src.make_ir(*arguments)
+        if not _emitted.get():
+            raise _NoMarkersError
+        return module
+
+    source.make_ir = make_ir
+    options = {name: _frozen(value) for name, value in kernel.metadata._asdict().items()}
+    key = f"{__version__} {_file_of(kernel)}"
+    variables = {**compiler.get_cache_invalidating_env_vars(), "KERNTRACE_MARKERS": key}
+    token = _emitted.set([])
+    try:
+        return compiler.compile(source, kernel.metadata.target, options, _env_vars=variables)
+    except _NoMarkersError:
+        return None
+    finally:
+        _emitted.reset(token)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _file_of(kernel: Any) -> str:
+    """Nothing if it came from IR, or from one of torch.compile's workers."""
+    function = getattr(getattr(kernel.src, "fn", None), "fn", None)
+    return str(function.__code__.co_filename) if function else ""
+
+
+def declare_builtins(*markers: Any) -> None:
+    for marker in markers:
+        marker.__triton_builtin__ = True
+
+
+def emit(kind: Kind, name: Any, payload: Any, semantic: Any) -> None:
+    """Add a marker to the kernel that is being compiled, if it is to have them."""
+    if semantic is None:  # Triton's interpreter
+        return
+    core = sys.modules["triton.language.core"]
+    name, payload = map(core._unwrap_if_constexpr, (name, payload))
+    check_name(name)
+    is_scalar = isinstance(payload, core.tensor) and not payload.type.is_block()
+    if not (isinstance(payload, int | float | None) or (is_scalar and not payload.type.is_ptr())):
+        raise InstrumentError("a payload is one number; reduce a tensor first, as with tl.sum")
+    emitted = _emitted.get()
+    if emitted is None:
+        return
+    operands, type_name = [], ""
+    if payload is not None:
+        payload = semantic.to_tensor(payload)
+        type_name, held_as = _payload_type(core, payload.dtype)
+        operands = [semantic.cast(payload, held_as)]
+    emitted.append(write_marker(kind, name, "", 0, type_name and f"{type_name} $1"))
+    constraints = "=r" + f",{constraint_for(type_name)}" * len(operands)
+    core.inline_asm_elementwise(
+        emitted[-1], constraints, operands, core.int32, False, 1, _semantic=semantic
+    )
+
+
+def _payload_type(core: Any, dtype: Any) -> tuple[str, Any]:
+    bits = max(dtype.primitive_bitwidth, 32)
+    if dtype.is_bool():
+        return "bool", core.uint32
+    if dtype.is_floating():
+        return f"f{bits}", getattr(core, f"float{bits}")
+    if dtype.is_int_signed():
+        return f"s{bits}", getattr(core, f"int{bits}")
+    return f"u{bits}", getattr(core, f"uint{bits}")

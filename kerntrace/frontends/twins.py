@@ -1,0 +1,86 @@
+"""For libraries that let kerntrace choose a build at each launch. Their own is the untraced one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+
+from kerntrace.errors import InstrumentError, KerntraceError
+from kerntrace.filters import Filter
+from kerntrace.frontends.linking import Recorder
+
+Twin = TypeVar("Twin")
+
+_forced: ContextVar[tuple[str | None] | None] = ContextVar("kerntrace_forced", default=None)
+
+
+@contextlib.contextmanager
+def forced(auto: str | None) -> Iterator[None]:
+    """Launch this thread's kernels traced in this mode or, given nothing, untraced."""
+    token = _forced.set((auto,))
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def current_mode(recorder: Recorder) -> str | None:
+    if choice := _forced.get():
+        return choice[0]
+    return recorder.only.auto if recorder.is_recording else None
+
+
+def keep_untraced(owner: Any, method: str) -> None:
+    """An autotuner must time the untraced builds, or it could choose, and keep, another one."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def untraced(*arguments: Any, **keywords: Any) -> Any:
+        with forced(None):
+            return original(*arguments, **keywords)
+
+    setattr(owner, method, untraced)
+
+
+def require(library: str, tested: str, *needs: tuple[Any, str]) -> None:
+    """Check, before anything is changed, that each object has an attribute."""
+    if not all(hasattr(owner, name) for owner, name in needs):
+        raise InstrumentError(
+            f"kerntrace does not understand this version of {library}, so its kernels run "
+            f"untraced; use {library} {tested}"
+        )
+
+
+class Twins(Generic[Twin]):
+    """One kernel's traced builds, each made at its first launch."""
+
+    def __init__(self, recorder: Recorder, name: str, make: Callable[[Filter], Twin | None]):
+        self._recorder, self._name, self._make = recorder, name, make
+        self._made: dict[str, Twin | None] = {}
+        self._lock = threading.Lock()
+
+    def current(self) -> Twin | None:
+        """The build to launch now, or nothing for the untraced one."""
+        auto = current_mode(self._recorder)
+        if auto is None:
+            return None
+        if auto not in self._made:
+            with self._lock:
+                if auto not in self._made:
+                    self._made[auto] = self._try(
+                        dataclasses.replace(self._recorder.only, auto=auto)
+                    )
+        return self._made[auto]
+
+    def _try(self, only: Filter) -> Twin | None:
+        try:
+            return self._make(only)
+        except Exception as error:  # the library's own too: the untraced build still works
+            reason = error if isinstance(error, KerntraceError) else repr(error)
+            self._recorder.warn(f"{self._name} runs untraced: {reason}")
+            return None
