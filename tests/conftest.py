@@ -1,5 +1,6 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["pytester"]
 
 

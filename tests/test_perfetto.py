@@ -26,10 +26,10 @@ def export(rings, tmp_path, **options):
     return trace, open_trace(tmp_path / "r.pftrace")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_slices_in_are_slices_out(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(decode, "BATCH_RECORDS", 100)
-    rings = random_rings(seed)
+    rings = random_rings(seed, auto=seed > 9)
     rings.save(tmp_path / "r.ktrace", [rings.end_ns // 2], *([32, 4] if seed % 2 else []))
     check_export(tmp_path / "r.ktrace", tmp_path)
 

@@ -17,6 +17,7 @@ from kerntrace.record import MAX_RUN_RECORDS, RESUME, TRAILER_RECORDS, Site, Tag
 _ENDS_A_RUN = ("bra", "brx", "call", "ret", "exit", "trap")
 _MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|wgmma|tcgen05)\.wait")
 _TAKES_HOLD_LATE = re.compile(r"(bar|barrier|griddepcontrol|tcgen05)\b")
+_ALWAYS_ENDS = re.compile(r"(cp|wgmma|tcgen05)\b")
 _NEEDS_EVERY_LANE = re.compile(r"(mma|wmma\.mma|wgmma\.mma_async|ldmatrix|stmatrix)\b")
 # A warp that hangs at one of these must not seem to be still in the wait before. And a call's
 # arguments stay next to it.
@@ -35,6 +36,7 @@ class _OpenWait:
 
     after: list[str]  # the code that directly follows it
     guard: str  # which keeps a clock read from passing it
+    unwritten: Site | None  # if its own record is still to come
     steps: int = 0  # the instructions since, or more if they could take long
 
 
@@ -144,20 +146,25 @@ class FunctionPass:
         statement = self._function.statements[last]
         guard = statement.guard if last == self._index else ""
         self._narrow_to(guard)
-        self._begin_wait(site)
+        is_certain = bool(_ALWAYS_ENDS.match(statement.opcode))
+        self._begin_wait(site, write_now=not is_certain)
         after = self._place(statement.end)
         if statement.operation == "mbarrier":  # its answer comes later, like a load's
             hold = probes.sequence("await_answer", answer=statement.operands[0])
         else:
             hold = probes.sequence("settle") if _TAKES_HOLD_LATE.match(statement.opcode) else ""
-        self._open_wait = _OpenWait(after, hold)
+        self._open_wait = _OpenWait(after, hold, site if is_certain else None)
         if guard:
             self._position = statement.end
             self._end_run()
 
-    def _begin_wait(self, site: Site) -> list[str]:
-        code = self._prepare(2, for_wait=True)
-        code.append(self._current().timer_event(self._numbers[site], "%kt_tick"))
+    def _begin_wait(self, site: Site, *, write_now: bool) -> list[str]:
+        """A wait that can hang is written first. Another is written along with the next record."""
+        code, run = self._prepare(2, for_wait=True), self._current()
+        if write_now:
+            code.append(run.timer_event(self._numbers[site], "%kt_tick"))
+        else:
+            code.append(probes.sequence("keep_tick"))
         self._clock_is_fresh = False
         return code
 
@@ -166,8 +173,13 @@ class FunctionPass:
         if wait := self._open_wait:
             wait.after += [wait.guard, probes.sequence("timer", tick="%kt_resumed")]
             self._run_code = self._place(self._position)
+            self._close_wait()
             self._run_code.append(self._current().timer_event(self._numbers[RESUME], "%kt_resumed"))
-            self._open_wait = None
+
+    def _close_wait(self) -> None:
+        if site := self._open_wait and self._open_wait.unwritten:
+            self._run_code.append(self._current().timer_event(self._numbers[site], "%kt_began"))
+        self._open_wait = None
 
     def _cross(self, edge: Edge, guard: str) -> None:
         """Leave or enter a spin loop. The lane that recorded its start records its end."""
@@ -179,22 +191,23 @@ class FunctionPass:
             self._end_run()
         if site := self._waits.entries.get(edge):
             self._narrow_to(guard)
-            self._begin_wait(site).append(probes.sequence("keep_leader"))
+            self._begin_wait(site, write_now=True).append(probes.sequence("keep_leader"))
             self._end_run()
 
     def _prepare(self, records: int, end: int | None = None, for_wait: bool = False) -> list[str]:
         """Start an event's probe, with room in the run and the time at hand."""
-        if self._run and self._run.records + bool(self._open_wait) + records > MAX_RUN_RECORDS:
+        owed = 1 + bool(self._open_wait.unwritten) if self._open_wait else 0
+        if self._run and self._run.records + owed + records > MAX_RUN_RECORDS:
             self._end_run()
         if self._open_wait and self._open_wait.steps > for_wait * _MOST_STEPS_BETWEEN_WAITS:
             self._resume()
         self._run_code = code = self._place(self._position, end)
         if self._open_wait:  # which this event ends
             self._open_wait.after.append(self._open_wait.guard)
-            self._open_wait = None
         if not self._clock_is_fresh:
             self._settle(code)
             code.append(probes.read_time(with_cycles=not for_wait))
+        self._close_wait()
         self._clock_is_fresh = True
         return code
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import sys
@@ -15,7 +14,7 @@ from kerntrace.errors import InstrumentError
 from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.triton import describe
-from kerntrace.frontends.twins import Twins, keep_untraced, require
+from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
 
 _RUNTIME = "torch._inductor.runtime"
 
@@ -35,7 +34,7 @@ def install(recorder: Recorder) -> None:
         )
         if cubin is None:
             return None
-        twin = copy.copy(unloaded)
+        twin = plain_copy(unloaded)
         with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
             twin.cubin_path = f"{folder}/traced.cubin"
             Path(twin.cubin_path).write_bytes(cubin)
@@ -44,7 +43,7 @@ def install(recorder: Recorder) -> None:
 
     def load_kernel(kernel: Any, device: int) -> None:
         if kernel.function is None:
-            make = functools.partial(make_twin, copy.copy(kernel), device)
+            make = functools.partial(make_twin, plain_copy(kernel), device)
             twins[kernel] = Twins(recorder, kernel.name, make)
         load(kernel, device)
 

@@ -21,7 +21,7 @@ from kerntrace.compiler.ptx import read_ptx
 from kerntrace.errors import InstrumentError
 from kerntrace.filters import WAITS, Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
-from kerntrace.frontends.twins import Twins, current_mode, require
+from kerntrace.frontends.twins import Twins, current_mode, plain_copy, require
 from kerntrace.record import Kind
 
 _SWITCH = re.compile(r'(%"kerntrace\.on[.\d]*" = icmp) ne')
@@ -106,9 +106,8 @@ def describe(library: Any, capability: Any, only: Filter) -> PtxSource | None:
 
 
 def _blank_copy(library: Any) -> Any:
-    blank = object.__new__(type(library))  # copy.copy would go the way of pickling
-    for name, value in vars(library).items():
-        vars(blank)[name] = {} if name.endswith("_cache") else value
+    blank = plain_copy(library)
+    vars(blank).update({name: {} for name in vars(blank) if name.endswith("_cache")})
     return blank
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import sys
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from kerntrace.compiler.markers import check_name, constraint_for, write_marker
 from kerntrace.errors import InstrumentError
 from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
-from kerntrace.frontends.twins import Twins, keep_untraced, require
+from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
 from kerntrace.record import Kind
 
 _FUNCTION = 4  # among a launcher's arguments, after the grid and the stream; the metadata is next
@@ -72,7 +71,7 @@ class _Launcher:
         marked = compile_with_markers(kernel)
         if not marked and not only.auto:
             return None
-        twin = copy.copy(marked or kernel)
+        twin = plain_copy(marked or kernel)
         if "ptx" not in kernel.asm:
             raise InstrumentError("Triton kept no PTX for it; unset TRITON_STORE_BINARY_ONLY")
         source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), only)
@@ -108,7 +107,7 @@ def compile_with_markers(kernel: Any) -> Any:
     """Compile it again, under a key of its own. Stop early, with nothing, if it has no markers."""
     if "kerntrace.triton" not in sys.modules or not _file_of(kernel):
         return None
-    compiler, source = sys.modules["triton.compiler.compiler"], copy.copy(kernel.src)
+    compiler, source = sys.modules["triton.compiler.compiler"], plain_copy(kernel.src)
 
     def make_ir(*arguments: Any) -> Any:
         module = kernel.src.make_ir(*arguments)

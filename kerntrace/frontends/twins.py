@@ -47,6 +47,13 @@ def keep_untraced(owner: Any, method: str) -> None:
     setattr(owner, method, untraced)
 
 
+def plain_copy(original: Any) -> Any:
+    """`copy.copy` would go the way of pickling, which leaves things out."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original))
+    return copy
+
+
 def require(library: str, tested: str, *needs: tuple[Any, str]) -> None:
     """Check, before anything is changed, that each object has an attribute."""
     if not all(hasattr(owner, name) for owner, name in needs):

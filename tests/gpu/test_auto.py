@@ -1,6 +1,7 @@
 """`--auto`, Triton and Numba on a GPU."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow.compute as pc
@@ -15,12 +16,13 @@ from tests.support.rows import count, rows
 pytestmark = pytest.mark.requires_gpu
 
 
-def run_unedited(script, tmp_path, *arguments, mode="--auto"):
-    plain = python(script, *arguments, cwd=tmp_path)
-    done = cli("run", mode, script, *arguments, cwd=tmp_path)
+def run_unedited(script, tmp_path, *arguments, mode="--auto", same_as=None):
+    with ThreadPoolExecutor() as pool:
+        untraced = pool.submit(python, script, *arguments, cwd=tmp_path)
+        done, plain = cli("run", mode, script, *arguments, cwd=tmp_path), untraced.result()
     print(done.stderr)
     assert "digest" in done.stdout
-    assert done.stdout == plain.stdout
+    assert done.stdout == plain.stdout == (same_as or done.stdout)
     assert "kerntrace: warning" not in done.stderr
     trace = kerntrace.load(tmp_path / f"{script.stem}.ktrace")
     assert trace.lost == 0
@@ -47,7 +49,7 @@ def test_unedited_kernels(tmp_path, name, kernels, kinds):
 
 def test_unedited_cupy_arrays(tmp_path):
     trace = run_unedited(ROOT / "tests" / "unedited" / "cupy_arrays.py", tmp_path)
-    assert {"norm", "cupy_sum"} <= {name[:8] for name in count(trace.waits, "kernel")}
+    assert {"length", "cupy_sum"} <= {name[:8] for name in count(trace.waits, "kernel")}
     assert any(name.startswith("blend") for name in count(trace.warps, "kernel"))
     assert re.search("only as machine code.*gemm", " ".join(trace.notes))
 
@@ -58,9 +60,8 @@ def test_unedited_torch_compile_with_cold_and_warm_caches(tmp_path, monkeypatch)
     monkeypatch.delenv("TRITON_CACHE_DIR")
     script = ROOT / "tests" / "unedited" / "transformer.py"
     cold = cli("run", "--auto", "-o", "cold.pftrace", script, cwd=tmp_path)
-    warm = run_unedited(script, tmp_path)
     assert "kerntrace: warning" not in cold.stderr
-    assert cold.stdout == python(script, cwd=tmp_path).stdout
+    warm = run_unedited(script, tmp_path, same_as=cold.stdout)
     launched = count(warm.launches, "kernel")
     assert launched == count(kerntrace.load(tmp_path / "cold.ktrace").launches, "kernel")
     assert any("layer_norm" in name for name in count(warm.waits, "kernel"))

@@ -1,6 +1,7 @@
 """Kernels with no markers, in which one warp is late by a known time. `// @name` names a line."""
 
 import re
+from collections import Counter
 
 import pyarrow.compute as pc
 
@@ -144,9 +145,10 @@ def check_every_kind(trace):
     columns = "line", "kind", "status", "lanes", "duration_ns"
     found = [(names[line], *rest) for line, *rest in rows(waits, *columns)]
     lanes = {"some": 12, "guarded": 1, "bulk": 1, "leaderless": 31}
-    assert sorted(row[:4] for row in found) == sorted(
-        (name, kind, "complete", lanes.get(name, 32)) for name, kind in KINDS.items()
-    )
+    waited = Counter()  # libcu++ splits the warp, and each part has a slice
+    for name, kind, status, count_of_lanes, _ in found:
+        waited[name, kind, status] += count_of_lanes
+    assert waited == {(name, kind, "complete"): lanes.get(name, 32) for name, kind in KINDS.items()}
     for name, *_, ns in found:
         low, high = {"grid": (0, 500), "copy": (150, 50_000), "bulk": (150, 50_000)}.get(
             name, (0.95 * LATE_NS, (1.4 if name == "library" else 1.05) * LATE_NS)
