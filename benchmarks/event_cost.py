@@ -4,11 +4,17 @@ Lone: one warp per SM, where idle issue slots hide part of the cost. Full: 32 wa
 issue cycles, which is the SM's time over the events of the 8 warps that share a scheduler.
 """
 
+import ctypes
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
 import cupy
 import numpy as np
 
 import kerntrace
-from benchmarks.shared import Row, proton, shown
+from benchmarks.shared import Row, proton, python, shown
 
 ITERATIONS = 2000
 FMAS = "fma.rn.f32 {0}, {0}, 0f3F000000, {0};" * 32
@@ -26,6 +32,11 @@ extern "C" __global__ void __launch_bounds__(1024) event_cost(long long* cycles,
         asm volatile("{FMAS.format("%0")}" : "+f"(x));
     }}
     cycles[blockIdx.x * blockDim.x + threadIdx.x] = clock64() - start + (x == 1.5f);
+}}
+"""
+LAUNCHER = f"""
+extern "C" void launch(long long* cycles, int blocks, int threads) {{
+    event_cost<<<blocks, threads>>>(cycles, 0, {ITERATIONS});
 }}
 """
 
@@ -54,9 +65,39 @@ def cost(kernel, warps):
     return traced - untraced, untraced
 
 
+def costs_through_nvcc():
+    """The same kernel and the same launches, from a library that `kerntrace nvcc` has built."""
+    arch = f"-arch=sm_{cupy.cuda.Device().compute_capability}"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.cu").write_text(SOURCE + LAUNCHER)
+        flags = arch, "-ftz=true", "--shared", "-Xcompiler=-fPIC"
+        python("-m", "kerntrace", "nvcc", *flags, "k.cu", "-o", "k.so", cwd=folder)
+        return json.loads(
+            python("-m", "kerntrace", "run", "-m", "benchmarks.event_cost", cwd=folder)
+        )
+
+
 def measure():
+    built = costs_through_nvcc() if shutil.which("nvcc") else None
     kernel, theirs = kerntrace.Kernel(SOURCE, "event_cost"), proton("event_cost")
     for label, warps, target in (("lone warp", 1, 4), ("full SM", 32, 15)):
         added, base = cost(kernel, warps)
         figure = f"cycles per event, {label} (on top of {base:.1f})"
         yield Row(figure, f"{added:.1f}", f"<= {target}", shown(theirs, str(warps), "{:.1f}"))
+        yield Row(
+            "  built by nvcc",
+            f"{built[str(warps)] - base:.1f}" if built else "needs nvcc",
+            "the same",
+        )
+
+
+if __name__ == "__main__":
+    library = ctypes.CDLL("./k.so")
+
+    def steps_in_library(warps):
+        def launch(cycles, blocks):
+            library.launch(ctypes.c_void_p(cycles.data.ptr), blocks, 32 * warps)
+
+        return cycles_per_step(launch, warps)
+
+    print(json.dumps({warps: steps_in_library(warps) for warps in (1, 32)}))

@@ -22,9 +22,11 @@ EXPORT_ALONE = """
 import pathlib, re, sys, time
 from kerntrace.cli.export import export_and_report
 from kerntrace.filters import Wanted
+from kerntrace.trace.recording import read_recording
 import kerntrace.export.perfetto
 start = time.perf_counter()
-export_and_report(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), Wanted(max_slices=10**8))
+recording, trace = read_recording(sys.argv[1]), pathlib.Path(sys.argv[2])
+export_and_report(recording, "", trace, Wanted(max_slices=10**8))
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(time.perf_counter() - start, peak)
 """

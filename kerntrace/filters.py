@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -51,6 +51,15 @@ def format_spans(spans: Spans) -> str:
         str(first) if first == last else f"{first}-{'' if last == LARGEST_NUMBER else last}"
         for first, last in spans
     )
+
+
+def as_spans(numbers: Iterable[int]) -> Spans:
+    """For numbers in rising order."""
+    spans: list[tuple[int, int]] = []
+    for number in numbers:
+        follows = bool(spans) and spans[-1][1] == number - 1
+        spans.append((spans.pop()[0] if follows else number, number))
+    return tuple(spans)
 
 
 def matches(patterns: Sequence[str], *names: str) -> bool:

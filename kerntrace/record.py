@@ -48,6 +48,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any
 
+LAYOUT_VERSION = 1  # programs that `kerntrace nvcc` has built depend on this layout
 LANES = 32
 RECORD_BYTES = 8
 

@@ -1,4 +1,4 @@
-"""Sizes, times and counts, as people write them."""
+"""Sizes, times, counts and names, as people write them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 
 from kerntrace.errors import KerntraceError
 
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
@@ -45,3 +46,8 @@ def counted(count: int, noun: str) -> str:
 def shortened(name: str, room: int = 60) -> str:
     """A library kernel's name can run to thousands of characters."""
     return name if len(name) <= room else f"{name[: room - 3]}..."
+
+
+def escaped(text: str) -> str:
+    """Text from a source or a recording, which must not steer the terminal."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)

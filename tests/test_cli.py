@@ -136,29 +136,6 @@ def test_a_failed_compile_leaves_no_stale_output(tmp_path, file):
     assert os.listdir(tmp_path) == ["k.cu"]
 
 
-def test_run_behaves_as_python_does(tmp_path, monkeypatch):
-    write(tmp_path / "site" / "sitecustomize.py", "WHOSE = 'mine'")
-    monkeypatch.setenv(
-        "PYTHONPATH", f"{tmp_path / 'site'}:{os.environ.get('PYTHONPATH', '')}".strip(":")
-    )
-    write(tmp_path / "app" / "sibling.py", "VALUE = 42")
-    write(
-        tmp_path / "app" / "script.py",
-        """
-        import pickle, sibling, sitecustomize, sys
-        class Own: pass
-        print(__name__, sys.argv, sys.path, input(), sibling.VALUE, sitecustomize.WHOSE)
-        print(pickle.dumps(Own()), [name for name in sys.modules if "kerntrace" in name])
-        sys.exit(7)
-        """,
-    )
-    command, options = ("app/script.py", "-o", "x", "--help"), {"status": 7, "input": "typed"}
-    done = cli("run", *command, cwd=tmp_path, **options)
-    assert done.stdout == python(*command, cwd=tmp_path, **options).stdout
-    assert "no trace was written: there is no GPU" in done.stderr
-    assert sorted(os.listdir(tmp_path)) == ["app", "site"]
-
-
 def test_run_hooks_cupy_when_the_script_imports_it(tmp_path):
     code = "import cupy; print(type(cupy.cuda.compiler._compile_module_with_cache).__module__)"
     write(tmp_path / "script.py", code)

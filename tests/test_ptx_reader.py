@@ -99,7 +99,7 @@ def test_a_long_run_is_published_in_parts():
         (HEADER + ".entry k() {\n// kerntrace mark oops\n}", "cannot read the marker"),
         (HEADER + '.entry k() {\n// kerntrace mark+ 1 "x" @k;\n}', "separated .* from its payload"),
         (instrument(read_ptx(marked(1))).ptx, "already instrumented"),
-        (marked(MAX_SITES + 1), "4,081 markers and the limit is 4,080"),
+        (marked(MAX_SITES + 1), "4,081 sites and the limit is 4,080"),
     ],
     ids=range(8),
 )

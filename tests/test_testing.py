@@ -133,8 +133,8 @@ def test_every_public_name_exists():
 
 
 def test_imports_point_one_way():
-    layers = ["cli", "testing", "capturing", "kernel", "host", "runner", "frontends", "device"]
-    layers += ["compiler", "results", "export", "trace"]
+    layers = ["cli", "testing", "capturing", "kernel", "host", "triton", "numba", "runner"]
+    layers += ["frontends", "device", "compiler", "results", "export", "trace"]
     for path in PACKAGE_DIR.rglob("*.py"):
         own = path.relative_to(PACKAGE_DIR).parts[0].removesuffix(".py")
         nodes = ast.walk(ast.parse(path.read_text()))

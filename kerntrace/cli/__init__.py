@@ -10,9 +10,11 @@ from kerntrace import __version__
 from kerntrace.cli.compile import compile_command
 from kerntrace.cli.demo import demo_command
 from kerntrace.cli.export import export_command
+from kerntrace.cli.nvcc import nvcc_command
 from kerntrace.cli.overhead import overhead_command
 from kerntrace.cli.run import run_command
 from kerntrace.errors import KerntraceError
+from kerntrace.units import escaped
 
 
 class _Commands(click.Group):
@@ -20,7 +22,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KerntraceError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(escaped(str(error))) from error
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -30,7 +32,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run_command, export_command, compile_command, overhead_command, demo_command],
+    commands=[
+        run_command,
+        export_command,
+        compile_command,
+        nvcc_command,
+        overhead_command,
+        demo_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: kerntrace run script.py",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,11 +11,12 @@ import click
 
 from kerntrace.errors import KerntraceError
 from kerntrace.filters import DEFAULT_MAX_SLICES, FEWEST_SLICES, WAITS, WARPS, parse_spans
+from kerntrace.runner.settings import DEFAULT_CAP
 from kerntrace.units import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-DEFAULT_CAP, _SMALLEST_CAP = 1 << 30, 1 << 20
+_SMALLEST_CAP = 1 << 20
 
 # Everything after the script's name is the script's own.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}
@@ -57,10 +59,26 @@ class WithAuto(click.Command):
         while index < len(args) and args[index] != "--":
             if args[index] == "--auto":
                 args[index] = f"--auto={WAITS}"
-            elif not args[index].startswith("-") and not ctx.allow_interspersed_args:
+            elif self.ends_options(args[index]):
                 break
             index += 1 + (args[index] in valued)
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, self.set_apart(args, index))
+
+    def ends_options(self, word: str) -> bool:
+        return False
+
+    def set_apart(self, args: list[str], end: int) -> list[str]:
+        return args
+
+
+class RunsAScript(WithAuto):
+    """Its last argument gets all from the script on, with the `-m` or `--` before it."""
+
+    def ends_options(self, word: str) -> bool:
+        return word.startswith("-m") or not word.startswith("-")
+
+    def set_apart(self, args: list[str], end: int) -> list[str]:
+        return [*args[:end], "--", *args[end:]] if end < len(args) else args
 
 
 auto_option = click.option(
@@ -70,6 +88,18 @@ auto_option = click.option(
     callback=lambda _, __, mode: mode or "",
     help="Trace every kernel, markers or not: its warps and, unless =warps, each of their waits.",
 )
+
+
+def _parse_seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,7}(\.\d*)?s?|\.\d+s?", text) or not float(text.rstrip("s")):
+        raise KerntraceError(
+            f"{text!r} is not a time; write a number of seconds, such as 30 or 0.5"
+        )
+    return float(text.rstrip("s"))
+
+
+def seconds_option(name: str, purpose: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar="SECONDS", callback=_parsed_by(_parse_seconds), help=purpose)
 
 
 def kernel_option(verb: str) -> Callable[[Command], Command]:

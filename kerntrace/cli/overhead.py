@@ -51,8 +51,8 @@ def overhead_command(max_percent: float | None, script: str, args: tuple[str, ..
             child.RESULTS_VARIABLE: results.name,
             child.BUDGET_VARIABLE: str(max_percent),
         }
-        with child.running_script([script, *args], variables) as process:
-            status = process.wait()
+        with child.running_script([sys.executable, script, *args], variables) as running:
+            status = running.process.wait()
         verdict = report([json.loads(line) for line in results])
     child.exit_like(status or verdict)
 

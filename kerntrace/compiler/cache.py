@@ -57,7 +57,7 @@ def _build(source: Source | PtxSource) -> Build:
 
 
 def _key(source: Source | PtxSource) -> str | None:
-    parts: tuple[object, ...] = source, _own_digest()
+    parts: tuple[object, ...] = source, own_digest()
     if isinstance(source, Source):
         headers = scan_headers(source.text, source.options, os.path.dirname(source.file_name))
         if not headers.complete:
@@ -68,7 +68,7 @@ def _key(source: Source | PtxSource) -> str | None:
 
 
 @functools.cache
-def _own_digest() -> str:
+def own_digest() -> str:
     files = [*INSTRUMENT_DIR.glob("*.*"), *PACKAGE_DIR.glob("compiler/*.py")]
     files += [PACKAGE_DIR / name for name in ("filters.py", "record.py", "symbols.py")]
     contents = (file.read_bytes() for file in sorted(files))

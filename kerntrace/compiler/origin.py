@@ -35,9 +35,14 @@ class Origin:
     """Translates the compiler's places into the user's."""
 
     def __init__(
-        self, source: str = "", candidates: Iterable[Path] = (), renamed: Mapping[str, str] = {}
+        self,
+        source: str = "",
+        candidates: Iterable[Path] = (),
+        renamed: Mapping[str, str] = {},
+        absolute: bool = False,
     ) -> None:
-        self._renamed = renamed
+        """`absolute` is for places that will be read from another folder."""
+        self._renamed, self._absolute = renamed, absolute
         self._lines = [_essence(line) for line in source.split("\n")]
         self._candidates = candidates
         self._files: dict[Path, list[str]] = {}
@@ -65,6 +70,8 @@ class Origin:
     def place(self, file: str, line: int) -> tuple[str, int]:
         if file not in (UNNAMED_SOURCE, _UNNAMED):
             file = self._renamed.get(file, file)
+            if self._absolute:
+                return file and os.path.abspath(file), line
             return short_path(file) if os.path.isabs(file) else file, line
         return self._find(line - 1) or (_UNNAMED, line)
 

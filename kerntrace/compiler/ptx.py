@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kerntrace.errors import InstrumentError
+from kerntrace.units import format_size
 
 _NAME = r"[A-Za-z_$%][\w$]*"
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -38,6 +39,7 @@ _HEADER = re.compile(
 # NVVM names the line that a line was inlined at. Triton gives the whole chain in a comment.
 _INLINED_AT = re.compile(r"inlined_at\s+(\d{1,9})\s+(\d{1,9})\s+(\d{1,9})")
 _CALLED_AT = re.compile(r"@\[ ([^\[\]]*?):(\d{1,9})(?::(\d{1,9}))?(?= [@\]])")
+MAX_PTX_BYTES = 256 << 20
 MAX_NESTING = 1000  # of braces, and of inlined functions
 _BLOCK_LIMIT = re.compile(r"\.(?:maxntid|reqntid)\s+(\d{1,4}(?:\s*,\s*\d{1,4}){0,2})")
 
@@ -131,6 +133,11 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
 
 
 def read_ptx(text: str) -> Module:
+    if len(text) > MAX_PTX_BYTES:
+        raise InstrumentError(
+            f"the PTX has {format_size(len(text))} and the limit is {format_size(MAX_PTX_BYTES)}; "
+            "split the module"
+        )
     module = Module(text)
     function: Function | None = None
     position, loc, callers = 0, (0, 0), _Callers()

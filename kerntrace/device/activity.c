@@ -15,7 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -61,13 +60,9 @@ typedef int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
     found ? found((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d)) : -1; })
 #define AT(type, offset) (*(const type *)(record + (offset)))
 
-static void put(const void *data, size_t size) {
-    while (size && channel >= 0) {
-        ssize_t sent = TEMP_FAILURE_RETRY(send(channel, data, size, MSG_NOSIGNAL));
-        if (sent < 0) return;  // kerntrace has gone, and the script goes on
-        data = (const char *)data + sent, size -= sent;
-    }
-}
+int connect_to_supervisor(void);  // both in attach.c
+void send_all(int link, const void *data, size_t size);
+static void put(const void *data, size_t size) { send_all(channel, data, size); }
 
 static void post(uint32_t type, uint64_t number, const void *data, uint32_t size) {
     struct { uint32_t type, size; uint64_t number; } head = {type, size, number};
@@ -207,12 +202,8 @@ static void finish(void) {
 
 // Connects, and reads where CUPTI is. The answer is empty if it was not found.
 static int greet(char *path, size_t room) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
     char greeting[64];
-    if (!getenv("KERNTRACE_SOCKET")) return 0;
-    strncpy(address.sun_path, getenv("KERNTRACE_SOCKET"), sizeof address.sun_path - 1);
-    channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (connect(channel, (struct sockaddr *)&address, sizeof address)) return 0;
+    if ((channel = connect_to_supervisor()) < 0) return 0;
     put(greeting, sprintf(greeting, "{\"do\": \"activity\", \"pid\": %d}\n", getpid()));
     while (room-- && TEMP_FAILURE_RETRY(recv(channel, path, 1, 0)) == 1)
         if (!*path++) return 1;

@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
+import time
 from collections.abc import Callable
 
 from kerntrace.device import driver
-from kerntrace.device.drain import Drain
+from kerntrace.device.drain import RESCUE_NS, Drain, Writer
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
-from kerntrace.trace.format import MAX_SOURCES, Anchor, SourceInfo
-from kerntrace.trace.writer import RecordingWriter
+from kerntrace.trace.format import MAX_SOURCES, Anchor, Sighting, SourceInfo
 
+WATCHFUL_NS = 250_000_000
 _POLL_SECONDS = 0.0004
+_STILL_SECONDS = 0.02
 
 
 class Collector:
-    def __init__(self, writer: RecordingWriter, ring_size: int | None) -> None:
-        self._writer, self._ring_size = writer, ring_size
+    def __init__(self, writer: Writer, ring_size: int | None, rescue_ns: int = RESCUE_NS) -> None:
+        """A stuck warp's last records are taken after one to two times `rescue_ns`."""
+        self._writer, self._ring_size, self._rescue_ns = writer, ring_size, rescue_ns
         self._drains: dict[Rings, Drain] = {}
         self._sources: dict[Rings, SourceInfo] = {}
-        self._source_ids = itertools.count()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kerntrace-drain", daemon=True)
 
     def open(self, rings: Rings, pid: int, device: int, *, on: bool, drained: bool = True) -> None:
         """Give the rings their memory, and start draining them. `device` is as `pid` numbers it."""
-        source_id = next(self._source_ids)
+        source_id = self._writer.new_source_id()
         if source_id >= MAX_SOURCES:
             raise DeviceError(f"a recording holds at most {MAX_SOURCES:,} processes and devices")
         with driver.on_device(rings.device):
@@ -54,7 +55,7 @@ class Collector:
         self._sources[rings] = source
         self._add_anchor(rings)
         with self._lock:
-            self._drains[rings] = Drain(rings, self._writer, source)
+            self._drains[rings] = Drain(rings, self._writer, source, self._rescue_ns)
             if self._thread.ident is None:
                 self._thread.start()
 
@@ -63,6 +64,17 @@ class Collector:
         with self._lock:
             self._on_each_drain(Drain.flush)
             return self._writer.flush()
+
+    def snapshot(self) -> int:
+        """Like `flush`, but with what stuck warps have yet to publish."""
+        for pause in (0, _STILL_SECONDS):
+            time.sleep(pause)
+            with self._lock:
+                self._on_each_drain(Drain.rescue_stuck_warps)
+        self.flush()
+        for rings in list(self._drains):
+            self._writer.add_sighting(Sighting(self._sources[rings].id, self._writer.now()))
+        return self._writer.flush()
 
     def switch(self, rings: Rings, *, on: bool) -> None:
         with self._lock, driver.on_device(rings.device):
@@ -75,8 +87,11 @@ class Collector:
                 rings.calibrate()
                 self._add_anchor(rings)
 
-    def close(self, rings: Rings) -> None:
-        """Switch the rings off, drain the last of them, and free their memory."""
+    def close(self, rings: Rings, ended_ns: int | None = None, fault: str = "") -> None:
+        """Switch the rings off, drain the last of them, and free their memory.
+
+        Their process's kernels ran until `ended_ns` at the latest.
+        """
         self.compare_clocks(rings)
         with self._lock:
             drain = self._drains.pop(rings, None)
@@ -86,6 +101,10 @@ class Collector:
                 driver.call("cuCtxSynchronize")
                 if drain:
                     drain.finish()
+                    if ended_ns is not None:
+                        self._writer.add_sighting(
+                            Sighting(self._sources[rings].id, ended_ns, fault)
+                        )
                 rings.close()
         except DeviceError as error:
             if drain:

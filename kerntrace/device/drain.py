@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import numpy as np
 
 from kerntrace import record
@@ -9,16 +11,30 @@ from kerntrace.arrays import Array, gather
 from kerntrace.device.copy_plan import Plan, plan_copies
 from kerntrace.device.rings import Rings
 from kerntrace.record import LANES, MAX_RUN_RECORDS, RECORD_BYTES
-from kerntrace.trace.format import PIECE, SourceInfo, remove_lap_tags
-from kerntrace.trace.writer import RecordingWriter
+from kerntrace.trace.format import PIECE, Anchor, Sighting, SourceInfo, remove_lap_tags
 
 # Small pieces cost more to describe than to store, so records wait until a ring is this full,
 _URGENT_SHARE = 8
 # or until this long has passed.
 _FLUSH_NS = 50_000_000
-_RESCUE_NS = 10 * 10**9
+RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
 _IDENTITY_WORDS = record.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
+
+
+class Writer(Protocol):
+    """What draining needs of `RecordingWriter`."""
+
+    origin_ns: int
+
+    def now(self) -> int: ...
+    def new_source_id(self) -> int: ...
+    def add_source(self, source: SourceInfo) -> None: ...
+    def add_anchor(self, anchor: Anchor) -> None: ...
+    def add_sighting(self, sighting: Sighting) -> None: ...
+    def add_note(self, text: str) -> None: ...
+    def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None: ...
+    def flush(self) -> int: ...
 
 
 class Drain:
@@ -27,7 +43,10 @@ class Drain:
     Rings are numbered `slot * 32 + lane`, and positions count records.
     """
 
-    def __init__(self, rings: Rings, writer: RecordingWriter, source: SourceInfo) -> None:
+    def __init__(
+        self, rings: Rings, writer: Writer, source: SourceInfo, rescue_ns: int = RESCUE_NS
+    ) -> None:
+        self._rescue_ns = rescue_ns
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
         self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
@@ -45,8 +64,8 @@ class Drain:
     def poll(self) -> bool:
         """Look at the cursors, and drain if it is time. Return whether to look again at once."""
         now = self._writer.now()
-        if now - self._last_rescue > _RESCUE_NS:
-            self._rescue_stuck_warps()
+        if now - self._last_rescue > self._rescue_ns:
+            self.rescue_stuck_warps()
         is_due = now - self._last_flush > _FLUSH_NS
         if is_due or now - self._last_movement < _FLUSH_NS or self._main_rings_moved():
             self._look()
@@ -66,8 +85,8 @@ class Drain:
         self._take_unpublished(self._holding_unpublished())
         self._drain_waiting()
 
-    def _rescue_stuck_warps(self) -> None:
-        """Take what has lain unpublished since the last time, before its timestamps can wrap."""
+    def rescue_stuck_warps(self) -> None:
+        """Take what has lain unpublished since the last time."""
         self._look()
         rings = self._holding_unpublished()
         holding = rings + self._published[rings] * self._seen.size

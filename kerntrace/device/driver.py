@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,7 +78,7 @@ def find_device(uuid: str) -> int:
     for device in range(call("cuDeviceGetCount")):
         if device_uuid(device) == uuid:
             return device
-    raise DeviceError("kerntrace cannot see the script's GPU; set CUDA_VISIBLE_DEVICES outside it")
+    raise DeviceError("CUDA_VISIBLE_DEVICES hides the script's GPU from kerntrace")
 
 
 def has_started() -> bool:
@@ -110,9 +111,49 @@ def has_happened(event: Any) -> bool:
 
 def wait_for_gpus() -> None:
     """Wait for all this process's work on every device."""
-    for device in filter(is_active, range(call("cuDeviceGetCount") if has_started() else 0)):
+    for device in _active_devices():
         with on_device(device):
             call("cuCtxSynchronize")
+
+
+def becomes_idle(seconds: float) -> bool:
+    """Wait so long at most for the default streams, and thereby for most of the process's work."""
+    deadline = time.monotonic() + seconds
+    while (
+        set(_default_streams().values()) == {"CUDA_ERROR_NOT_READY"} and time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
+    return not _default_streams()
+
+
+def faults() -> dict[int, str]:
+    """By device, the error that has ended this process's work there. It never waits."""
+    return {key: name for key, name in _default_streams().items() if name != "CUDA_ERROR_NOT_READY"}
+
+
+def _default_streams() -> dict[int, str]:
+    """The state of each that is not idle."""
+    states = {}
+    for device in _active_devices():
+        try:
+            with on_device(device):
+                call("cuStreamQuery", 0)
+        except DeviceError as error:
+            states[device] = str(error).rpartition(" ")[2]
+    return states
+
+
+def _active_devices() -> Iterator[int]:
+    return filter(is_active, range(call("cuDeviceGetCount") if has_started() else 0))
+
+
+def why_no_sharing(device: int) -> str | None:
+    """Whether another process's context and memory would be in the script's way. Makes neither."""
+    if attribute(device, "COMPUTE_MODE"):
+        return "the GPU admits one process only"
+    if not attribute(device, "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"):
+        return "the driver cannot share memory between processes"
+    return None
 
 
 @functools.cache

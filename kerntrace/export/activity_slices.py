@@ -26,9 +26,8 @@ def add_activity(
         if not is_host:
             return f"Stream {ids[index]}"
         name = survey.recording.names.get(thread_name_id(pid, int(ids[index])))
-        return (
-            f"{name.text if name else 'MainThread' if ids[index] == pid else 'Thread'} {ids[index]}"
-        )
+        is_main = ids[index] == survey.recording.process(pid).pid
+        return f"{name.text if name else 'MainThread' if is_main else 'Thread'} {ids[index]}"
 
     kind = Track.THREAD if is_host else Track.STREAM
     slices = tracks.nested(kind, index, rows["start_ns"], rows["end_ns"], name_track)

@@ -8,7 +8,8 @@ import numpy as np
 
 from kerntrace.arrays import Array, changes, number_runs, offsets, order_by
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import Spans, Wanted, format_spans, matches
+from kerntrace.export.post_mortem import post_mortem
+from kerntrace.filters import Spans, Wanted, as_spans, format_spans, matches
 from kerntrace.trace.survey import Survey
 from kerntrace.units import counted
 
@@ -25,7 +26,9 @@ class Choice:
 
     def __init__(self, survey: Survey, wanted: Wanted) -> None:
         self._survey, self._wanted = survey, wanted
-        room = max(wanted.max_slices - len(survey.notes) - _OWN_NOTES, wanted.max_slices // 2)
+        self.report = [line.strip() for line in post_mortem(survey)]
+        notes = len(survey.notes) + len(self.report) + _OWN_NOTES
+        room = max(wanted.max_slices - notes, wanted.max_slices // 2)
         self._asked = asked = np.where(_is_asked_for(survey, wanted), survey.warps["slices"], 0)
         losses = np.flatnonzero(_within(survey.sm_of_loss, wanted.sms))
         overview = survey.launches, survey.loss_periods, survey.activity, survey.losses[losses]
@@ -171,9 +174,6 @@ def _name_launches(numbers: Array) -> str:
 
 
 def _name_numbers(numbers: Array) -> str:
-    is_first = changes(numbers - np.arange(len(numbers)))
-    spans = tuple(
-        zip(numbers[is_first].tolist(), numbers[np.roll(is_first, -1)].tolist(), strict=True)
-    )
+    spans = as_spans(numbers.tolist())
     earlier = sum(last - first + 1 for first, last in spans[:-_NAMED_SPANS])
     return format_spans(spans[-_NAMED_SPANS:]) + f" and {earlier:,} before" * bool(earlier)

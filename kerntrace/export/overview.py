@@ -29,8 +29,6 @@ class Overview:
     def __init__(self, survey: Survey, choice: Choice, arrows: Arrows, sequence: Sequence) -> None:
         self._survey, self._choice, self._arrows, self._sequence = survey, choice, arrows, sequence
         self._sources = survey.recording.sources.values()
-        pids = np.unique(survey.activity["pid"]).tolist()
-        self._has_one_process = len({*pids, *(source.pid for source in self._sources)}) == 1
 
     def encode(self) -> None:
         """Of slices that start together, the one that is drawn first is where an arrow starts."""
@@ -55,7 +53,8 @@ class Overview:
         self._add_notes()
 
     def _of_process(self, pid: int) -> str:
-        return "" if self._has_one_process else f", process {pid}"
+        name = self._survey.recording.name_process(pid)
+        return name and f", {name}"
 
     def _add_gpu(self, source: SourceInfo) -> Tracks:
         survey, tracks = self._survey, Tracks(self._sequence, source.id, source.slots_per_sm)
@@ -80,9 +79,12 @@ class Overview:
         is_partial |= bool(only.blocks or only.sms)
         is_whole = self._choice.is_whole[numbers]
         names = np.empty(len(launches), int)
-        for some in alike(launches["kernel"], is_partial, is_whole):
+        is_live = np.isin(numbers, survey.launch_of_warp[survey.warps["is_live"]])
+        for some in alike(launches["kernel"], is_partial, is_whole, is_live):
             name = survey.catalog.kernels[launches["kernel"][some[0]]].name
-            name += " (partial)" * bool(is_partial[some[0]])
+            name += (
+                " (unfinished)" if is_live[some[0]] else " (partial)" * bool(is_partial[some[0]])
+            )
             names[some] = sequence.name(name + " (warps left out)" * (not is_whole[some[0]]))
         for some in alike(flows.count(numbers)):
             details = wire.number(TrackEvent, "name_iid", names[some])
@@ -137,7 +139,7 @@ class Overview:
             survey.recording.unix_ns // 10**9, datetime.timezone.utc
         )
         clocks = f"{describe_clocks(survey)} The recording began at {began:%Y-%m-%d %H:%M:%S} UTC."
-        notes = [*survey.notes, *choice.notes, *[clocks] * bool(len(times))]
+        notes = [*choice.report, *survey.notes, *choice.notes, *[clocks] * bool(len(times))]
         span = (times.min(), times.max()) if len(times) else (0, 0)
         tracks = Tracks(self._sequence, MAX_SOURCES)
         if notes:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from kerntrace.arrays import Array, alike
+from kerntrace.export.post_mortem import post_mortem
 from kerntrace.export.terminal import new_table, plain
 from kerntrace.trace.catalog import Action, Catalog, place_of
 from kerntrace.trace.format import ActivityKind
@@ -97,7 +98,9 @@ class Summary:
             lines[0] += f" Timed {', '.join(timed)}."
         lines += filter(None, [describe_clocks(survey)])
         notes = [note for note in (*survey.notes, *self._left_out) if note not in already_said]
-        for line in (*lines, *(f"Note: {note}." for note in notes)):
+        lines += (f"Note: {note}." for note in notes)
+        lines += (line if line[0] == " " else f"\n{line}" for line in post_mortem(survey))
+        for line in lines:
             console.print(plain(line), soft_wrap=True)
 
     def _async_durations(self) -> Durations:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from kerntrace.units import escaped
 
 
 def plain(text: str) -> Text:
-    """Text from a source or a recording, which must neither style nor steer the terminal."""
-    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text))
+    """Text from a source or a recording, which must not style the terminal either."""
+    return Text(escaped(text))
 
 
 def new_table(words: Sequence[str], numbers: Sequence[str] = ()) -> Table:

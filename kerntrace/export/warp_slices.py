@@ -67,10 +67,12 @@ class PartEncoder:
         self._first_warp = int(survey.first_warps[number])
         own = slice(self._first_warp, self._first_warp + len(part.outline.warps))
         self._warps, self._quota = survey.warps[own], choice.quota[own]
-        self._markers = markers = survey.markers_of(part)
+        self._markers = markers = survey.markers_of(part, self._first_warp)
         self._keyed = keyed = np.full(len(markers), -1)
         keyed[part.keyed_rows] = survey.first_keyed[number] + np.arange(len(part.keyed_rows))
-        self._status = markers.status.copy()
+        self._status = np.where(markers.is_unfinished, Status.UNFINISHED, markers.status).astype(
+            "i1"
+        )
         self._status[part.keyed_rows] = survey.pairs.status[keyed[part.keyed_rows]]
 
     def encode(self) -> Array:
@@ -138,6 +140,7 @@ class PartEncoder:
         names = (self._catalog.kernels[kernel].name for kernel in kernels.tolist())
         category = np.array([self._sequence.category(name) for name in names], int)[which]
         dimensions, status = self._dimensions[warps["kernel"]], warp_status(warps)
+        status[warps["is_live"]] = len(WARP_STATUSES)
         is_trimmed = self._quota[numbers] < warps["slices"]
         places = [
             warps[name].astype(np.int64) for name in ("block_x", "block_y", "block_z", "warp")
@@ -155,7 +158,9 @@ class PartEncoder:
             for coordinate in block[1 : dimensions[one]]:
                 name += [b",", *coordinate]
             role = self._catalog.names[warps["role"][one]]
-            remarks = f" ({role})" * bool(role) + status_suffix(WARP_STATUSES[status[one]])
+            remarks = f" ({role})" * bool(role) + status_suffix(
+                [*WARP_STATUSES, "unfinished"][status[one]]
+            )
             remarks += " (earlier slices left out)" * bool(is_trimmed[one])
             name += [b" warp ", *warp, remarks.encode(errors="replace")]
             details = [

@@ -15,6 +15,7 @@ from typing import Any
 from kerntrace.compiler.build import UNNAMED_SOURCE, Build, Source
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.includes import scan_headers, scan_own_headers
+from kerntrace.compiler.nvcc import build_text
 from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError
 from kerntrace.files import get_include
@@ -75,7 +76,7 @@ class Hook:
             return load_untraced()
         reason = ""
         try:
-            build = cached_build(self._describe(source, options, keywords, only))
+            build = self._build(source, options, keywords, only)
             if build.left_out:
                 self.recorder.leave_out(build.left_out)
             if build.kernels:
@@ -110,26 +111,28 @@ class Hook:
             and module.ptr not in self._variables
         ]
 
-    def _describe(
+    def _build(
         self, text: str, options: tuple[str, ...], keywords: dict[str, Any], only: Filter
-    ) -> Source:
+    ) -> Build:
         if not keywords.keys() <= _KEYWORDS:
             raise InstrumentError(_UNKNOWN_VERSION)
-        if keywords.get("backend", "nvrtc") != "nvrtc":
-            raise InstrumentError('only backend="nvrtc" can be traced')
         if keywords.get("jitify") or keywords.get("to_ltoir") or "-DCUPY_USE_JITIFY" in options:
             raise InstrumentError("neither jitify nor LTO can be traced; turn it off")
         # What CuPy itself would add.
-        options += ("-ftz=true", "--device-as-default-execution-space")
+        options += ("-ftz=true",)
         if os.environ.get("CUPY_CUDA_COMPILE_WITH_DEBUG") == "1":
             options += ("--device-debug",)
-        return Source(
-            text,
-            arch=f"sm_{keywords.get('arch') or self._compiler._get_arch()}",
-            options=options,
-            name_expressions=tuple(keywords.get("name_expressions") or ()),
-            cooperative=bool(keywords.get("enable_cooperative_groups")),
-            only=only,
+        arch = keywords.get("arch") or self._compiler._get_arch()
+        cooperative = bool(keywords.get("enable_cooperative_groups"))
+        if keywords.get("backend") == "nvcc":
+            if not (nvcc := sys.modules["cupy.cuda"].get_nvcc_path()):
+                raise InstrumentError("CuPy has found no nvcc")
+            options = (f"-gencode=arch=compute_{arch},code=sm_{arch}", *options)
+            return build_text(nvcc.split(), text, options, only, cooperative=cooperative)
+        options += ("--device-as-default-execution-space",)
+        names = tuple(keywords.get("name_expressions") or ())
+        return cached_build(
+            Source(text, f"sm_{arch}", options, names, cooperative=cooperative, only=only)
         )
 
     def _load(self, build: Build, origin: Origin, keywords: dict[str, Any]) -> Any:

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
-from typing import Protocol
+from typing import Any, Protocol
 
 from kerntrace.compiler import probes
 from kerntrace.compiler.build import Build, PtxSource
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.markers import unquote
 from kerntrace.compiler.origin import Origin
+from kerntrace.compiler.table import describe_module
 from kerntrace.filters import Filter
-from kerntrace.record import Site
-from kerntrace.trace.format import KernelInfo
 
 
 class Recorder(Protocol):
     """Whoever owns the rings: the supervisor of `kerntrace run`, or this process."""
 
     only: Filter
+    takes_built_modules: bool  # whether what `kerntrace nvcc` has built can reach its rings
 
     @property
     def is_recording(self) -> bool: ...
@@ -28,8 +27,8 @@ class Recorder(Protocol):
     def attach(self, device: int) -> tuple[int, int]:
         """Return the address of the device's control block, and its number of slots."""
 
-    def add_module(self, digest: str, kernels: list[KernelInfo], sites: list[Site]) -> int:
-        """Return the first kernel's id."""
+    def add_module(self, table: dict[str, Any]) -> int:
+        """Take what `describe_module` gives, and return the first kernel's id."""
 
     def leave_out(self, kernels: list[str]) -> None:
         """Note kernels that have markers, but that the filter does not match."""
@@ -56,13 +55,8 @@ def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "")
 def link_build(recorder: Recorder, build: Build, origin: Origin, device: int) -> bytes:
     """Announce a build's kernels and sites, and return its cubin, ready to load and record."""
     control_address, slots = recorder.attach(device)
-    kernels = [
-        KernelInfo(each.name, each.untraced.registers, each.traced.registers, each.side_effects())
-        for each in build.kernels
-    ]
-    sites = origin.sites(build)
-    digest = hashlib.sha256(ascii((build.traced.ptx, kernels, sites)).encode()).hexdigest()
-    first_id = recorder.add_module(digest, kernels, sites)
-    for warning in origin.rounding_warnings(build):
-        recorder.warn(f"{', '.join(kernel.name for kernel in kernels)}: {warning}")
+    table = describe_module(build, origin)
+    first_id = recorder.add_module(table)
+    for warning in table["warnings"]:
+        recorder.warn(warning)
     return probes.link(build.traced.cubin, control_address, slots, first_id)

@@ -4,43 +4,88 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
 
+from kerntrace.device import cupti, helper
 from kerntrace.files import PACKAGE_DIR
 from kerntrace.runner import state
+from kerntrace.runner.processes import Life, family_of, life_of
 
 # Names the module whose `start_in_child` the bootstrap calls, if that is not the usual one.
 CHILD_VARIABLE = "KERNTRACE_CHILD"
 # For `kerntrace overhead`.
 RESULTS_VARIABLE, BUDGET_VARIABLE = "KERNTRACE_RESULTS", "KERNTRACE_MAX_PERCENT"
-_OF_ONE_RUN = (CHILD_VARIABLE, state.SOCKET_VARIABLE, state.FILTER_VARIABLE, state.PAUSED_VARIABLE)
+_OF_ONE_RUN = (
+    CHILD_VARIABLE,
+    state.SOCKET_VARIABLE,
+    state.FILTER_VARIABLE,
+    state.PAUSED_VARIABLE,
+    helper.PATH_VARIABLE,
+)
+
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Script:
+    """A running script. `events` gets each signal that kerntrace is sent, and None at its exit."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.began = time.monotonic()
+        self.process = subprocess.Popen(command, env=environment, close_fds=False)
+        self.events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self.has_exited = threading.Event()
+        threading.Thread(target=self._await_exit, daemon=True).start()
+
+    def pass_on(self, number: int, _: FrameType | None) -> None:
+        from_keyboard = number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
+        if number != signal.SIGUSR1 and not from_keyboard:  # that reaches it by itself
+            self.process.send_signal(number)
+        self.events.put(number)
+
+    def end(self, grace_seconds: float) -> None:
+        """End it and all that it has started: with SIGTERM if there is time, then SIGKILL."""
+        family = family_of(self.process.pid)
+        deadline = time.monotonic() + grace_seconds
+        for number in (*[signal.SIGTERM] * bool(grace_seconds), signal.SIGKILL):
+            for pid in family:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+            while family and time.monotonic() < deadline:
+                time.sleep(0.01)
+                family = [pid for pid in family if life_of(pid) is Life.RUNNING]
+
+    def _await_exit(self) -> None:
+        self.process.wait()
+        self.has_exited.set()
+        self.events.put(None)
 
 
 @contextlib.contextmanager
-def running_script(
-    arguments: Sequence[str], variables: Mapping[str, str]
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Start `python ARGUMENTS`. Until the block ends, signals are meant for the script."""
+def running_script(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[Script]:
+    """Start a command. Until the block ends, signals are meant for it."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_ONE_RUN}
+    if helper.is_ours(inherited.get(cupti.INJECTION_VARIABLE, "")):
+        del inherited[cupti.INJECTION_VARIABLE]
     path = [str(PACKAGE_DIR / "runner" / "boot"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**inherited, **variables, "PYTHONPATH": os.pathsep.join(path)}
-    script = subprocess.Popen([sys.executable, *arguments], env=environment, close_fds=False)
-
-    def forward(number: int, _: FrameType | None) -> None:
-        if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches it by itself
-            script.send_signal(number)
-
-    forwarded = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous = {number: signal.signal(number, forward) for number in forwarded}
+    script = Script(command, {**inherited, **variables, "PYTHONPATH": os.pathsep.join(path)})
+    others = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
+    heeded = [
+        each for each in (*ENDING_SIGNALS, *others) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    previous = {number: signal.signal(number, script.pass_on) for number in heeded}
     try:
         yield script
     finally:
-        script.wait()
+        script.has_exited.wait()
         for number, handler in previous.items():
             signal.signal(number, handler)
 

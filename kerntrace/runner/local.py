@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kerntrace.arrays import Array
 from kerntrace.device import driver
@@ -17,9 +18,8 @@ from kerntrace.device.collector import Collector
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.filters import EVERYTHING
-from kerntrace.record import Site
 from kerntrace.runner import state
-from kerntrace.trace.format import KernelInfo, Name
+from kerntrace.trace.format import Name
 from kerntrace.trace.writer import ModuleTable, RecordingWriter
 
 
@@ -52,7 +52,7 @@ class _Session:
 class LocalRecorder:
     """Modules outlive captures, so their ids and each device's control block are kept here."""
 
-    only = EVERYTHING
+    only, takes_built_modules = EVERYTHING, False
 
     def __init__(self) -> None:
         self._modules = ModuleTable()
@@ -77,10 +77,10 @@ class LocalRecorder:
                     self.warn(f"nothing on GPU {device} is recorded: {error}")
             return rings.control_address, rings.geometry.slots
 
-    def add_module(self, digest: str, kernels: list[KernelInfo], sites: list[Site]) -> int:
+    def add_module(self, table: dict[str, Any]) -> int:
         with self._lock:
             writer = self._session.writer if self._session else None
-            return self._modules.add(digest, kernels, sites, writer)
+            return self._modules.add(table, writer)
 
     def leave_out(self, kernels: list[str]) -> None:
         """A capture has no filter."""

@@ -10,53 +10,73 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kerntrace.arrays import Array
 from kerntrace.device import driver, memory
 from kerntrace.device.memory import Mapping
 from kerntrace.errors import DeviceError
 from kerntrace.filters import Filter
-from kerntrace.record import Site
 from kerntrace.runner import channel, state
-from kerntrace.trace.format import KernelInfo, Name
+from kerntrace.runner.processes import read_rank
+from kerntrace.trace.format import Name
+from kerntrace.units import escaped
+
+if TYPE_CHECKING:
+    from kerntrace.runner.relay import Relay
 
 
 class RemoteRecorder:
-    is_recording = True
+    is_recording = takes_built_modules = True
 
     def __init__(self, address: str) -> None:
         self._address = address
-        self.only = Filter.from_fields(json.loads(os.environ.get(state.FILTER_VARIABLE, "[[]]")))
+        self.only = Filter.from_fields(json.loads(os.environ.get(state.FILTER_VARIABLE, "[]")))
         self._link: socket.socket | None = None
+        self._relay: Relay | None = None
+        self._lifelines: list[int] = []
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def attach(self, device: int) -> tuple[int, int]:
-        with self._lock:
+        with self._attaching:  # not the link's lock, which a relay's drain needs meanwhile
             if device not in self._controls:
-                reply, descriptors = self._ask(
-                    "attach", uuid=driver.device_uuid(device), device=device, paused=state.is_paused
-                )
-                with driver.on_device(device):
-                    control = address = memory.reserve(sum(reply["sizes"]))
-                    for descriptor, size in zip(descriptors, reply["sizes"], strict=True):
-                        Mapping.adopt(device, descriptor, address, size)
-                        os.close(descriptor)
-                        address += size
-                self._controls[device] = control, reply["slots"]
+                self._controls[device] = self._attach(device)
             return self._controls[device]
 
-    def add_module(self, digest: str, kernels: list[KernelInfo], sites: list[Site]) -> int:
-        reply, _ = self._ask(
-            "add_module",
-            digest=digest,
-            kernels=[dataclasses.asdict(kernel) for kernel in kernels],
-            sites=[dataclasses.asdict(site) for site in sites],
+    def _attach(self, device: int) -> tuple[int, int]:
+        reply, descriptors = self._ask(
+            "attach", uuid=driver.device_uuid(device), device=device, paused=state.is_paused
         )
-        return int(reply["first_id"])
+        try:
+            if "cannot_share" in reply:
+                raise DeviceError(reply["cannot_share"])
+            return _map_rings(device, descriptors, reply["sizes"]), reply["slots"]
+        except DeviceError as obstacle:
+            from kerntrace.runner.relay import Relay
+
+            self._relay = self._relay or Relay(self._ask)
+            control = self._relay.attach(device, on=not state.is_paused)
+            self.warn(
+                f"the script drains its own rings, as {obstacle}. That takes some of its CPU time, "
+                "and if it faults or is killed, up to its last half second is lost uncounted"
+            )
+            return control
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def at_exit(self) -> None:
+        with contextlib.suppress(DeviceError):
+            if self._relay:
+                self._relay.finish()
+            if self._controls:
+                self._ask("faults", faults=list(driver.faults().items()))
+
+    def add_module(self, table: dict[str, Any]) -> int:
+        return int(self._ask("add_module", **table)[0]["first_id"])
 
     def leave_out(self, kernels: list[str]) -> None:
         self._ask("leave_out", kernels=kernels)
@@ -70,6 +90,8 @@ class RemoteRecorder:
         )
 
     def set_paused(self, paused: bool) -> None:
+        if self._relay:
+            self._relay.switch(on=not paused)
         with contextlib.suppress(DeviceError):  # with no supervisor, there is nothing to pause
             self._ask("set_paused", paused=paused)
 
@@ -78,9 +100,11 @@ class RemoteRecorder:
         try:
             self._ask("warn", text=text)
         except DeviceError:
-            print(f"kerntrace: warning: {text}", file=sys.stderr)
+            print(f"kerntrace: warning: {escaped(text)}", file=sys.stderr)
 
     def flush(self, *, is_idle: bool) -> tuple[Path, int]:
+        if self._relay:
+            self._relay.drain(is_idle=is_idle)
         reply, _ = self._ask("flush", is_idle=is_idle)
         return Path(reply["path"]), reply["size"]
 
@@ -92,20 +116,42 @@ class RemoteRecorder:
     def _start_afresh(self) -> None:
         if self._link:
             self._link.close()
-        self._link, self._lock = None, threading.RLock()
+        for descriptor in self._lifelines:
+            os.close(descriptor)
+        self._lifelines.clear()
+        self._relay = None
+        self._link, self._lock, self._attaching = None, threading.RLock(), threading.RLock()
         self._controls: dict[int, tuple[int, int]] = {}
 
-    def _ask(self, do: str, **fields: Any) -> tuple[dict[str, Any], list[int]]:
+    def _ask(
+        self, do: str, descriptors: Sequence[int] = (), **fields: Any
+    ) -> tuple[dict[str, Any], list[int]]:
         with self._lock:
             try:
                 if self._link is None:
                     self._link = socket.socket(socket.AF_UNIX)
+                    self._rank = read_rank(os.environ)
                     self._link.settimeout(None)
                     self._link.connect(self._address)
-                channel.send(self._link, {"do": do, "pid": os.getpid(), **fields})
-                reply, descriptors = channel.receive(self._link)
+                    # Python closes the socket as it shuts down, which may then wait for a kernel.
+                    self._lifelines.append(os.dup(self._link.fileno()))
+                channel.send(
+                    self._link,
+                    {"do": do, "pid": os.getpid(), "rank": self._rank, **fields},
+                    descriptors,
+                )
+                reply, received = channel.receive(self._link)
             except OSError as error:
                 raise DeviceError("`kerntrace run` is no longer running") from error
         if "error" in reply:
             raise DeviceError(reply["error"])
-        return reply, descriptors
+        return reply, received
+
+
+def _map_rings(device: int, descriptors: list[int], sizes: list[int]) -> int:
+    with driver.on_device(device):
+        control = address = memory.reserve(sum(sizes))
+        for descriptor, size in zip(descriptors, sizes, strict=True):
+            Mapping.adopt(device, descriptor, address, size)
+            address += size
+    return control

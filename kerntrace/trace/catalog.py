@@ -36,7 +36,7 @@ def place_of(site: Site) -> str:
     return f"{os.path.basename(site.file)}:{site.line}" if site.line else "line unknown"
 
 
-def _label(site: Site) -> str:
+def label_of(site: Site) -> str:
     return f"{site.name} wait ({place_of(site)})" if site.kind is Kind.WAIT else site.name
 
 
@@ -55,7 +55,7 @@ class Catalog:
             self._site_count[ids.start : ids.stop] = len(module.sites)
             self.sites += module.sites
 
-        labels = list(map(_label, self.sites))
+        labels = list(map(label_of, self.sites))
         self.names = list(dict.fromkeys(labels))
         name_ids = {name: index for index, name in enumerate(self.names)}
         self.name_id = np.array([name_ids[label] for label in labels], np.int32)

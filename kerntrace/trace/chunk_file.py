@@ -45,12 +45,12 @@ class ChunkFile:
 
     def __init__(self, path: Path, max_bytes: int | None) -> None:
         self._path, self._max_bytes = path, max_bytes
-        path.unlink(missing_ok=True)  # a new file, since someone may have the old one mapped
-        self._file: BinaryIO = path.open("x+b", buffering=0)
+        with replace_atomically(path) as file:  # someone may have the old one mapped
+            file.write(format.FILE_HEADER.pack(format.MAGIC, format.VERSION))
+        self._file: BinaryIO = path.open("a+b", buffering=0)
         self._entries: list[_Entry] = []
-        self._size = self._data_bytes = 0
+        self._size, self._data_bytes = format.FILE_HEADER.size, 0
         self._cut = Cut()
-        self._write(format.FILE_HEADER.pack(format.MAGIC, format.VERSION))
 
     @property
     def written(self) -> int:

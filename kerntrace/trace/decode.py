@@ -32,7 +32,9 @@ def split_into_batches(pieces: Array) -> list[Array]:
 
 def read_batch(recording: Recording, catalog: Catalog, pieces: Array) -> Timeline:
     source = recording.sources[int(pieces["source"][0])]
-    return read_timeline(recording.words, pieces, source, catalog)
+    return read_timeline(
+        recording.words, pieces, source, catalog, recording.kernel_ids.get(source.id)
+    )
 
 
 def decode_batch(recording: Recording, catalog: Catalog, pieces: Array) -> Part:

@@ -74,6 +74,8 @@ class Chunk(bytes, Enum):
     ANCHOR = b"ANCH"
     ACTIVITY = b"ACTS"
     NAMES = b"NAME"
+    SIGHTING = b"SEEN"
+    PROCESS = b"PROC"
     CUT = b"CUT "
     NOTE = b"NOTE"
     END = b"END "
@@ -94,6 +96,21 @@ class SourceInfo:
     timer_step_ns: int
     clock_khz: int
     timer_origin_ns: int  # what %globaltimer read when the recording began
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str = ""
+    boot: str = ""  # recordings that share this share a host clock
+    origin_ns: int = 0  # what that clock read when the recording began
+    wall_error_ns: int | None = None  # how far its time of day can be off, if that is known
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    host: str
+    rank: int | None
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,15 @@ class Anchor:
     host_ns: int
     timer_ns: int
     error_ns: int
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """When a source's rings had all been read, so that a warp with no exit was live."""
+
+    source: int
+    host_ns: int
+    fault: str = ""  # the error that had ended its kernels some time before, if one is known
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Status(IntEnum):
     NO_BEGIN = 3
     END_LOST = 4
     BEGIN_LOST = 5
+    UNFINISHED = 6  # only as drawn: the tables say NO_END or END_LOST
 
 
 STATUSES = [status.name.lower() for status in Status]
@@ -143,6 +144,12 @@ def _pair_the_rest(
     np.maximum.at(last_end, begins, ends)
     matched = np.bincount(np.concatenate([begins, ends]), minlength=len(rows))
 
+    # In a live warp, the lanes that have not ended a range are still in it.
+    is_endless = is_begin & (
+        matched < np.where(timeline.warps["is_live"][timeline.warp[rows]], lanes, 1)
+    )
+    last_end[is_endless] = -1
+
     joins_previous = ~changes(last_end) & changes(events.ring[rows])
     split = np.flatnonzero((last_end >= 0) & ~joins_previous)
     unended = np.flatnonzero(is_begin & (matched < lanes))
@@ -151,7 +158,7 @@ def _pair_the_rest(
     is_open[rows[spans(earliest, group_ends[earliest] - earliest)]] = True
     return [
         (rows[split], rows[last_end[split]], rows[split], np.full(len(split), Status.SPLIT)),
-        _without_end(timeline, rows[is_begin & (matched == 0)], group[is_begin & (matched == 0)]),
+        _without_end(timeline, rows[is_endless], group[is_endless]),
         _without_begin(timeline, rows[~is_begin & (matched == 0)]),
     ]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.arrays import Array
+from kerntrace.arrays import Array, changes, order_by
 from kerntrace.trace.catalog import Action, Catalog
-from kerntrace.trace.pairing import Ranges
+from kerntrace.trace.pairing import Ranges, Status
 from kerntrace.trace.payloads import payload_types
 from kerntrace.trace.timeline import Timeline
 
@@ -25,6 +25,7 @@ class Markers:
     start_ns: Array
     end_ns: Array
     status: Array
+    is_unfinished: Array  # a range that a live warp was still in
     lanes: Array
     payload_type: Array
     payload: Array
@@ -44,6 +45,7 @@ class Outline:
     warps: Array
     losses: Array
     keyed: Markers  # the async and flow markers
+    latest: Markers  # of each live warp: its unfinished ranges, and the last that is not one
     events: int
     kept: int
     overwritten: int
@@ -70,6 +72,10 @@ class Part:
         columns = ranges.marker, ranges.first, ranges.last, ranges.end
         marker, first, last, end = (np.concatenate([rows, instants]) for rows in columns)
         site, warp = events.site[marker], timeline.warp[marker]
+        status = np.concatenate([ranges.status, np.zeros(len(instants), np.int8)])
+        is_unfinished = (status == Status.NO_END) | (status == Status.END_LOST)
+        if is_unfinished.any():
+            is_unfinished &= warps["is_live"][warp] & (last == timeline.warp_last[warp])
         markers = Markers(
             warp=warp.astype(np.int32),
             site=site,
@@ -77,7 +83,8 @@ class Part:
             last=last.astype(np.int32),
             start_ns=events.ns[first],
             end_ns=events.ns[end],
-            status=np.concatenate([ranges.status, np.zeros(len(instants), np.int8)]),
+            status=status,
+            is_unfinished=is_unfinished,
             lanes=events.lanes[marker],
             payload_type=payload_types(catalog, site, events.size[marker]),
             payload=events.payload[marker],
@@ -90,6 +97,7 @@ class Part:
             warps=warps,
             losses=timeline.losses,
             keyed=markers.select(keyed_rows),
+            latest=_latest(markers, warps["is_live"]),
             events=int(np.count_nonzero(action > Action.EXIT)),
             kept=int(events.size.sum(dtype=np.int64)),
             overwritten=int(pieces["overwritten"].sum()),
@@ -97,3 +105,11 @@ class Part:
         )
         bounds = timeline.warp_first, timeline.warp_last
         return cls(outline, *bounds, markers, len(ranges.marker), keyed_rows)
+
+
+def _latest(markers: Markers, is_live: Array) -> Markers:
+    rows = np.flatnonzero(is_live[markers.warp] if is_live.any() else ())
+    ended = rows[~markers.is_unfinished[rows]]
+    ended = ended[order_by(markers.warp[ended], -markers.last[ended])]
+    last = ended[changes(markers.warp[ended])]
+    return markers.select(np.concatenate([rows[markers.is_unfinished[rows]], last]))

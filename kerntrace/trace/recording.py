@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import mmap
 import os
@@ -24,8 +25,11 @@ from kerntrace.trace.format import (
     Chunk,
     Cut,
     KernelInfo,
+    Machine,
     ModuleInfo,
     Name,
+    Process,
+    Sighting,
     SourceInfo,
 )
 from kerntrace.units import counted, format_size, format_time
@@ -52,7 +56,12 @@ STORED_PIECE = np.dtype(
 )
 STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
 _LATEST_NS = 1 << 60
-_PASSING = (Chunk.RECORDS, Chunk.ACTIVITY, Chunk.NOTE)  # of no use to a window that starts later
+_PASSING = (
+    Chunk.RECORDS,
+    Chunk.ACTIVITY,
+    Chunk.NOTE,
+    Chunk.SIGHTING,
+)  # of no use to a window that starts later
 _SOURCE_BOUNDS = {
     "id": (0, format.MAX_SOURCES),
     "pid": (0, 1 << 31),
@@ -78,19 +87,50 @@ class Recording:
     only: Filter = EVERYTHING
     cut: Cut = field(default_factory=Cut)
     anchors: list[Anchor] = field(default_factory=list)
+    sightings: dict[int, Sighting] = field(default_factory=dict)  # each source's last
     names: dict[int, Name] = field(default_factory=dict)
     sources: dict[int, SourceInfo] = field(default_factory=dict)
     modules: list[ModuleInfo] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    machine: Machine = field(default_factory=Machine)
+    processes: dict[int, Process] = field(default_factory=dict)
+    # In a merged one: by source, the ids of the kernels that its records name; the clocks' error.
+    kernel_ids: dict[int, Array] = field(default_factory=dict)
+    merge_error_ns: int = 0
+
+    def process(self, pid: int) -> Process:
+        return self.processes.get(pid) or Process(pid, self.machine.name, None)
+
+    def name_process(self, pid: int) -> str:
+        """Nothing, if it is the only one."""
+        process = self.process(pid)
+        if len(self.pids) < 2 and process.rank is None:
+            return ""
+        everyone = list(map(self.process, self.pids))
+        is_unique = sum(each.rank == process.rank for each in everyone) == 1
+        words = [f"rank {process.rank}"] * (process.rank is not None)
+        words += [f"process {process.pid}"] * (not words or not is_unique)
+        has_hosts = len({each.host for each in everyone}) > 1
+        return ", ".join(words) + f" on {process.host}" * has_hosts
+
+    @functools.cached_property
+    def pids(self) -> set[int]:
+        return {
+            *np.unique(self.activity["pid"]).tolist(),
+            *(each.pid for each in self.sources.values()),
+        }
 
 
 @dataclass(frozen=True)
 class Window:
-    """Part of a recording that is still being written: one process's records between offsets."""
+    """Part of a recording that is still being written: one process's or all, between offsets."""
 
     start: int
     end: int | None
-    pid: int
+    pid: int | None = None
+
+    def leaves_out(self, pid: int) -> bool:
+        return self.pid not in (None, pid)
 
 
 def read_recording(path: str | os.PathLike[str], window: Window | None = None) -> Recording:
@@ -181,7 +221,13 @@ class _Reader:
             fields = json.loads(self._data[start:end])
             recording.command = list(map(str, fields["command"]))
             recording.unix_ns = _bounded(fields["unix_ns"], 0, 1 << 63)
-            recording.only = Filter.from_fields(fields.get("filter", [[]]))
+            recording.only = Filter.from_fields(fields.get("filter", []))
+            recording.machine = _machine(fields["machine"]) if "machine" in fields else Machine()
+        elif kind == Chunk.PROCESS:
+            fields = json.loads(self._data[start:end])
+            pid, rank = _bounded(fields["pid"], 0, 1 << 31), fields["rank"]
+            rank = recording.process(pid).rank if rank is None else _bounded(rank, 0, 1 << 31)
+            recording.processes[pid] = Process(pid, str(fields["host"]), rank)
         elif kind == Chunk.ACTIVITY:
             self._read_activity(start, end)
         elif kind == Chunk.NAMES:
@@ -190,6 +236,10 @@ class _Reader:
                 recording.names[name.id] = name
         elif kind == Chunk.ANCHOR:
             recording.anchors.append(Anchor(**_counts(self._data[start:end], -_LATEST_NS)))
+        elif kind == Chunk.SIGHTING:
+            fields = json.loads(self._data[start:end])
+            seen = int(fields["source"]), _bounded(fields["host_ns"], 0, _LATEST_NS)
+            recording.sightings[seen[0]] = Sighting(*seen, str(fields["fault"]))
         elif kind == Chunk.CUT:
             recording.cut = Cut(**_counts(self._data[start:end], 0))
         elif kind == Chunk.NOTE:
@@ -208,7 +258,7 @@ class _Reader:
             self._data, start
         )
         source = self._recording.sources[source_id]
-        if self._window and source.pid != self._window.pid:
+        if self._window and self._window.leaves_out(source.pid):
             return
         first_byte = table + count * format.PIECE.itemsize
         if not count or first_byte > end or not 0 <= drained_ns < _LATEST_NS:
@@ -237,7 +287,7 @@ class _Reader:
         if count < 0 or rest:
             raise ValueError("impossible size")
         pid, claimed, dropped = format.ACTIVITY_HEADER.unpack_from(self._data, start)
-        if self._window and pid != self._window.pid:
+        if self._window and self._window.leaves_out(pid):
             return
         written = np.frombuffer(
             self._data, format.ACTIVITY, count, start + format.ACTIVITY_HEADER.size
@@ -314,6 +364,13 @@ def _counts(text: bytes, low: int) -> dict[str, int]:
     return {
         name: _bounded(value, low, _LATEST_NS) for name, value in dict(json.loads(text)).items()
     }
+
+
+def _machine(fields: dict[str, Any]) -> Machine:
+    error = fields["wall_error_ns"]
+    error = None if error is None else _bounded(error, 0, _LATEST_NS)
+    origin_ns = _bounded(fields["origin_ns"], 0, _LATEST_NS)
+    return Machine(str(fields["name"]), str(fields["boot"]), origin_ns, error)
 
 
 def _source(fields: dict[str, Any]) -> SourceInfo:

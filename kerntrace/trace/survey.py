@@ -46,6 +46,7 @@ class Survey:
         self._alignment = Alignment(recording)
         self.launches, self.launch_of_warp = group_launches(self.warps)
         self._align()
+        self._extend_live_warps()
         self.sm_of_warp = self.warps["slot"] // self.of_source(self.warps, "slots_per_sm")
         self.sm_of_loss = (
             self.losses["ring"] // LANES // self.of_source(self.losses, "slots_per_sm")
@@ -60,12 +61,36 @@ class Survey:
         found: Array = values[rows["source"]]
         return found
 
-    def markers_of(self, part: Part) -> Markers:
-        markers, source = part.markers, part.outline.source
+    def markers_of(self, part: Part, first_warp: int) -> Markers:
+        return self._in_trace_time(part.markers, part.outline.source, first_warp)
+
+    def latest_markers(self) -> Iterator[tuple[int, Markers]]:
+        """Those of the live warps, each with the number of its part's first warp."""
+        for outline, first_warp in zip(self._outlines, self.first_warps.tolist(), strict=True):
+            yield first_warp, self._in_trace_time(outline.latest, outline.source, first_warp)
+
+    def _in_trace_time(self, markers: Markers, source: int, first_warp: int) -> Markers:
         start, end = (
             self._alignment.from_gpu(source, ns) for ns in (markers.start_ns, markers.end_ns)
         )
+        if markers.is_unfinished.any():
+            warp_end = self.warps["end_ns"][markers.warp + first_warp]
+            end = np.where(markers.is_unfinished, warp_end, end)
         return dataclasses.replace(markers, start_ns=start, end_ns=end)
+
+    def _extend_live_warps(self) -> None:
+        """To when they were last known to run: the end of their process or, after a fault, the
+        last record of their launch."""
+        warps, launches = self.warps, self.launches
+        live = np.flatnonzero(warps["is_live"])
+        for number in np.unique(self.launch_of_warp[live]).tolist():
+            sighting = self.recording.sightings.get(int(launches["source"][number]))
+            if sighting and not sighting.fault:
+                (seen_ns,) = self._alignment.from_host(np.array([sighting.host_ns]))
+                launches["end_ns"][number] = max(launches["end_ns"][number], seen_ns)
+        added = launches["end_ns"][self.launch_of_warp[live]] - warps["end_ns"][live]
+        warps["end_ns"][live] += added
+        warps["unseen_ns"][live] += added
 
     def activity_names(self, rows: Array) -> tuple[list[Name], Array]:
         """The different names of some activity, and which is each row's."""
@@ -90,7 +115,8 @@ class Survey:
         """How far a host time can be from a GPU time, by the worst disagreement that was seen."""
         activity, work = self.activity, np.flatnonzero(self.causes >= 0)
         too_early = activity["start_ns"][self.causes[work]] - activity["start_ns"][work]
-        return int(max(self._alignment.error_ns, too_early.max(initial=0)))
+        error_ns = int(max(self._alignment.error_ns, too_early.max(initial=0)))
+        return error_ns + self.recording.merge_error_ns
 
     @property
     def notes(self) -> list[str]:
@@ -192,6 +218,8 @@ class Survey:
                 f"{counted(disordered, 'slot')} seem to have had two writers, as when "
                 "a preempted warp moves. Events there may be missing, or under the wrong warp"
             )
+        if live := len(np.unique(self.launch_of_warp[self.warps["is_live"]])):
+            yield f"{counted(live, 'launch')} had not finished"
         if untouched := self.untouched_kernels():
             more = f" and {len(untouched) - _MOST_NAMED:,} more" * (len(untouched) > _MOST_NAMED)
             names = ", ".join(shortened(name) for name in untouched[:_MOST_NAMED])
@@ -200,7 +228,9 @@ class Survey:
                 f"traced, and ran untouched: {names}{more}"
             )
         watched = self.activity["pid"][self.activity["kind"] == ActivityKind.KERNEL]
-        unmatched = self.launches[(self.launches["activity"] < 0) & ~self.launches["is_cut"]]
+        is_expected = ~self.launches["is_cut"]
+        is_expected[self.launch_of_warp[self.warps["is_live"]]] = False
+        unmatched = self.launches[(self.launches["activity"] < 0) & is_expected]
         if count := int(np.isin(self.of_source(unmatched, "pid"), watched).sum()):
             yield (
                 f"the streams' tracks lack {counted(count, 'traced launch')}, and may lack other "

@@ -14,14 +14,15 @@ from kerntrace.arrays import Array, order_by
 from kerntrace.record import LANES
 from kerntrace.trace.catalog import PAYLOAD_TYPES, Action
 from kerntrace.trace.format import ActivityKind
-from kerntrace.trace.pairing import STATUSES
+from kerntrace.trace.pairing import STATUSES, Status
 from kerntrace.trace.parts import Markers, Part
 from kerntrace.trace.payloads import as_numbers
 from kerntrace.trace.survey import Survey
 from kerntrace.trace.timeline import WARP_STATUSES, warp_status
 
 _CONTEXT = ["kernel", "launch", "block_x", "block_y", "block_z", "warp", "role", "sm", "warp_id"]
-_NO_MARKERS = Markers(*(np.zeros(0, kind) for kind in "iiiiqqbbbQ"))
+_STATUSES = STATUSES[: Status.UNFINISHED]
+_NO_MARKERS = Markers(*(np.zeros(0, kind) for kind in "iiiiqqb?bbQ"))
 
 
 def _text(values: Sequence[str]) -> pa.Array:
@@ -94,7 +95,7 @@ class Tables:
                 "name": self._names.take(rows["name"].copy()),
                 "start_ns": rows["ns"],
                 "duration_ns": pairs.async_end_ns - rows["ns"],
-                "status": _labels(pairs.status[pairs.async_rows], STATUSES),
+                "status": _labels(pairs.status[pairs.async_rows], _STATUSES),
                 "key": _only(rows["key"], ~rows["has_key"]),
                 **self._context(rows["warp"]),
                 "end_warp_id": _only(pairs.markers["warp"][ends], ends < 0),
@@ -117,7 +118,7 @@ class Tables:
         context = self._context(rows["warp"])
         columns = {
             "name": self._names.take(rows["name"].copy()),
-            "status": _labels(pairs.status[either], STATUSES),
+            "status": _labels(pairs.status[either], _STATUSES),
             "key": _only(rows["key"], ~rows["has_key"]),
             **{name: context[name] for name in _CONTEXT if name not in ("warp", "role", "warp_id")},
         }
@@ -144,6 +145,7 @@ class Tables:
                 **self._slot(warps, warps["slot"]),
                 **_span(warps),
                 "status": _labels(warp_status(warps), WARP_STATUSES),
+                "unfinished": warps["is_live"],
                 "split": warps["is_split"],
                 "lost": warps["lost"],
             }
@@ -192,7 +194,7 @@ class Tables:
                 "name": _text([name.text for name in names]).take(which),
                 **_span(rows),
                 "status": _labels(np.sign(rows["is_open"]).astype("i1"), ["complete", "no_end"]),
-                "pid": rows["pid"].astype(np.int32),
+                **self._process(rows["pid"]),
                 "thread": _only(track, ~on_host),
                 "device": _only(rows["device"].astype(np.int32), on_host),
                 "stream": _only(track, on_host),
@@ -232,7 +234,7 @@ class Tables:
     def _markers(self, choose: Callable[[Markers, int], Array]) -> pa.Table:
         tables = []
         for part, first_warp in zip(self._parts, self.survey.first_warps, strict=True):
-            markers = self.survey.markers_of(part)
+            markers = self.survey.markers_of(part, first_warp)
             tables.append(self._rows(markers.select(choose(markers, part.range_count)), first_warp))
         return pa.concat_tables(tables or [self._rows(_NO_MARKERS, 0)])
 
@@ -245,7 +247,7 @@ class Tables:
                 "name": self._names.take(self._catalog.name_id[markers.site]),
                 "start_ns": markers.start_ns,
                 "duration_ns": markers.end_ns - markers.start_ns,
-                "status": _labels(markers.status, STATUSES),
+                "status": _labels(markers.status, _STATUSES),
                 **self._context(markers.warp + first_warp),
                 "lanes": markers.lanes,
                 "payload": _only(number, types == 0),
@@ -269,5 +271,15 @@ class Tables:
         sm, slot_in_sm = np.divmod(slot, self.survey.of_source(rows, "slots_per_sm"))
         return {"sm": sm, "slot": slot_in_sm}
 
-    def _whose(self, rows: Array) -> dict[str, Array]:
-        return {name: self.survey.of_source(rows, name) for name in ("device", "pid")}
+    def _whose(self, rows: Array) -> dict[str, Any]:
+        device, pid = (self.survey.of_source(rows, name) for name in ("device", "pid"))
+        return {"device": device, **self._process(pid)}
+
+    def _process(self, pid: Array) -> dict[str, pa.Array]:
+        keys, which = np.unique(pid, return_inverse=True)
+        processes = list(map(self.survey.recording.process, keys.tolist()))
+        return {
+            "pid": pa.array([each.pid for each in processes], pa.int32()).take(which),
+            "rank": pa.array([each.rank for each in processes], pa.int32()).take(which),
+            "host": _text([each.host for each in processes]).take(which),
+        }

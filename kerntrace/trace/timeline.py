@@ -26,10 +26,11 @@ WARP = np.dtype(
         ("has_start", "?"),
         ("has_exit", "?"),
         ("is_split", "?"),
+        ("is_live", "?"),  # it had not exited when its rings were last read
         ("start_ns", "i8"),
         ("end_ns", "i8"),
         ("lost", "i8"),
-        ("unseen_ns", "i8"),  # spent in gaps of the main ring
+        ("unseen_ns", "i8"),  # spent in gaps of the main ring, or live after its last record
         ("role", "i4"),  # a name in the catalog, of which the first is empty
         ("slices", "i8"),  # its own, and its markers'
     ]
@@ -62,8 +63,13 @@ def warp_status(warps: Array) -> Array:
     return status
 
 
-def read_timeline(words: Array, pieces: Array, source: SourceInfo, catalog: Catalog) -> Timeline:
+def read_timeline(
+    words: Array, pieces: Array, source: SourceInfo, catalog: Catalog, kernel_ids: Array | None
+) -> Timeline:
     events, identities = read_events(words, pieces, source)
+    if kernel_ids is not None:
+        kernel, warp = np.divmod(identities[:, 3], 1 << WARP_BITS)
+        identities[:, 3] = kernel_ids.take(kernel, mode="clip") << WARP_BITS | warp
     kernels = (identities[:, 3] >> WARP_BITS).astype(np.int32)
     is_known = catalog.knows(kernels)
     rings = _Rings(pieces)
@@ -81,7 +87,7 @@ def read_timeline(words: Array, pieces: Array, source: SourceInfo, catalog: Cata
     lost_before = rings.lost_before(events)
     new_ring = changes(events.ring)
     stretch = number_runs(new_ring | (lost_before > 0))
-    losses = rings.losses(events, lost_before, source)
+    losses, cut_off_rings = rings.losses(events, lost_before, source)
     elapsed = np.diff(events.ns, prepend=0)
     disordered = events.ring[(elapsed < 0) & ~new_ring] // LANES
     if has_side_rings:
@@ -113,6 +119,12 @@ def read_timeline(words: Array, pieces: Array, source: SourceInfo, catalog: Cata
     np.add.at(warps["lost"], warp[gaps], lost_before[gaps])
     inner = gaps[is_main[gaps] & ~new_warp[gaps]]
     np.add.at(warps["unseen_ns"], warp[inner], elapsed[inner])
+
+    warps["is_live"] = ~warps["has_exit"] & np.roll(new_slot[first], -1)
+    if warps["is_live"].any():  # unless its exit may be among what was lost
+        side_losses = losses["ring"][losses["ring"] % LANES != 0] // LANES
+        warps["is_live"] &= ~np.isin(warps["slot"] * LANES, cut_off_rings)
+        warps["is_live"] &= ~(led_out & np.isin(warps["slot"], side_losses))
 
     # With no record missing, each warp follows on the exit of the one before.
     follows = ~new_slot[first] & (lost_before[first] == 0)
@@ -149,8 +161,8 @@ class _Rings:
         lost: Array = positions - expected
         return lost
 
-    def losses(self, events: Events, lost_before: Array, source: SourceInfo) -> Array:
-        """Each gap, from the last event before it to the first after it, where there are such."""
+    def losses(self, events: Events, lost_before: Array, source: SourceInfo) -> tuple[Array, Array]:
+        """Return each gap, between the events around it, and the rings that end in one."""
         after = np.flatnonzero(lost_before)
         has_before = (after > 0) & (events.ring[after - 1] == events.ring[after])
         inner = np.empty(len(after), LOSS)
@@ -169,7 +181,7 @@ class _Rings:
         losses = np.concatenate([inner, trailing[trailing["records"] > 0]])
         losses["source"] = source.id
         losses["end_ns"] = np.maximum(losses["end_ns"], losses["start_ns"])
-        return losses
+        return losses, trailing["ring"][trailing["records"] > 0]
 
 
 def _borrow_cycles(events: Events) -> None:

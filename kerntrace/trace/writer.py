@@ -21,7 +21,17 @@ from kerntrace.host_clock import host_clock_ns
 from kerntrace.record import MAX_KERNEL_ID, RECORD_BYTES, Site
 from kerntrace.trace import format
 from kerntrace.trace.chunk_file import ChunkFile, Data, as_json
-from kerntrace.trace.format import Anchor, Chunk, KernelInfo, ModuleInfo, Name, SourceInfo
+from kerntrace.trace.format import (
+    Anchor,
+    Chunk,
+    KernelInfo,
+    ModuleInfo,
+    Name,
+    Process,
+    Sighting,
+    SourceInfo,
+)
+from kerntrace.trace.machine import this_machine
 
 _MAX_BACKLOG_BYTES = 128 << 20
 _Waiting = tuple[Chunk, tuple[bytes | memoryview, ...], Data]
@@ -35,10 +45,10 @@ class ModuleTable:
         self._next_id = 1
         self._lock = threading.Lock()
 
-    def add(
-        self, digest: str, kernels: list[KernelInfo], sites: list[Site], to: RecordingWriter | None
-    ) -> int:
+    def add(self, table: dict[str, Any], to: RecordingWriter | None) -> int:
         """Return the first kernel's id."""
+        digest, kernels = table["digest"], [KernelInfo(**kernel) for kernel in table["kernels"]]
+        sites = [Site.from_fields(site) for site in table["sites"]]
         with self._lock:
             if digest not in self._modules:
                 if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
@@ -77,10 +87,12 @@ class RecordingWriter:
             "kerntrace": __version__,
             "unix_ns": time.time_ns() - self.now(),
             "command": command,
+            "machine": dataclasses.asdict(this_machine(self.origin_ns)),
             "filter": dataclasses.astuple(only),
         }
         self._file: ChunkFile | None = None
         self._is_closed = False
+        self._source_ids = itertools.count()
         self._lock = threading.RLock()
         self._early: list[tuple[Chunk, bytes]] = []  # what alone is not worth a file
         self._backlog: deque[_Waiting | None] = deque()
@@ -91,6 +103,9 @@ class RecordingWriter:
     def now(self) -> int:
         return host_clock_ns() - self.origin_ns
 
+    def new_source_id(self) -> int:
+        return next(self._source_ids)
+
     def add_source(self, source: SourceInfo) -> None:
         self._append(Chunk.SOURCE, as_json(dataclasses.asdict(source)))
 
@@ -100,8 +115,14 @@ class RecordingWriter:
     def add_anchor(self, anchor: Anchor) -> None:
         self._append(Chunk.ANCHOR, as_json(dataclasses.asdict(anchor)))
 
+    def add_sighting(self, sighting: Sighting) -> None:
+        self._append(Chunk.SIGHTING, as_json(dataclasses.asdict(sighting)))
+
     def add_note(self, text: str) -> None:
         self._append_aside(Chunk.NOTE, {"text": text})
+
+    def add_process(self, process: Process) -> None:
+        self._append_aside(Chunk.PROCESS, dataclasses.asdict(process))
 
     def add_names(self, names: Sequence[Name]) -> None:
         self._append_aside(Chunk.NAMES, {"names": list(map(dataclasses.astuple, names))})

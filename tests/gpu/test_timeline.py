@@ -121,7 +121,10 @@ def test_only_some_sms(run):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--kernel=gemm", "no kernel fits --kernel 'gemm'; those with markers include ticks"),
+        (
+            "--kernel=gemm",
+            "no kernel fits --kernel 'gemm'; those that could be traced include ticks",
+        ),
         ("--blocks=1-", "no warp that was launched fits --blocks 1-"),
         ("--paused", "never called kerntrace.resume()"),
     ],

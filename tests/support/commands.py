@@ -1,5 +1,6 @@
 """Runs commands as a user would."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+
+
+def with_repository():
+    """An environment in which a script can import `tests`."""
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
+    }
 
 
 def python(*arguments, cwd, status=0, **options):

@@ -1,5 +1,7 @@
 """What the scripts in scenes.py, and two examples, must give."""
 
+import itertools
+
 import numpy as np
 import pyarrow.compute as pc
 import pytest
@@ -197,3 +199,25 @@ def check_steps(trace):
     for kind in ("host_range", "stream_range"):
         assert count(where(trace.activity, kind=kind), "name") == {"step": 4, "statistics": 4}
     assert len(count(where(trace.activity, kind="kernel"), "stream")) == 2
+
+
+def check_smooth(trace, *, auto):
+    """examples/cmake"""
+    launches = ["fill"] * auto + ["smooth<1>", "smooth<4>"] * 3
+    assert trace.launches["kernel"].to_pylist() == launches
+    assert count(trace.ranges, "name", "payload_int", "status") == {
+        ("load", None, "complete"): 6 * 512,
+        ("blend", 1, "complete"): 3 * 512,
+        ("blend", 4, "complete"): 3 * 512,
+    }
+    assert count(trace.waits, "name") == {"barrier wait (smooth.cu:9)": 6 * 512} or not auto
+    assert (len(trace.waits) > 0, trace.lost, trace.notes) == (auto, 0, [])
+
+
+def check_ranks(trace):
+    """ranks.py. Each launch waits for the other rank's, so their order shows the alignment."""
+    assert count(trace.marks, "launch") == {turn: 4 * (10 + turn) for turn in range(5)}
+    assert trace.launches["rank"].to_pylist() == [0, 1, 0, 1, 1]
+    spans = rows(trace.launches, "start_ns", "duration_ns")
+    assert all(start + ns < later for (start, ns), (later, _) in itertools.pairwise(spans))
+    assert trace.lost == 0

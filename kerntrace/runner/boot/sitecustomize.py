@@ -5,6 +5,7 @@ The script is run by plain `python`. Nothing more is loaded until it imports a l
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -18,6 +19,7 @@ FRONT_ENDS = {
     "cupy.cuda.compiler": "cupy",
     "triton": "triton",
     "torch._inductor.runtime.triton_heuristics": "inductor",
+    "torch.utils.cpp_extension": "extensions",
     "numba.cuda.dispatcher": "numba",
 }
 _PROFILERS = ("torch.autograd.profiler", "triton.profiler", "cupti")
@@ -66,6 +68,13 @@ class Watcher:
         return spec
 
 
+def _at_exit() -> None:
+    """Registered first, so that it runs after all the script's own handlers."""
+    recorder: Any = getattr(sys.modules.get("kerntrace.runner.recorders"), "recorder", None)
+    if hasattr(recorder, "at_exit"):
+        recorder.at_exit()
+
+
 def _hand_over_to_the_users_own() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     this_module = sys.modules.pop(__name__)
@@ -80,4 +89,5 @@ def _hand_over_to_the_users_own() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, Watcher([*FRONT_ENDS, *_PROFILERS]))
+    atexit.register(_at_exit)
     _hand_over_to_the_users_own()

@@ -1,0 +1,141 @@
+"""One traced run, from starting the command to its summary."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kerntrace.cli.export import export_and_report
+from kerntrace.device import cupti, helper
+from kerntrace.errors import KerntraceError
+from kerntrace.files import check_output
+from kerntrace.filters import Filter, Wanted
+from kerntrace.host_clock import host_clock_ns
+from kerntrace.runner import state
+from kerntrace.runner.child import running_script
+from kerntrace.runner.settings import Settings
+from kerntrace.units import escaped
+
+if TYPE_CHECKING:
+    from kerntrace.runner.traced_process import Run
+    from kerntrace.trace.recording import Recording
+
+_LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has 107 bytes at most
+
+
+def trace_command(command: Sequence[str], output: Path, settings: Settings) -> int:
+    recording = output.with_suffix(".ktrace")
+    named = (part for word in command for part in (word, word.partition("=")[2]))
+    inputs = [Path(each) for each in named if os.path.exists(each)]
+    for path in (output, recording):
+        check_output(path, *inputs)
+    is_short = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_SOCKET_FOLDER
+    # Only its owner can enter the folder, so only the user's own processes reach the socket.
+    private = tempfile.TemporaryDirectory(prefix="kerntrace-", dir=None if is_short else "/tmp")
+    with private as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(os.path.join(folder, "socket"))
+        listener.listen()
+        variables, no_cupti = _variables(settings, listener.getsockname(), Path(folder))
+        origin_ns = host_clock_ns()
+        with running_script(command, variables) as script, listener:
+            # All this loads while the script is starting, rather than before or after it.
+            from kerntrace.device import driver
+            from kerntrace.runner.activity_feed import without_cupti
+            from kerntrace.runner.supervisor import Supervisor
+            from kerntrace.runner.traced_process import Run
+            from kerntrace.runner.watch import Watch
+            from kerntrace.trace.recording import read_recording
+            from kerntrace.trace.writer import RecordingWriter
+
+            writer = RecordingWriter(
+                recording.absolute(), command, settings.only, settings.max_size, origin_ns
+            )
+            supervisor = Supervisor(listener, run := Run(writer, settings))
+
+            def show(recorded: Recording) -> None:
+                wanted = Wanted(max_slices=settings.max_slices)
+                export_and_report(recorded, str(recording), output, wanted, frozenset(run.warnings))
+
+            if no_cupti:
+                run.note(without_cupti(no_cupti))
+            if settings.paused:
+                run.note("nothing was recorded until the script called kerntrace.resume()")
+            no_gpu = driver.why_no_gpu()
+            importlib.import_module("kerntrace.export.perfetto")
+            status = Watch(script, supervisor, show).wait()
+            supervisor.stop(status)
+
+    has_data = writer.has_records or writer.has_activity
+    if writer.failure:
+        kept = "What came before is kept" if has_data else "No trace was written"
+        _say(f"cannot write {recording}: {writer.failure.strerror}. {kept}")
+        status = status or 1
+    try:
+        if has_data:
+            show(read_recording(recording))
+    except (KerntraceError, OSError) as error:
+        _say(f"no trace was written: {error}. Later, try: kerntrace export {recording}")
+        return status or 1
+
+    if not writer.has_records and not writer.failure:
+        reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run)
+        what = "the trace has no warps" if has_data else "no trace was written"
+        earlier = f". {output} is from an earlier run" if output.exists() and not has_data else ""
+        _say(f"{what}: {reason}{earlier}")
+    return status
+
+
+def _say(text: str) -> None:
+    click.echo(f"kerntrace: {escaped(text)}.", err=True)
+
+
+def _variables(settings: Settings, address: str, folder: Path) -> tuple[dict[str, str], str]:
+    """What to tell the script's processes, and why they will not use CUPTI, if they will not."""
+    variables = {
+        state.SOCKET_VARIABLE: address,
+        state.FILTER_VARIABLE: json.dumps(dataclasses.astuple(settings.only)),
+    }
+    if settings.paused:
+        variables[state.PAUSED_VARIABLE] = "1"
+    no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"
+    try:
+        variables[helper.PATH_VARIABLE] = str(helper.build(folder))
+    except (KerntraceError, OSError) as error:
+        return variables, no_cupti or str(error)
+    if not no_cupti:
+        variables[cupti.INJECTION_VARIABLE] = variables[helper.PATH_VARIABLE]
+    return variables, no_cupti
+
+
+def _why_no_warps(run: Run) -> str:
+    only = run.settings.only
+    if run.settings.paused and not run.has_resumed:
+        return "--paused was given, and the script never called kerntrace.resume()"
+    if run.modules.modules():
+        if str(only):
+            return f"no warp that was launched fits {only}; widen that"
+        unless = " except during a pause" * run.has_paused
+        return f"kernels were instrumented, but none was launched{unless}"
+    if run.left_out:
+        names = ", ".join(sorted(run.left_out)[:10])
+        return f"no kernel fits {Filter(only.kernels)}; those that could be traced include {names}"
+    if run.warnings:
+        return "no kernel could be traced, for the reasons above"
+    if only.auto:
+        return (
+            "the script compiled no kernel from source. Build what nvcc builds with "
+            "`kerntrace nvcc --auto`"
+        )
+    return (
+        "it ran no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` and a "
+        'KT_RANGE("name") to a kernel. Build what nvcc builds with `kerntrace nvcc`'
+    )

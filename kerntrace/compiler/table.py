@@ -1,0 +1,31 @@
+"""What whoever owns the rings must be told of a module."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from typing import Any
+
+from kerntrace.compiler.build import Build
+from kerntrace.compiler.origin import Origin
+
+
+def describe_module(build: Build, origin: Origin) -> dict[str, Any]:
+    """As JSON. Programs that nvcc has built carry this, so its fields stay as they are."""
+    kernels = [
+        {
+            "name": each.name,
+            "untraced_registers": each.untraced.registers,
+            "traced_registers": each.traced.registers,
+            "side_effects": each.side_effects(),
+        }
+        for each in build.kernels
+    ]
+    sites = list(map(dataclasses.asdict, origin.sites(build)))
+    names = ", ".join(each.name for each in build.kernels)
+    return {
+        "digest": hashlib.sha256(ascii((build.traced.ptx, kernels, sites)).encode()).hexdigest(),
+        "kernels": kernels,
+        "sites": sites,
+        "warnings": [f"{names}: {each}" for each in origin.rounding_warnings(build)],
+    }

@@ -1,0 +1,143 @@
+"""`kerntrace nvcc`, with the real nvcc and no GPU."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import kerntrace
+from kerntrace.compiler import nvcc
+from kerntrace.filters import Filter
+from tests.support import kernels, waiting
+from tests.support.built import build_cmake_example, kinds_in, stand_in, tables_in
+from tests.support.commands import cli, write
+from tests.support.compiling import instructions
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+MAIN = "int main() { ticks<<<1, 1>>>(1, 0); return cudaGetLastError() ? 42 : 0; }"
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def test_an_executable_for_several_targets_carries_a_table_for_each(tmp_path):
+    write(tmp_path / "dé jà" / "my k.cu", kernels.TICKS + MAIN)
+    targets = (
+        "-gencode=arch=compute_80,code=[sm_80,sm_86]",
+        "-gencode",
+        "arch=compute_90,code=sm_90",
+    )
+    flags = "-t", "2", "-no-compress", "-Xcompiler=-Wall,-Wextra,-Werror", '-DTEXT="a b"'
+    assert not cli("nvcc", *targets, *flags, "dé jà/my k.cu", "-o", "k", cwd=tmp_path).stderr
+    tables = tables_in(tmp_path / "k")
+    assert len(tables) == 3
+    assert {site["file"] for table in tables for site in table["sites"]} == {
+        str(tmp_path / "dé jà" / "my k.cu")
+    }
+    # With no GPU, its launch fails as any would, with kerntrace and without.
+    assert subprocess.run(["./k"], cwd=tmp_path).returncode == 42
+    assert "no GPU" in cli("run", "./k", cwd=tmp_path, status=42).stderr
+    assert sorted(os.listdir(tmp_path)) == ["dé jà", "k"]
+
+
+@pytest.mark.parametrize("stream", ["legacy", "per-thread"])
+def test_objects_link_into_a_shared_library_and_launch_through_the_hook(tmp_path, stream):
+    write(tmp_path / "a.cu", f"{kernels.TICKS} void a() {{ ticks<<<1, 1>>>(1, 0); }}")
+    write(tmp_path / "b.cu", waiting.IMBALANCE.replace("__device__", "static __device__"))
+    flags = "--auto", f"--default-stream={stream}", "-Xcompiler=-fPIC", "-no-compress"
+    cli("nvcc", *flags, "-c", "a.cu", "b.cu", cwd=tmp_path)
+    cli("nvcc", "--shared", "a.o", "b.o", "-o", "ab.so", cwd=tmp_path)
+    assert {"tick", "barrier"} <= set().union(*map(kinds_in, tables_in(tmp_path / "ab.so")))
+    code = subprocess.check_output(["objdump", "-dr", "a.o"], cwd=tmp_path, text=True)
+    suffix = "_ptsz" * (stream == "per-thread")
+    assert f"PLT32\tkerntrace_cudaLaunchKernel{suffix}-" in code
+    assert "__cudaLaunchKernel" not in code
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-MD"],
+        ["-MMD", "-MT", "made.o", "-MF", "own.d"],
+        ["--generate-dependencies-with-compile", "--dependency-output", "own.d"],
+    ],
+)
+def test_dependency_files_are_nvccs_own(tmp_path, flags):
+    write(tmp_path / "k.cu", kernels.TICKS)
+    arguments = [*flags, "-c", "k.cu", "-o", "out.o"]
+    cli("nvcc", *arguments, cwd=tmp_path)
+    (file,) = tmp_path.glob("*.d")
+    ours = file.read_text()
+    file.unlink()
+    subprocess.run(["nvcc", *arguments, f"-I{kerntrace.get_include()}"], cwd=tmp_path, check=True)
+    assert ours == file.read_text()
+
+
+def test_a_file_with_nothing_to_trace_gets_nvccs_own_machine_code(tmp_path):
+    write(tmp_path / "k.cu", "__global__ void k(float* p) { *p = sinf(*p); __syncthreads(); }")
+    cli("nvcc", "--cubin", "k.cu", "-o", "ours.cubin", cwd=tmp_path)
+    subprocess.run(["nvcc", "--cubin", "k.cu"], cwd=tmp_path, check=True)
+    ours, theirs = ((tmp_path / name).read_bytes() for name in ("ours.cubin", "k.cubin"))
+    assert instructions(ours) == instructions(theirs)
+    assert b"kerntrace" not in ours
+
+
+@pytest.mark.parametrize("flags", [["-ptx"], ["--cubin", "-G"], ["--fatbin", "-no-compress"]])
+def test_device_only_outputs(tmp_path, flags):
+    write(tmp_path / "k.cu", kernels.TICKS)
+    cli("nvcc", "-arch=sm_90", *flags, "k.cu", "-o", "out", cwd=tmp_path)
+    assert "tick" in kinds_in(tables_in(tmp_path / "out")[0])
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "reason"),
+    [
+        (kernels.TICKS, ["-dlto", "-dc"], "remove -dlto"),
+        (kernels.TICKS, ["-rdc=true", "-c"], "remove -rdc=true"),
+        (kernels.TICKS + "\n#ifdef KERNTRACE_ENABLED\n#error no\n#endif", ["-c"], "markers off"),
+        (kernels.TICKS.replace('"tick"', r'"a\nb"'), ["-c"], "printable name"),
+    ],
+    ids=["lto", "rdc", "error", "name"],
+)
+def test_what_cannot_be_traced_is_built_untraced_with_one_warning(tmp_path, text, flags, reason):
+    write(tmp_path / "k.cu", text)
+    errors = cli("nvcc", "-arch=sm_90", "-no-compress", *flags, "k.cu", cwd=tmp_path).stderr
+    assert (errors.count("k.cu is built untraced"), reason in errors) == (1, True)
+    assert b"kerntrace_link" not in (tmp_path / "k.o").read_bytes()
+
+
+@pytest.mark.parametrize("arguments", [["-c", "k.cu"], ["--no-such-flag"], ["--version"], ["x.cu"]])
+def test_nvccs_own_messages_and_status_come_through(tmp_path, arguments):
+    write(tmp_path / "k.cu", "__global__ void k() { oops(); }")
+    theirs = subprocess.run(["nvcc", *arguments], cwd=tmp_path, capture_output=True, text=True)
+    ours = cli("nvcc", *arguments, cwd=tmp_path, status=theirs.returncode)
+    assert (ours.stdout, ours.stderr) == (theirs.stdout, theirs.stderr)
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_cmake_takes_it_as_its_compiler(tmp_path):
+    program = build_cmake_example(tmp_path / "build", stand_in(tmp_path), "--auto -no-compress")
+    tables = tables_in(program.with_name("libsmoothing.so"))
+    assert {frozenset(kinds_in(each)) for each in tables} == {
+        frozenset({"load", "blend", "barrier"})
+    }
+    assert [kernel["name"] for kernel in tables_in(program)[0]["kernels"]] == ["fill"]
+
+
+def test_a_source_in_a_string_as_cupy_would_build_it():
+    flags = "-gencode=arch=compute_90,code=sm_90", "-ftz=true"
+    build = nvcc.build_text(
+        ["nvcc"], kernels.DIVERGENT, flags, Filter(auto="waits"), cooperative=False
+    )
+    assert {"whole", "barrier"} <= {site.name for site in build.sites}
+    assert {site.file for site in build.sites} == {"/kerntrace/<source>", ""}
+
+
+def test_a_build_under_kerntrace_run_follows_its_options(tmp_path):
+    write(tmp_path / "k.cu", waiting.IMBALANCE)
+    cli("run", "--auto", "--", stand_in(tmp_path), "--cubin", "k.cu", cwd=tmp_path)
+    assert kinds_in(tables_in(tmp_path / "k.cubin")[0]) == {"barrier"}
