@@ -26,7 +26,7 @@ from kerntrace.trace.recording import read_recording
 import kerntrace.export.perfetto
 start = time.perf_counter()
 recording, trace = read_recording(sys.argv[1]), pathlib.Path(sys.argv[2])
-export_and_report(recording, "", trace, Wanted(max_slices=10**8))
+export_and_report(recording, None, trace, Wanted(max_slices=10**8))
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(time.perf_counter() - start, peak)
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import html
 import os
 from pathlib import Path
 
@@ -11,11 +11,8 @@ import pyarrow as pa
 from kerntrace.errors import KerntraceError
 from kerntrace.files import check_output
 from kerntrace.filters import DEFAULT_MAX_SLICES, Wanted
-from kerntrace.trace.catalog import Catalog
-from kerntrace.trace.decode import decode_batch, in_parallel, split_into_batches
 from kerntrace.trace.recording import Recording, read_recording
-from kerntrace.trace.survey import Survey
-from kerntrace.trace.tables import Tables
+from kerntrace.trace.tables import Tables, decode_tables
 
 
 class Events:
@@ -65,12 +62,7 @@ class Trace(Events):
     """All that a recording holds. Get one from `kerntrace.load` or `kerntrace.capture`."""
 
     def __init__(self, recording: Recording) -> None:
-        catalog = Catalog(recording.modules)
-        decode = functools.partial(decode_batch, recording, catalog)
-        parts = list(in_parallel(decode, split_into_batches(recording.pieces)))
-        super().__init__(
-            Tables(Survey(recording, catalog, [part.outline for part in parts]), parts)
-        )
+        super().__init__(decode_tables(recording))
 
     @property
     def async_ranges(self) -> pa.Table:
@@ -126,6 +118,19 @@ class Trace(Events):
     def unix_ns(self) -> int:
         """The wall-clock time at which the recording began, and from which all times count."""
         return self._tables.survey.recording.unix_ns
+
+    def _repr_html_(self) -> str:
+        """The summary, for a notebook."""
+        from kerntrace.export.figures import Figures, durations_of
+        from kerntrace.export.summary import show_short
+        from kerntrace.export.terminal import as_text
+
+        survey = self._tables.survey
+        figures = Figures(
+            survey, [durations_of(part, survey.catalog) for part in self._tables.parts]
+        )
+        text = as_text(lambda console: show_short(console, figures))
+        return f"<pre>{html.escape(text.strip())}</pre>"
 
     def save(self, path: str | os.PathLike[str], *, max_slices: int = DEFAULT_MAX_SLICES) -> None:
         """Write a Perfetto trace, to open at ui.perfetto.dev. It says what it had to leave out."""

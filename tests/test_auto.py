@@ -131,13 +131,27 @@ def test_a_wait_that_can_hang_is_recorded_before_it_starts(arch):
     assert all("STG.E.64" in each.rpartition("GLOBALTIMER")[2] for each in before_each)
 
 
-def test_a_step_of_tritons_gemm_takes_six_records_and_no_vote():
-    constants = {**triton_gemm.TILES, "marked": False}
+def step_of_tritons_gemm(auto):
+    constants = {**triton_gemm.TILES, "marked": not auto}
     pointers = dict.fromkeys("abc", "fp16")
     compiled = triton_kernel(triton_gemm.gemm, pointers, 90, triton_gemm.OPTIONS, **constants)
-    listing = tools.disassemble(build.build_ptx(triton_source(compiled, "waits")).traced.cubin)
+    listing = tools.disassemble(build.build_ptx(triton_source(compiled, auto)).traced.cubin)
     (step,) = (each for each in re.split(r"\.L_x_\d+:", listing) if "HGMMA" in each)
-    step = step.partition("BRA")[0]
+    return step.partition("BRA")[0]
+
+
+def test_a_range_in_tritons_gemm_needs_no_guard_and_ends_after_its_wait():
+    found = re.findall(
+        r"GLOBALTIMER|STG\.E\S*|BAR\.SYNC|WARPGROUP\.DEPBAR|LDGSTS", step_of_tritons_gemm("")
+    )
+    assert " ".join(found) == (
+        "GLOBALTIMER STG.E.64 BAR.SYNC WARPGROUP.DEPBAR GLOBALTIMER STG.E.64 STG.E BAR.SYNC"
+        + " LDGSTS" * 12
+    )
+
+
+def test_a_step_of_tritons_gemm_takes_six_records_and_no_vote():
+    step = step_of_tritons_gemm("waits")
     assert (step.count("STG.E.64"), step.count("GLOBALTIMER")) == (6, 6)
     assert not re.search("VOTE|CLOCK|LTMASK", step)
 

@@ -1,5 +1,6 @@
 """`kerntrace nvcc`, with the real nvcc and no GPU."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from kerntrace.compiler import nvcc
 from kerntrace.filters import Filter
 from tests.support import kernels, waiting
 from tests.support.built import build_cmake_example, kinds_in, stand_in, tables_in
-from tests.support.commands import cli, write
+from tests.support.commands import ROOT, cli, write
 from tests.support.compiling import instructions
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -86,10 +87,18 @@ def test_a_file_with_nothing_to_trace_gets_nvccs_own_machine_code(tmp_path):
     assert b"kerntrace" not in ours
 
 
-@pytest.mark.parametrize("flags", [["-ptx"], ["--cubin", "-G"], ["--fatbin", "-no-compress"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-ptx"],
+        ["--cubin", "-G"],
+        ["-c", "-no-compress", "-arch=sm_90a"],
+        ["--fatbin", "-no-compress"],
+    ],
+)
 def test_device_only_outputs(tmp_path, flags):
     write(tmp_path / "k.cu", kernels.TICKS)
-    cli("nvcc", "-arch=sm_90", *flags, "k.cu", "-o", "out", cwd=tmp_path)
+    cli("nvcc", *flags, "k.cu", "-o", "out", cwd=tmp_path)
     assert "tick" in kinds_in(tables_in(tmp_path / "out")[0])
 
 
@@ -141,3 +150,28 @@ def test_a_build_under_kerntrace_run_follows_its_options(tmp_path):
     write(tmp_path / "k.cu", waiting.IMBALANCE)
     cli("run", "--auto", "--", stand_in(tmp_path), "--cubin", "k.cu", cwd=tmp_path)
     assert kinds_in(tables_in(tmp_path / "k.cubin")[0]) == {"barrier"}
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--no-cupti", "ticks runs untraced: it needs rings"), ("--kernel=other", "no GPU to trace")],
+)
+def test_a_modules_table_reaches_the_supervisor_once(tmp_path, option, message):
+    write(tmp_path / "k.cu", kernels.TICKS)
+    cli("nvcc", "--cubin", "k.cu", cwd=tmp_path)
+    write(tmp_path / "table", json.dumps(tables_in(tmp_path / "k.cubin")[0]))
+    stand_in_driver = ROOT / "tests" / "support" / "stand_in_driver.c"
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", stand_in_driver, "-o", "d.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    text = """
+        import ctypes, os
+        driver, helper = map(ctypes.CDLL, ("./d.so", os.environ["KERNTRACE_HELPER"]))
+        table = open("table", "rb").read()
+        ctypes.memmove(driver.table, table, len(table))
+        for kernel in (8, 8, 16, 8):
+            helper.kerntrace_before_launch(ctypes.c_void_p(kernel), driver.find)
+        print([ctypes.c_int.in_dll(driver, name).value for name in ("look_ups", "link")])
+        """
+    done = cli("run", option, write(tmp_path / "s.py", text), cwd=tmp_path)
+    assert (done.stdout, done.stderr.count(message)) == ("[2, 0]\n", 1)
+    assert ("runs untraced" in done.stderr) == (option == "--no-cupti")

@@ -9,15 +9,23 @@ import click
 from kerntrace import __version__
 from kerntrace.cli.compile import compile_command
 from kerntrace.cli.demo import demo_command
+from kerntrace.cli.diff import diff_command
+from kerntrace.cli.doctor import doctor_command
 from kerntrace.cli.export import export_command
 from kerntrace.cli.nvcc import nvcc_command
+from kerntrace.cli.open import open_command
 from kerntrace.cli.overhead import overhead_command
+from kerntrace.cli.plot import plot_command
 from kerntrace.cli.run import run_command
+from kerntrace.cli.summary import summary_command
 from kerntrace.errors import KerntraceError
 from kerntrace.units import escaped
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -33,12 +41,8 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        run_command,
-        export_command,
-        compile_command,
-        nvcc_command,
-        overhead_command,
-        demo_command,
+        *(run_command, open_command, summary_command, diff_command, plot_command, export_command),
+        *(nvcc_command, compile_command, overhead_command, doctor_command, demo_command),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: kerntrace run script.py",

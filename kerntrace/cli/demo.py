@@ -34,7 +34,9 @@ def demo_command(output: Path | None) -> None:
     output = output or Path("demo.pftrace")
     obstacle = driver.why_no_cupy_kernels()
     if not obstacle:
-        exit_like(trace_command([sys.executable, str(_DEMO / "attention.py")], output, Settings()))
+        exit_like(
+            trace_command([sys.executable, str(_DEMO / "attention.py")], output, Settings())[0]
+        )
 
     bundled, recording = _DEMO / "attention.ktrace", output.with_suffix(".ktrace")
     for path in (output, recording):

@@ -10,15 +10,26 @@ import click
 from kerntrace.cli import options
 from kerntrace.files import check_output
 from kerntrace.filters import Spans, Wanted
-from kerntrace.units import format_size
+from kerntrace.units import counted, format_size
 
 if TYPE_CHECKING:
     from kerntrace.trace.recording import Recording
 
+_TABLES = ("slices", "warps", "launches", "flows", "activity", "losses")
+
 
 @click.command("export", epilog="Example: kerntrace export script.ktrace --launches 7 -o 7.pftrace")
-@click.argument("recordings", nargs=-1, required=True, type=click.Path(path_type=Path))
-@options.trace_option
+@options.recordings_argument
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="OUT",
+    help="A .pftrace, .parquet or .csv to write.",
+)
+@click.option(
+    "--table", type=click.Choice(_TABLES), help="The table for .parquet or .csv. [default: slices]"
+)
 @options.list_option("--launches", "Draw the warps of only these launches, as in 0-3,8,100-.")
 @options.kernel_option("Draw the warps of")
 @options.list_option("--sms", "Draw only these SMs.")
@@ -26,12 +37,13 @@ if TYPE_CHECKING:
 def export_command(
     recordings: tuple[Path, ...],
     output: Path | None,
+    table: str | None,
     launches: Spans,
     kernels: tuple[str, ...],
     sms: Spans,
     max_slices: int,
 ) -> None:
-    """Turn RECORDINGS into one Perfetto trace. Needs no GPU.
+    """Turn RECORDINGS into one Perfetto trace, or one table. Needs no GPU.
 
     The trace goes beside the recording, unless -o says otherwise. The summary covers the whole
     recording, whatever is drawn.
@@ -41,31 +53,51 @@ def export_command(
     if output is None and len(recordings) > 1:
         raise click.UsageError("name the merged trace with -o")
     output = output or recordings[0].with_suffix(".pftrace")
+    if output.suffix not in (".pftrace", ".parquet", ".csv"):
+        raise click.BadParameter("its name ends in .pftrace, .parquet or .csv", param_hint="'-o'")
+    if table and output.suffix == ".pftrace":
+        raise click.UsageError("--table is for an output that ends in .parquet or .csv")
+    if table in ("activity", "losses") and (launches or kernels or sms):
+        raise click.UsageError(
+            f"{table} is written whole; leave out --launches, --kernel and --sms"
+        )
     check_output(output, *recordings)
     label = str(recordings[0]) if len(recordings) == 1 else f"{len(recordings)} recordings"
     wanted = Wanted(launches, kernels, sms, max_slices)
-    export_and_report(read_recordings(recordings), label, output, wanted)
+    if output.suffix == ".pftrace":
+        export_and_report(read_recordings(recordings), label, output, wanted)
+    else:
+        _export_table(read_recordings(recordings), table or _TABLES[0], output, wanted)
+
+
+def _export_table(recording: Recording, name: str, output: Path, wanted: Wanted) -> None:
+    from kerntrace.export.table_files import write_table
+    from kerntrace.export.terminal import new_console, say, with_progress
+    from kerntrace.trace.tables import decode_tables
+
+    tables, console = decode_tables(recording, with_progress), new_console(stderr=True)
+    rows = write_table(tables, name, output, wanted)
+    for note in tables.survey.notes:
+        say(console, f"Note: {note}.")
+    size = format_size(output.stat().st_size)
+    say(console, f"Wrote {output} ({size}), with {counted(rows, 'row')} of {name}.")
 
 
 def export_and_report(
     recording: Recording,
-    label: str,
+    label: str | None,
     output: Path,
     wanted: Wanted,
     already_said: frozenset[str] = frozenset(),
 ) -> None:
-    from rich.console import Console
-
+    """`label` names the recording. With none, the trace is only a passing file."""
     from kerntrace.export.perfetto import write_perfetto
-    from kerntrace.export.terminal import plain
+    from kerntrace.export.summary import show_short
+    from kerntrace.export.terminal import new_console, say, with_progress
 
-    summary = write_perfetto(recording, output, wanted)
-    console = Console(stderr=True, highlight=False)
-    summary.show(console, already_said)
-    console.print(
-        plain(
-            f"Wrote {output} ({format_size(output.stat().st_size)}) from {label}. "
-            "Open it at https://ui.perfetto.dev"
-        ),
-        soft_wrap=True,
-    )
+    figures, left_out = write_perfetto(recording, output, wanted, with_progress)
+    show_short(console := new_console(stderr=True), figures, left_out, already_said)
+    if label:
+        size = format_size(output.stat().st_size)
+        advice = "Open it with `kerntrace open`, or at https://ui.perfetto.dev"
+        say(console, f"Wrote {output} ({size}) from {label}. {advice}")

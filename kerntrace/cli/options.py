@@ -21,6 +21,9 @@ _SMALLEST_CAP = 1 << 20
 # Everything after the script's name is the script's own.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}
 script_argument = click.argument("script", type=click.Path(exists=True))
+recordings_argument = click.argument(
+    "recordings", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
 script_arguments = click.argument("args", nargs=-1, type=click.UNPROCESSED)
 
 

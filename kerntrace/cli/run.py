@@ -7,6 +7,8 @@ from pathlib import Path
 import click
 
 from kerntrace.cli import options
+from kerntrace.cli.open import PERFETTO_PORT, PERFETTO_UI
+from kerntrace.errors import KerntraceError
 from kerntrace.filters import Filter, Spans
 from kerntrace.runner.settings import Settings
 
@@ -21,6 +23,9 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
           kerntrace run -o '{host}.pftrace' -- torchrun --nproc-per-node 8 train.py""",
 )
 @options.trace_option
+@click.option(
+    "--open", "opens", is_flag=True, help="Then open the trace, as `kerntrace open` does."
+)
 @options.auto_option
 @options.kernel_option("Record")
 @options.list_option("--blocks", "Record only these blocks, as in 0-3,8,100-. x counts fastest.")
@@ -36,6 +41,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
 def run_command(
     output: Path | None,
+    opens: bool,
     auto: str,
     kernels: tuple[str, ...],
     blocks: Spans,
@@ -73,5 +79,12 @@ def run_command(
         hang_after=hang_after,
     )
     with claim_output(output or Path(f"{name}.pftrace")) as own:
-        status = trace_command(command, own, settings)
+        status, has_trace = trace_command(command, own, settings)
+    if opens and has_trace:
+        from kerntrace.cli.serving import show_in_browser
+
+        try:
+            show_in_browser(own, PERFETTO_UI, PERFETTO_PORT, launch=True)
+        except KerntraceError as error:  # the exit status stays the script's
+            click.echo(f"kerntrace: {error}.", err=True)
     exit_like(status)

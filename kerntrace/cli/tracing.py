@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has 107 bytes at most
 
 
-def trace_command(command: Sequence[str], output: Path, settings: Settings) -> int:
+def trace_command(command: Sequence[str], output: Path, settings: Settings) -> tuple[int, bool]:
+    """Return the status to exit with, and whether a trace was written."""
     recording = output.with_suffix(".ktrace")
     named = (part for word in command for part in (word, word.partition("=")[2]))
     inputs = [Path(each) for each in named if os.path.exists(each)]
@@ -84,14 +85,14 @@ def trace_command(command: Sequence[str], output: Path, settings: Settings) -> i
             show(read_recording(recording))
     except (KerntraceError, OSError) as error:
         _say(f"no trace was written: {error}. Later, try: kerntrace export {recording}")
-        return status or 1
+        return status or 1, False
 
     if not writer.has_records and not writer.failure:
         reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run)
         what = "the trace has no warps" if has_data else "no trace was written"
         earlier = f". {output} is from an earlier run" if output.exists() and not has_data else ""
         _say(f"{what}: {reason}{earlier}")
-    return status
+    return status, has_data
 
 
 def _say(text: str) -> None:

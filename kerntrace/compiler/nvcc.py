@@ -214,6 +214,7 @@ def _describe(plan: Plan, compiled: _Compiled, assembly: Step | None, only: Filt
     arch = next(options.values(words, "-arch"), "")
     files = (assembly.input(".ptx"), assembly.output, f"-arch={arch}") if assembly else ()
     flags = tuple(word for word in words if word not in (*files, "-o", "-v", "--verbose"))
+    arch = arch if arch.startswith("sm_") else ""  # nvcc has PTX for later GPUs checked, too
     return PtxSource(compiled.plain, compiled.marked, arch, plan.ptxas(), flags, only=only)
 
 

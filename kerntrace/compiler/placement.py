@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kerntrace.compiler import probes
 from kerntrace.compiler.flow import ENTRY, Flow, falls_through
 from kerntrace.compiler.markers import Operand
 from kerntrace.compiler.ptx import Edit, Function, Part, Statement
-from kerntrace.compiler.waits import Edge, Waits, is_integer_work
+from kerntrace.compiler.stretches import ENDS_A_RUN, MOST_QUICK_STEPS, Stretches
+from kerntrace.compiler.waits import Edge, Waits
 from kerntrace.filters import Filter
 from kerntrace.record import MAX_RUN_RECORDS, RESUME, TRAILER_RECORDS, Site, Tag
 
-_ENDS_A_RUN = ("bra", "brx", "call", "ret", "exit", "trap")
-_MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|wgmma|tcgen05)\.wait")
+_MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|tcgen05)\.wait")
+_HOLDS_THE_CLOCK_BACK = re.compile(r"(st\.global|cp\.async\.c[ag]|wgmma\.mma_async)\b")
 _TAKES_HOLD_LATE = re.compile(r"(bar|barrier|griddepcontrol|tcgen05)\b")
 _ALWAYS_ENDS = re.compile(r"(cp|wgmma|tcgen05)\b")
-_NEEDS_EVERY_LANE = re.compile(r"(mma|wmma\.mma|wgmma\.mma_async|ldmatrix|stmatrix)\b")
 # A warp that hangs at one of these must not seem to be still in the wait before. And a call's
 # arguments stay next to it.
 _NEEDS_WAITS_ENDED = re.compile(r"(setmaxnreg|nanosleep|bar\.warp|tcgen05\.alloc|st\.param)\b")
-_MOST_STEPS_BETWEEN_WAITS = 16  # that take less than a step of the timer
-_REGISTER = re.compile(r"%[\w$]+")
 
 
 def _records(site: Site) -> int:
@@ -61,10 +59,12 @@ class FunctionPass:
             index for first, (_, last) in waits.straight.items() for index in range(first, last + 1)
         }
         self._is_brief = self._find_if_brief()
-        self._whole = self._find_whole_warps()
-        self._slow_registers = _results(function.instructions if waits.straight else ())
+        self._stretches = Stretches(function, self._flow)
+        self._whole = self._stretches.with_whole_warps(self._in_waits)
+        self._postponed = {} if self._in_waits else dict(self._stretches.ends_after_wgmma(markers))
         self._run: probes.Run | None = None
         self._run_code: list[str] = []  # of the run's last event, which is where it is published
+        self._removed: list[Edit] = []  # the markers' comments
         self._settled: set[int] = set()
         self._clock_is_fresh = False  # so that an adjacent marker can share the last read
         self._open_wait: _OpenWait | None = None
@@ -82,14 +82,17 @@ class FunctionPass:
                 must_reload = False
             self._cross(Edge(index, False), guard="")
             self._cross(Edge(index, True), statement.guard)
+            if index in self._postponed:
+                self._record(self._postponed[index])
             if index in self._waits.straight:
                 self._wait(*self._waits.straight[index])
                 reachable = True
             elif isinstance(marker, Operand):
                 self._use(marker, statement)
             elif isinstance(marker, Site):
-                code = self._prepare(_records(marker), end=statement.end)
-                code.append(self._current().event(self._numbers[marker], marker.payload))
+                self._removed.append(Edit(statement.start, statement.end, ""))
+                if index not in self._postponed.values():
+                    self._record(index)
             elif not is_silent and index not in self._in_waits:
                 self._pass_over(statement)
                 reachable = falls_through(statement)
@@ -102,7 +105,8 @@ class FunctionPass:
             self._exit(guard="")
         self._end_run()
         places = (place for place in self._places if place[2])
-        return [Edit(start, end, probes.fenced("".join(code))) for start, end, code in places]
+        added = [Edit(start, end, probes.fenced("".join(code))) for start, end, code in places]
+        return added + self._removed
 
     def _enter(self) -> None:
         code = self._place(self._function.open_brace + 1)
@@ -116,6 +120,12 @@ class FunctionPass:
         code += [probes.by_lane_zero("announce"), self._current().event(Tag.START)]
         self._run_code = code
 
+    def _record(self, index: int) -> None:
+        site = self._markers[index]
+        assert isinstance(site, Site)
+        code = self._prepare(_records(site))
+        code.append(self._current().event(self._numbers[site], site.payload))
+
     def _use(self, operand: Operand, statement: Statement) -> None:
         if not operand.is_payload:
             self._resume()
@@ -126,14 +136,14 @@ class FunctionPass:
         operation = statement.operation
         if operation == "exit" or (operation == "ret" and self._kernel is not None):
             self._exit(statement.guard)
-        if statement.part is Part.LABEL or operation in _ENDS_A_RUN:
+        if statement.part is Part.LABEL or operation in ENDS_A_RUN:
             self._end_run()
         elif _NEEDS_WAITS_ENDED.match(statement.opcode):
             self._resume()
         if self._open_wait:
-            inputs = _REGISTER.findall(statement.text)
-            is_quick = is_integer_work(statement) and self._slow_registers.isdisjoint(inputs)
-            self._open_wait.steps += 1 if is_quick else 1 + _MOST_STEPS_BETWEEN_WAITS
+            self._open_wait.steps += (
+                1 if self._stretches.is_quick(statement) else 1 + MOST_QUICK_STEPS
+            )
         self._clock_is_fresh = False
 
     def _exit(self, guard: str) -> None:
@@ -194,14 +204,14 @@ class FunctionPass:
             self._begin_wait(site, write_now=True).append(probes.sequence("keep_leader"))
             self._end_run()
 
-    def _prepare(self, records: int, end: int | None = None, for_wait: bool = False) -> list[str]:
+    def _prepare(self, records: int, for_wait: bool = False) -> list[str]:
         """Start an event's probe, with room in the run and the time at hand."""
         owed = 1 + bool(self._open_wait.unwritten) if self._open_wait else 0
         if self._run and self._run.records + owed + records > MAX_RUN_RECORDS:
             self._end_run()
-        if self._open_wait and self._open_wait.steps > for_wait * _MOST_STEPS_BETWEEN_WAITS:
+        if self._open_wait and self._open_wait.steps > for_wait * MOST_QUICK_STEPS:
             self._resume()
-        self._run_code = code = self._place(self._position, end)
+        self._run_code = code = self._place(self._position)
         if self._open_wait:  # which this event ends
             self._open_wait.after.append(self._open_wait.guard)
         if not self._clock_is_fresh:
@@ -224,11 +234,17 @@ class FunctionPass:
             self._settled.update(ways_in)
 
     def _waits_before(self) -> list[int]:
-        """The barriers that may come between the last probe and here. A call could end in one."""
+        """The barriers that no probe or store has followed yet. A call could end in one."""
         statements = self._function.statements
 
         def is_probe(index: int) -> bool:
-            return isinstance(self._markers.get(index), Site) or index in self._in_waits
+            holds = (
+                _HOLDS_THE_CLOCK_BACK.match(statements[index].opcode)
+                and not statements[index].guard
+            )
+            return (
+                bool(holds) or isinstance(self._markers.get(index), Site) or index in self._in_waits
+            )
 
         def matters(index: int) -> bool:
             return is_probe(index) or bool(_MAY_WAIT.match(statements[index].opcode))
@@ -274,25 +290,3 @@ class FunctionPass:
         records = sum(_records(each) for each in self._markers.values() if isinstance(each, Site))
         records += 2 + TRAILER_RECORDS + 2 * len(self._waits.sites)
         return self._function.is_kernel and not loops and not calls and records <= MAX_RUN_RECORDS
-
-    def _find_whole_warps(self) -> set[int]:
-        """The statements in a straight line with an instruction that all 32 lanes must execute."""
-        whole: set[int] = set()
-        first, is_whole = 0, False
-        for index, statement in enumerate(self._function.statements):
-            is_whole |= bool(_NEEDS_EVERY_LANE.match(statement.opcode)) and not statement.guard
-            is_break = index in self._flow.jumps_to or statement.operation in _ENDS_A_RUN
-            if is_break and index not in self._in_waits:
-                whole.update(range(first, index) if is_whole else ())
-                first, is_whole = index + 1, False
-        return whole
-
-
-def _results(instructions: Iterable[Statement]) -> set[str]:
-    """The registers that loads and the like write, and for which a later instruction may stall."""
-    return {
-        register
-        for statement in instructions
-        if not is_integer_work(statement) and not statement.opcode.startswith("ld.param")
-        for register in _REGISTER.findall(re.split(r"\[|,(?![^{]*\})", statement.text)[0])
-    }

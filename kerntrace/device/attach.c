@@ -30,9 +30,9 @@ static int channel = -1;
 typedef int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
 #define CU(name, ...) CU_(name, __VA_ARGS__, 0, 0, 0, 0, 0)
 #define CU_(name, a, b, c, d, e, ...) ({                                                     \
-    static function found;                                                                   \
-    if (!found) found = (function)dlsym(driver, "cu" #name);                                 \
-    found ? found((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d), (uintptr_t)(e)) : -1; })
+    static function cu_;                                                                     \
+    if (!cu_) cu_ = (function)dlsym(driver, "cu" #name);                                     \
+    cu_ ? cu_((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d), (uintptr_t)(e)) : -1; })
 
 __attribute__((visibility("hidden"))) int connect_to_supervisor(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};

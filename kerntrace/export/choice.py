@@ -29,7 +29,7 @@ class Choice:
         self.report = [line.strip() for line in post_mortem(survey)]
         notes = len(survey.notes) + len(self.report) + _OWN_NOTES
         room = max(wanted.max_slices - notes, wanted.max_slices // 2)
-        self._asked = asked = np.where(_is_asked_for(survey, wanted), survey.warps["slices"], 0)
+        self._asked = asked = np.where(is_asked_for(survey, wanted), survey.warps["slices"], 0)
         losses = np.flatnonzero(_within(survey.sm_of_loss, wanted.sms))
         overview = survey.launches, survey.loss_periods, survey.activity, survey.losses[losses]
         self._overview_size = sum(map(len, overview))
@@ -82,7 +82,7 @@ def _within(numbers: Array, spans: Spans) -> Array:
     return is_within
 
 
-def _is_asked_for(survey: Survey, wanted: Wanted) -> Array:
+def is_asked_for(survey: Survey, wanted: Wanted) -> Array:
     launches, kernels = survey.launches, survey.catalog.kernels
     names = {each: kernels[each].name for each in np.unique(launches["kernel"]).tolist()}
     fitting = [each for each, name in names.items() if matches(wanted.kernels, name)]

@@ -9,24 +9,31 @@ import numpy as np
 from kerntrace.arrays import Array
 from kerntrace.export.arrows import Arrows
 from kerntrace.export.choice import Choice
+from kerntrace.export.figures import Durations, Figures, durations_of
 from kerntrace.export.overview import Overview, add_async_ranges
 from kerntrace.export.packets import Sequence
-from kerntrace.export.summary import Durations, Summary, durations_of
+from kerntrace.export.view import MOST_SMS, View
 from kerntrace.export.warp_slices import PartEncoder, grid_dimensions
 from kerntrace.files import replace_atomically
 from kerntrace.filters import Wanted
 from kerntrace.trace.catalog import Catalog
-from kerntrace.trace.decode import decode_batch, in_parallel, split_into_batches
+from kerntrace.trace.decode import Progress, decode_batch, in_parallel, quietly, split_into_batches
 from kerntrace.trace.parts import Part
 from kerntrace.trace.recording import Recording
 from kerntrace.trace.survey import Survey
 
 MAX_HELD_SLICES = 16_000_000  # 43 bytes each
+_VIEW_SEQUENCE = 1 << 30
 _OVERVIEW = -1  # in place of a part's number
 
 
-def write_perfetto(recording: Recording, path: Path, wanted: Wanted) -> Summary:
-    """What to draw depends on all the parts. Those that are too many to hold are decoded twice."""
+def write_perfetto(
+    recording: Recording, path: Path, wanted: Wanted, progress: Progress = quietly
+) -> tuple[Figures, list[str]]:
+    """Return the summary's figures, and notes on what was left out.
+
+    What to draw depends on all the parts. Those that are too many to hold are decoded twice.
+    """
     catalog, batches = Catalog(recording.modules), split_into_batches(recording.pieces)
 
     def measure(pieces: Array) -> tuple[Part, Durations]:
@@ -35,7 +42,9 @@ def write_perfetto(recording: Recording, path: Path, wanted: Wanted) -> Summary:
 
     outlines, durations, held = [], [], {}
     room = min(2 * wanted.max_slices, MAX_HELD_SLICES)
-    for number, (part, measured) in enumerate(in_parallel(measure, batches)):
+    for number, (part, measured) in enumerate(
+        progress(in_parallel(measure, batches), len(batches), "Decoding")
+    ):
         outlines.append(part.outline)
         durations.append(measured)
         if (room := room - len(part.markers)) >= 0:
@@ -56,10 +65,25 @@ def write_perfetto(recording: Recording, path: Path, wanted: Wanted) -> Summary:
 
     drawn = np.searchsorted(survey.first_warps, np.flatnonzero(choice.quota), "right") - 1
     with replace_atomically(path) as file:
-        shown_markers = []
-        for packets, keyed in in_parallel(encode, [_OVERVIEW, *np.unique(drawn).tolist()]):
+        shown_markers, numbers = [], [_OVERVIEW, *np.unique(drawn).tolist()]
+        for packets, keyed in progress(in_parallel(encode, numbers), len(numbers), "Writing"):
             file.write(packets)
             shown_markers.append(keyed)
         add_async_ranges(survey, np.concatenate(shown_markers), sequence := Sequence(1))
         file.write(sequence.serialise())
-    return Summary(survey, durations, choice.notes)
+        file.write(_first_view(survey, choice))
+    return Figures(survey, durations), choice.notes
+
+
+def _first_view(survey: Survey, choice: Choice) -> bytes:
+    """The last launch that has its warps drawn, or the one that did not finish."""
+    drawn = np.flatnonzero(choice.quota)
+    if not len(drawn):
+        return b""
+    live = drawn[survey.warps["is_live"][drawn]]
+    launch = survey.launch_of_warp[candidates := live if len(live) else drawn].max()
+    sms = np.unique(survey.sm_of_warp[candidates[survey.launch_of_warp[candidates] == launch]])
+    start_ns, end_ns = survey.launches[launch][["start_ns", "end_ns"]].tolist()
+    sequence = Sequence(_VIEW_SEQUENCE)
+    sequence.name(str(View(start_ns, end_ns, tuple(sms[:MOST_SMS].tolist()))))
+    return sequence.serialise()

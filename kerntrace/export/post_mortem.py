@@ -32,10 +32,15 @@ def post_mortem(survey: Survey) -> Iterator[str]:
         yield f"{counted(len(launches) - _MOST_LAUNCHES, 'more launch')} had not finished."
 
 
+def name_block(block: tuple[int, ...]) -> str:
+    x, y, z = block
+    return f"({x},{y},{z})" if y or z else str(x)
+
+
 def _describe(group: Group, launch: Unfinished) -> str:
     state, blocks = group.state, counted(len(group.blocks), "block")
     if len(group.blocks) <= _MOST_NAMED_BLOCKS:
-        *names, last = (f"({x},{y},{z})" if y or z else str(x) for x, y, z in group.blocks)
+        *names, last = map(name_block, group.blocks)
         blocks = f"blocks {', '.join(names)} and {last}" if names else f"block {last}"
     role = f" ({state.role})" * bool(state.role)
     who = (

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from kerntrace import __version__
@@ -88,15 +90,28 @@ def describe(plain: str, marked: str, metadata: Mapping[str, Any], only: Filter)
     """With the assembler and the options that Triton itself uses."""
     backend = importlib.import_module("triton.backends.nvidia.compiler")
     capability = int(metadata["arch"].removeprefix("sm"))
-    path = backend.get_ptxas(capability).path
-    if not (ptxas := tools.ptxas_at(path)):
-        raise InstrumentError(f"Triton's assembler, {path}, does not say its version")
+    ptxas = _assembler_of(plain, backend, capability)
     flags = ["-lineinfo", *["--fmad=false"] * (not metadata["enable_fp_fusion"])]
     flags += ["--opt-level=0"] * bool(backend.knobs.nvidia.disable_ptxas_opt)
     flags += (metadata.get("ptx_options") or "").split()
     arch = backend.sm_arch_from_capability(capability)
     cooperative = bool(metadata.get("launch_cooperative_grid"))
     return PtxSource(plain, marked, arch, ptxas, tuple(flags), cooperative, only)
+
+
+def _assembler_of(ptx: str, backend: Any, capability: int) -> tools.Ptxas:
+    """torch.compile swaps in PyTorch's own, though not when it loads a kernel from its cache."""
+    paths = [backend.get_ptxas(capability).path, Path(backend.__file__).parent / "bin" / "ptxas"]
+    if torch := sys.modules.get("torch"):
+        paths.append(Path(torch.__path__[0], "bin", "ptxas"))
+    found = [each for path in paths if os.path.isfile(path) and (each := tools.ptxas_at(str(path)))]
+    if not found:
+        raise InstrumentError(f"Triton's assembler, {paths[0]}, does not say its version")
+    for ptxas in found:
+        major, minor = divmod(backend.ptx_get_version("{}.{}".format(*ptxas.version)), 10)
+        if f"\n.version {major}.{minor}\n" in ptx:
+            return ptxas
+    return found[0]
 
 
 class _NoMarkersError(Exception):

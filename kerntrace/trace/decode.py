@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,14 @@ BATCH_RECORDS = 1 << 18
 _MAX_THREADS = 4  # with more, they only wait for the GIL
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class Progress(Protocol):
+    def __call__(self, items: Iterable[Item], count: int, doing: str, /) -> Iterable[Item]: ...
+
+
+def quietly(items: Iterable[Item], count: int, doing: str, /) -> Iterable[Item]:
+    return items
 
 
 def split_into_batches(pieces: Array) -> list[Array]:

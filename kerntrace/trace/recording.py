@@ -10,21 +10,27 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kerntrace.arrays import Array, changes, offsets, order_by
 from kerntrace.errors import RecordingError
 from kerntrace.filters import EVERYTHING, Filter
-from kerntrace.record import LANES, MAX_KERNEL_ID, MAX_SITES, RECORD_BYTES, Site
+from kerntrace.record import LANES, RECORD_BYTES
 from kerntrace.trace import format
+from kerntrace.trace.fields import (
+    LATEST_NS,
+    read_bounded,
+    read_counts,
+    read_machine,
+    read_module,
+    read_source,
+)
 from kerntrace.trace.format import (
     ActivityKind,
     Anchor,
     Chunk,
     Cut,
-    KernelInfo,
     Machine,
     ModuleInfo,
     Name,
@@ -55,25 +61,12 @@ STORED_PIECE = np.dtype(
     ]
 )
 STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
-_LATEST_NS = 1 << 60
 _PASSING = (
     Chunk.RECORDS,
     Chunk.ACTIVITY,
     Chunk.NOTE,
     Chunk.SIGHTING,
 )  # of no use to a window that starts later
-_SOURCE_BOUNDS = {
-    "id": (0, format.MAX_SOURCES),
-    "pid": (0, 1 << 31),
-    "device": (0, 1 << 16),
-    "main_bytes": (0, 1 << 32),
-    "side_bytes": (0, 1 << 32),
-    "sms": (1, 1 << 12),
-    "slots_per_sm": (1, 1 << 8),
-    "timer_step_ns": (1, 1 << 30),
-    "clock_khz": (1, 1 << 30),
-    "timer_origin_ns": (-(1 << 62), 1 << 62),
-}
 
 
 @dataclass
@@ -220,34 +213,36 @@ class _Reader:
         elif kind == Chunk.RUN:
             fields = json.loads(self._data[start:end])
             recording.command = list(map(str, fields["command"]))
-            recording.unix_ns = _bounded(fields["unix_ns"], 0, 1 << 63)
+            recording.unix_ns = read_bounded(fields["unix_ns"], 0, 1 << 63)
             recording.only = Filter.from_fields(fields.get("filter", []))
-            recording.machine = _machine(fields["machine"]) if "machine" in fields else Machine()
+            recording.machine = (
+                read_machine(fields["machine"]) if "machine" in fields else Machine()
+            )
         elif kind == Chunk.PROCESS:
             fields = json.loads(self._data[start:end])
-            pid, rank = _bounded(fields["pid"], 0, 1 << 31), fields["rank"]
-            rank = recording.process(pid).rank if rank is None else _bounded(rank, 0, 1 << 31)
+            pid, rank = read_bounded(fields["pid"], 0, 1 << 31), fields["rank"]
+            rank = recording.process(pid).rank if rank is None else read_bounded(rank, 0, 1 << 31)
             recording.processes[pid] = Process(pid, str(fields["host"]), rank)
         elif kind == Chunk.ACTIVITY:
             self._read_activity(start, end)
         elif kind == Chunk.NAMES:
             for number, text, file, line in json.loads(self._data[start:end])["names"]:
-                name = Name(int(number), str(text), str(file), _bounded(line, 0, 1 << 31))
+                name = Name(int(number), str(text), str(file), read_bounded(line, 0, 1 << 31))
                 recording.names[name.id] = name
         elif kind == Chunk.ANCHOR:
-            recording.anchors.append(Anchor(**_counts(self._data[start:end], -_LATEST_NS)))
+            recording.anchors.append(Anchor(**read_counts(self._data[start:end], -LATEST_NS)))
         elif kind == Chunk.SIGHTING:
             fields = json.loads(self._data[start:end])
-            seen = int(fields["source"]), _bounded(fields["host_ns"], 0, _LATEST_NS)
+            seen = int(fields["source"]), read_bounded(fields["host_ns"], 0, LATEST_NS)
             recording.sightings[seen[0]] = Sighting(*seen, str(fields["fault"]))
         elif kind == Chunk.CUT:
-            recording.cut = Cut(**_counts(self._data[start:end], 0))
+            recording.cut = Cut(**read_counts(self._data[start:end], 0))
         elif kind == Chunk.NOTE:
             recording.notes.append(str(json.loads(self._data[start:end])["text"]))
         elif kind == Chunk.MODULE:
-            recording.modules.append(_module(json.loads(self._data[start:end])))
+            recording.modules.append(read_module(json.loads(self._data[start:end])))
         elif kind == Chunk.SOURCE:
-            source = _source(json.loads(self._data[start:end]))
+            source = read_source(json.loads(self._data[start:end]))
             recording.sources.setdefault(source.id, source)
 
     def _read_records(self, start: int, end: int) -> None:
@@ -261,7 +256,7 @@ class _Reader:
         if self._window and self._window.leaves_out(source.pid):
             return
         first_byte = table + count * format.PIECE.itemsize
-        if not count or first_byte > end or not 0 <= drained_ns < _LATEST_NS:
+        if not count or first_byte > end or not 0 <= drained_ns < LATEST_NS:
             raise ValueError("impossible header")
         written = np.frombuffer(self._data, format.PIECE, count, table)
         position, overwritten = written["position"], written["overwritten"]
@@ -294,7 +289,7 @@ class _Reader:
         )
         kind, first, last = written["kind"], written["start_ns"], written["end_ns"]
         is_possible = (kind >= min(ActivityKind)) & (kind <= max(ActivityKind))
-        is_possible &= (first > -_LATEST_NS) & (first <= last) & (last < _LATEST_NS)
+        is_possible &= (first > -LATEST_NS) & (first <= last) & (last < LATEST_NS)
         is_possible &= written["device"] < 1 << 16
         if claimed != count or pid >= 1 << 31 or dropped < 0:
             raise ValueError("impossible header")
@@ -352,46 +347,3 @@ class _Reader:
                 f"the drain was held up for {format_time(self._lossy_stall_ns)}: a ring that lost "
                 f"over {counted(1 << 28, 'record')} in that time is undercounted"
             )
-
-
-def _bounded(value: Any, low: int, high: int) -> int:
-    if not low <= int(value) < high:
-        raise ValueError(value)
-    return int(value)
-
-
-def _counts(text: bytes, low: int) -> dict[str, int]:
-    return {
-        name: _bounded(value, low, _LATEST_NS) for name, value in dict(json.loads(text)).items()
-    }
-
-
-def _machine(fields: dict[str, Any]) -> Machine:
-    error = fields["wall_error_ns"]
-    error = None if error is None else _bounded(error, 0, _LATEST_NS)
-    origin_ns = _bounded(fields["origin_ns"], 0, _LATEST_NS)
-    return Machine(str(fields["name"]), str(fields["boot"]), origin_ns, error)
-
-
-def _source(fields: dict[str, Any]) -> SourceInfo:
-    numbers = {name: _bounded(fields[name], *bounds) for name, bounds in _SOURCE_BOUNDS.items()}
-    return SourceInfo(device_name=str(fields["device_name"]), **numbers)
-
-
-def _module(fields: dict[str, Any]) -> ModuleInfo:
-    kernels = [
-        KernelInfo(
-            str(kernel["name"]),
-            int(kernel["untraced_registers"]),
-            int(kernel["traced_registers"]),
-            list(map(str, kernel["side_effects"])),
-        )
-        for kernel in fields["kernels"]
-    ]
-    sites = [Site.from_fields(site) for site in fields["sites"]]
-    first = int(fields["first_kernel_id"])
-    if not 0 < first <= MAX_KERNEL_ID + 1 - len(kernels) or len(sites) > MAX_SITES:
-        raise ValueError("impossible module")
-    if any(not 0 <= site.line < 1 << 31 for site in sites):
-        raise ValueError("impossible line")
-    return ModuleInfo(first, kernels, sites)

@@ -62,14 +62,14 @@ class Survey:
         return found
 
     def markers_of(self, part: Part, first_warp: int) -> Markers:
-        return self._in_trace_time(part.markers, part.outline.source, first_warp)
+        return self.in_trace_time(part.markers, part.outline.source, first_warp)
 
     def latest_markers(self) -> Iterator[tuple[int, Markers]]:
         """Those of the live warps, each with the number of its part's first warp."""
         for outline, first_warp in zip(self._outlines, self.first_warps.tolist(), strict=True):
-            yield first_warp, self._in_trace_time(outline.latest, outline.source, first_warp)
+            yield first_warp, self.in_trace_time(outline.latest, outline.source, first_warp)
 
-    def _in_trace_time(self, markers: Markers, source: int, first_warp: int) -> Markers:
+    def in_trace_time(self, markers: Markers, source: int, first_warp: int) -> Markers:
         start, end = (
             self._alignment.from_gpu(source, ns) for ns in (markers.start_ns, markers.end_ns)
         )

@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 
 from kerntrace.arrays import Array, order_by
 from kerntrace.record import LANES
-from kerntrace.trace.catalog import PAYLOAD_TYPES, Action
+from kerntrace.trace.catalog import PAYLOAD_TYPES, Action, Catalog
+from kerntrace.trace.decode import Progress, decode_batch, in_parallel, quietly, split_into_batches
 from kerntrace.trace.format import ActivityKind
 from kerntrace.trace.pairing import STATUSES, Status
 from kerntrace.trace.parts import Markers, Part
 from kerntrace.trace.payloads import as_numbers
+from kerntrace.trace.recording import Recording
 from kerntrace.trace.survey import Survey
 from kerntrace.trace.timeline import WARP_STATUSES, warp_status
 
@@ -56,7 +58,7 @@ class Tables:
     def __init__(self, survey: Survey, parts: Sequence[Part], *, is_whole: bool = True) -> None:
         # Launches and warps can be numbered only once everything has been seen.
         self._shared = [each for each in _CONTEXT if is_whole or each not in ("launch", "warp_id")]
-        self.survey, self._parts, self._catalog = survey, parts, survey.catalog
+        self.survey, self.parts, self._catalog = survey, parts, survey.catalog
         sites, kernels = self._catalog.sites, self._catalog.kernels
         self._names = _text(self._catalog.names)
         self._files = _text([site.file for site in sites]).dictionary_encode()
@@ -233,7 +235,7 @@ class Tables:
 
     def _markers(self, choose: Callable[[Markers, int], Array]) -> pa.Table:
         tables = []
-        for part, first_warp in zip(self._parts, self.survey.first_warps, strict=True):
+        for part, first_warp in zip(self.parts, self.survey.first_warps, strict=True):
             markers = self.survey.markers_of(part, first_warp)
             tables.append(self._rows(markers.select(choose(markers, part.range_count)), first_warp))
         return pa.concat_tables(tables or [self._rows(_NO_MARKERS, 0)])
@@ -283,3 +285,10 @@ class Tables:
             "rank": pa.array([each.rank for each in processes], pa.int32()).take(which),
             "host": _text([each.host for each in processes]).take(which),
         }
+
+
+def decode_tables(recording: Recording, progress: Progress = quietly) -> Tables:
+    catalog, batches = Catalog(recording.modules), split_into_batches(recording.pieces)
+    decoded = in_parallel(functools.partial(decode_batch, recording, catalog), batches)
+    parts = list(progress(decoded, len(batches), "Decoding"))
+    return Tables(Survey(recording, catalog, [part.outline for part in parts]), parts)

@@ -1,0 +1,41 @@
+"""`kerntrace open`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+PERFETTO_UI, PERFETTO_PORT = "https://ui.perfetto.dev", 9001
+
+
+@click.command("open", epilog="Example: kerntrace open script.pftrace")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@click.option("--ui", default=PERFETTO_UI, metavar="URL", help="Another copy of Perfetto's UI.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=PERFETTO_PORT,
+    metavar="N",
+    help="The port to serve on. The UI always asks for 9001, so another needs forwarding.",
+)
+def open_command(file: Path, no_browser: bool, ui: str, port: int) -> None:
+    """Open a trace or a recording in Perfetto, at its last launch.
+
+    FILE is served on loopback until the UI has fetched it. It is not uploaded.
+    """
+    import tempfile
+
+    from kerntrace.cli.export import export_and_report
+    from kerntrace.cli.serving import show_in_browser
+    from kerntrace.filters import Wanted
+    from kerntrace.trace.recording import read_recording
+
+    if file.suffix == ".pftrace":
+        show_in_browser(file, ui, port, launch=not no_browser)
+        return
+    with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
+        trace = Path(folder, file.with_suffix(".pftrace").name)
+        export_and_report(read_recording(file), None, trace, Wanted())
+        show_in_browser(trace, ui, port, launch=not no_browser)

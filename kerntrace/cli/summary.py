@@ -1,0 +1,37 @@
+"""`kerntrace summary`"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from kerntrace.cli import options
+
+
+@click.command("summary", epilog="Example: kerntrace summary gemm.ktrace --overlap load mma")
+@options.recordings_argument
+@click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--overlap",
+    "overlaps",
+    nargs=2,
+    multiple=True,
+    metavar="NAME NAME",
+    help="Say how much two ranges overlap on an SM. It may be repeated.",
+)
+def summary_command(
+    recordings: tuple[Path, ...], wants_json: bool, overlaps: tuple[tuple[str, str], ...]
+) -> None:
+    """Say where each kernel's time goes, and where unfinished launches were. Needs no GPU."""
+    from kerntrace.export.analysis import Analysis
+    from kerntrace.export.summary import as_json, show_in_full
+    from kerntrace.export.terminal import new_console, with_progress
+    from kerntrace.trace.merge import read_recordings
+
+    analysis = Analysis(read_recordings(recordings), overlaps, with_progress)
+    if wants_json:
+        click.echo(json.dumps(as_json(analysis), indent=2))
+    else:
+        show_in_full(new_console(), analysis)
