@@ -92,7 +92,7 @@ def report(entries: list[dict[str, Any]]) -> int:
             lines.append(f"{entry['name']}: not measured, as {entry['skipped']} [{entry['shape']}]")
     if not statuses:
         statuses.add(FAILED)
-        lines.append("Error: nothing was measured; launch a RawKernel that has markers")
+        lines.append("Error: nothing was measured; launch a CuPy RawKernel that has markers")
     for line in dict.fromkeys(lines):
         console.print(plain(line))
     return FAILED if FAILED in statuses else max(statuses)

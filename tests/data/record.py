@@ -2,6 +2,7 @@
 
 python -m tests.data.record FOLDER [NAME...]
 
+tests/gpu/test_built.py leaves smooth and ranks_kill under pytest's --basetemp.
 Recordings of a released format stay as they are. Add new ones beside them.
 """
 
@@ -9,7 +10,8 @@ import os
 import sys
 
 from kerntrace.trace.format import VERSION
-from tests.support.commands import ROOT, cli
+from tests.support import endings
+from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
 COMMANDS = {
@@ -22,17 +24,27 @@ COMMANDS = {
     "reduction": ["--no-cupti", "examples/reduction.py"],
     "pipeline": ["--blocks=0-15", "examples/hopper_gemm.py", "--pipeline"],
     "steps": ["examples/steps.py"],
+    "waits": ["--auto", "--no-cupti", "--kernel=imbalance", "--kernel=kinds", SCENES, "waits"],
+    "before": ["--auto", "examples/normalise.py"],
+    "after": ["--auto", "examples/normalise.py", "--fixed"],
+    "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
 
 
 def record(name, folder):
     trace = os.path.abspath(f"{folder}/{name}.v{VERSION}.pftrace")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    print(cli("run", "-o", trace, *COMMANDS[name], cwd=ROOT, env=environment).stderr)
+    if name.startswith("ended_by_"):
+        done = endings.end(name.removeprefix("ended_by_"), trace)
+    else:
+        status = 124 if name == "deadlock" else 0
+        done = cli(
+            "run", "-o", trace, *COMMANDS[name], cwd=ROOT, env=with_repository(), status=status
+        )
+    print(done.stderr)
     return trace.removesuffix(".pftrace") + ".ktrace"
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or COMMANDS:
+    for name in sys.argv[2:] or [*COMMANDS, *(f"ended_by_{how}" for how in endings.STATUSES)]:
         record(name, sys.argv[1])

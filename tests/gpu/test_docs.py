@@ -1,17 +1,32 @@
-"""The manual's Python samples, as they are written."""
+"""The manual's samples, as they are written. tests/test_open.py has `kerntrace open`."""
 
 import re
+import subprocess
 
 import pytest
 
+import kerntrace
 from tests.support.commands import ROOT, cli, python, write
+from tests.support.manual import PAGES, commands, samples
+from tests.support.rows import count
 
 pytestmark = pytest.mark.requires_gpu
 
 
-def sample(page, path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return write(path, code)
+def sample(page, path, index=0):
+    return write(path, samples(page, "python")[index])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands(tmp_path, page):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    sample("README.md", tmp_path / "script.py")
+    for line in commands(page):
+        if not line.startswith(("pip install", "kerntrace open")):
+            done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
+            print(f"$ {line}\n{done.stdout[:3000]}{done.stderr[-3000:]}")
+            assert done.returncode == (124 if "--timeout" in line else 0)
+            assert "no warps" not in done.stderr
 
 
 def test_readme(tmp_path):
@@ -19,6 +34,14 @@ def test_readme(tmp_path):
     done = cli("run", script, cwd=tmp_path)
     assert done.stdout == python(script, cwd=tmp_path).stdout == "524288.0\n"
     assert re.search(r"load +32,768", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("index", "ranges"), [(0, {"step": 8 * 4, "reduce": 4}), (1, {"double": 256 * 4})]
+)
+def test_triton_and_numba(tmp_path, index, ranges):
+    cli("run", sample("docs/markers.md", tmp_path / "script.py", index), cwd=tmp_path)
+    assert count(kerntrace.load(tmp_path / "script.ktrace").ranges, "name") == ranges
 
 
 def test_python_api(tmp_path):
@@ -30,3 +53,9 @@ def test_python_api(tmp_path):
 def test_checks_in_tests(pytester):
     sample("docs/testing.md", pytester.path / "test_sample.py")
     pytester.runpytest_subprocess().assert_outcomes(passed=3)
+
+
+def test_doctor(tmp_path):
+    lines = cli("doctor", cwd=tmp_path).stdout
+    assert re.search(r"ok +IPC", lines)
+    assert re.search(r"timer +it steps by [\d,]+ ns", lines)

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 import kerntrace
-from tests.support import kernels
+from tests.support import kernels, waiting
 
 
 def synchronise():
@@ -29,6 +29,14 @@ def markers():
     cupy.RawKernel(kernels.PAYLOADS, "payloads")((1,), (1,), (out, np.int32(7)))
     cupy.RawKernel(kernels.CALLS, "calls")((1,), (64,), (out, np.int32(4)))
     cupy.RawKernel(kernels.MISUSE, "misuse")((1,), (32,), (cupy.arange(5, dtype="i4") // 2,))
+    out.get()
+
+
+def waits():
+    out, late = cupy.zeros(5 * 256, np.int32), np.int32(waiting.LATE_NS)
+    far = cupy.zeros((65 * 4096, 4), np.int32)
+    cupy.RawKernel(waiting.IMBALANCE, "imbalance")((4,), (256,), (out, late))
+    cupy.RawKernel(waiting.EVERY_KIND, "kinds")((2,), (64,), (out, far, late))
     out.get()
 
 
