@@ -6,12 +6,15 @@ import re
 
 import pytest
 
-from kerntrace.compiler.build import build_ptx, standalone_ptx
+from kerntrace.compiler import ptx as ptx_module
+from kerntrace.compiler.build import build_ptx, compile_source, standalone_ptx
 from kerntrace.compiler.instrument import instrument
 from kerntrace.compiler.ptx import read_ptx
 from kerntrace.errors import InstrumentError
+from kerntrace.filters import Filter
 from kerntrace.record import MAX_SITES
-from tests.support.compiling import without_markers, without_probes
+from tests.support import waiting
+from tests.support.compiling import source, without_markers, without_probes
 
 HEADER = ".version 8.0\n.target sm_80\n.address_size 64\n"
 AWKWARD = (
@@ -118,3 +121,26 @@ def test_mangled_ptx_is_read_or_refused_but_never_crashes():
         with contextlib.suppress(InstrumentError):
             read += bool(instrument(read_ptx("".join(letters))).ptx)
     assert 100 < read < 1500
+
+
+def test_mangled_waits_are_instrumented_or_refused_but_never_crash():
+    rng, read = random.Random(1), 0
+    ptx = compile_source(source(waiting.EVERY_KIND), traced=False).text
+    lines = [line for line in ptx.splitlines() if line.strip() and not line.startswith(".global")]
+    for _ in range(60):
+        mangled = list(lines)
+        for _ in range(rng.randint(1, 30)):
+            at, other = rng.randrange(12, len(lines)), rng.choice(lines)
+            mangled[at] = rng.choice(["", other, other, re.sub(r"[%$]\w+", "", mangled[at])])
+        with contextlib.suppress(InstrumentError):
+            read += bool(instrument(read_ptx("\n".join(mangled)), only=Filter(auto="waits")).sites)
+    assert 5 < read < 60
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [("{" * 2000, "more than 1,000 deep"), (" " * 5000, "the limit is 4 KiB")]
+)
+def test_ptx_beyond_the_limits_is_refused(body, message, monkeypatch):
+    monkeypatch.setattr(ptx_module, "MAX_PTX_BYTES", 4096)
+    with pytest.raises(InstrumentError, match=message):
+        read_ptx(f"{HEADER}.entry k() {{{body}}}")

@@ -1,5 +1,6 @@
-"""Recordings from a real H100 (tests/data/record.py makes them), whole and damaged."""
+"""Recordings from real H100s and H200s (tests/data/record.py makes them), whole and damaged."""
 
+import json
 import random
 import struct
 
@@ -8,12 +9,14 @@ import pytest
 
 import kerntrace
 from kerntrace.errors import RecordingError
+from kerntrace.export.analysis import Analysis
+from kerntrace.export.summary import as_json
 from kerntrace.files import PACKAGE_DIR
 from kerntrace.trace import format
 from kerntrace.trace.alignment import Alignment
 from kerntrace.trace.recording import read_recording
 from kerntrace.trace.writer import RecordingWriter
-from tests.support import expected, plain_decoder, scene_checks
+from tests.support import expected, plain_decoder, scene_checks, waiting
 from tests.support.commands import DATA
 from tests.support.exported import check_export
 from tests.support.rows import as_plain, count
@@ -50,6 +53,16 @@ def test_the_anchors_alone_put_warps_inside_cuptis_intervals(monkeypatch):
 
 def test_pipeline():
     scene_checks.check_pipeline(kerntrace.load(DATA / "pipeline.v1.ktrace"), blocks=16)
+
+
+def test_waits():
+    trace = kerntrace.load(DATA / "waits.v2.ktrace")
+    waiting.check_imbalance(trace)
+    waiting.check_every_kind(trace)
+
+
+def test_a_program_that_nvcc_built():
+    scene_checks.check_smooth(kerntrace.load(DATA / "smooth.v2.ktrace"), auto=True)
 
 
 def test_reduction():
@@ -121,10 +134,12 @@ def test_what_is_not_a_recording_is_refused(tmp_path, content, message):
         kerntrace.load(tmp_path / "r")
 
 
-@pytest.mark.parametrize("name", ["markers", "variety"])
+@pytest.mark.parametrize(
+    "name", ["markers.v1", "variety.v1", "ended_by_ctrl_c.v2", "ranks_kill.v2"]
+)
 @pytest.mark.parametrize("seed", range(4))
 def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
-    rng, original, chunks = random.Random(seed), (DATA / f"{name}.v1.ktrace").read_bytes(), []
+    rng, original, chunks = random.Random(seed), (DATA / f"{name}.ktrace").read_bytes(), []
     at = format.FILE_HEADER.size
     while at < len(original):
         _, kind, size, _ = format.CHUNK_HEADER.unpack_from(original, at)
@@ -143,6 +158,7 @@ def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
         trace.save(tmp_path / "x.pftrace")
         assert min(trace.ranges["duration_ns"].to_pylist(), default=0) >= 0
         assert trace.lost >= 0
+        json.dumps(as_json(Analysis(read_recording(tmp_path / f"{attempt}"))))
         for table in (trace.activity, trace.async_ranges, trace.flows, trace.counters):
             table.validate(full=True)
 

@@ -25,7 +25,6 @@ from kerntrace.errors import KerntraceError
 from kerntrace.export.view import read_view
 
 _LOOPBACK = "127.0.0.1"
-_MARGIN = 0.03
 
 
 def show_in_browser(trace: Path, ui: str, port: int, *, launch: bool) -> None:
@@ -76,8 +75,7 @@ def _link(trace: Path, ui: str, path: str) -> str:
     query: dict[str, object] = {"url": f"http://{_LOOPBACK}:{PERFETTO_PORT}{path}"}
     groups = "^[CG]PU[^>]*$"
     if view := read_view(trace):
-        margin = int(_MARGIN * (view.end_ns - view.start_ns)) + 1
-        query |= {"visStart": max(view.start_ns - margin, 0), "visEnd": view.end_ns + margin}
+        query |= {"visStart": view.start_ns, "visEnd": view.end_ns}
         groups += f"|SM ({'|'.join(map(str, view.sms))})$"
     commands = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [groups]}]
     query["startupCommands"] = json.dumps(commands, separators=(",", ":"))

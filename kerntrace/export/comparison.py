@@ -21,6 +21,7 @@ from kerntrace.units import format_time
 # Student's t for 95%, by degrees of freedom. Each holds up to the next.
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.0}
 _LEAST_JUDGED_SHARE = 0.01  # of warp time
+_LEAST_TO_SPARE_ONE = 3  # launches
 LAUNCH, RANGE, WAIT = "launch", "range", "wait"
 
 
@@ -110,11 +111,20 @@ def _rows(table: pa.Table, keys: list[str], *aggregates: tuple[str, str]) -> lis
     return found
 
 
+def _cold_launches(tables: Tables) -> Array:
+    """A kernel's first launch in each process finds the caches cold, and would swamp the noise."""
+    launches = tables.survey.launches[["source", "kernel"]]
+    _, first, counts = np.unique(launches, return_index=True, return_counts=True)
+    found: Array = first[counts >= _LEAST_TO_SPARE_ONE]
+    return found
+
+
 def _samples(tables: Tables) -> Iterator[tuple[Key, Sample]]:
     """Waits go by their kind, since their lines move when the source is edited."""
-    totals = _rows(tables.warps, ["kernel"], ("duration_ns", "sum"))
+    is_warm = ~pc.field("launch").isin(pa.array(_cold_launches(tables), pa.int64()))
+    totals = _rows(tables.warps.filter(is_warm), ["kernel"], ("duration_ns", "sum"))
     warp_ns = {row["kernel"]: row["duration_ns_sum"] for row in totals}
-    whole = tables.launches.filter(pc.field("partial_warps") == 0)
+    whole = tables.launches.filter(is_warm & (pc.field("partial_warps") == 0))
     for row in _rows(whole, ["kernel"], ("duration_ns", "list")):
         yield (
             Key(row["kernel"], LAUNCH, "launch"),
@@ -127,7 +137,7 @@ def _samples(tables: Tables) -> Iterator[tuple[Key, Sample]]:
         (RANGE, tables.async_ranges, "name"),
         (WAIT, tables.waits, "kind"),
     ):
-        table = table.filter(pc.field("status").isin(["complete", "split"]))
+        table = table.filter(is_warm & pc.field("status").isin(["complete", "split"]))
         is_repeated = pc.is_in(table["kernel"].cast(pa.string()), pa.array(repeated, pa.string()))
         table = table.append_column("sample", pc.if_else(is_repeated, table["launch"], table["sm"]))
         groups: dict[Key, list[dict[str, Any]]] = {}
@@ -163,3 +173,6 @@ def show_changes(console: Console, changes: list[Change]) -> None:
             console.print(
                 " Note: with one launch, the noise is only that between SMs. Launch it more."
             )
+    console.print(
+        f"\nA kernel with {_LEAST_TO_SPARE_ONE} launches or more has its first, cold one left out."
+    )

@@ -84,6 +84,10 @@ def _first_view(survey: Survey, choice: Choice) -> bytes:
     launch = survey.launch_of_warp[candidates := live if len(live) else drawn].max()
     sms = np.unique(survey.sm_of_warp[candidates[survey.launch_of_warp[candidates] == launch]])
     start_ns, end_ns = survey.launches[launch][["start_ns", "end_ns"]].tolist()
+    # The UI ignores a view that reaches outside the trace.
+    margin = (end_ns - start_ns) // 30
+    start_ns = max(start_ns - margin, int(survey.launches["start_ns"].min()))
+    end_ns = min(end_ns + margin, int(survey.launches["end_ns"].max()))
     sequence = Sequence(_VIEW_SEQUENCE)
     sequence.name(str(View(start_ns, end_ns, tuple(sms[:MOST_SMS].tolist()))))
     return sequence.serialise()

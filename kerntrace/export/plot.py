@@ -23,6 +23,7 @@ _RANGE_COLOURS = ("#4477aa", "#44aa99", "#88ccee", "#332288", "#117733", "#99993
 _WAIT_COLOURS = ("#cc3311", "#ee7733", "#ddaa33", "#882255", "#ee99aa")
 _LIFETIME, _OTHER = "#e4e4e4", "#888888"
 _TIME_STEPS = 700
+_TICKS_NS = 64
 _MOST_VECTOR_BARS = 5000
 Block = tuple[int, int, int]
 
@@ -113,7 +114,7 @@ def _bars(axes: Any, start: Array, end: Array, row: Array, height: Any, **style:
     ]
     shapes = np.transpose(np.array(corners, float), (2, 0, 1))
     axes.add_collection(
-        PolyCollection(shapes, linewidth=0, rasterized=len(row) > _MOST_VECTOR_BARS, **style)
+        PolyCollection(shapes, rasterized=len(row) > _MOST_VECTOR_BARS, **{"linewidth": 0, **style})
     )
 
 
@@ -178,9 +179,14 @@ def _draw_block(axes: Any, tables: Tables, ids: Array, origin_ns: int, which: st
             (survey.losses["source"] == warp["source"])
             & (survey.losses["ring"] // LANES == warp["slot"])
         ]
-        gaps = gaps[(gaps["end_ns"] > warp["start_ns"]) & (gaps["start_ns"] < warp["end_ns"])]
+        # A loss ahead of a warp's first record has no length, and is known to a timer's tick.
+        since, until = warp["start_ns"] - _TICKS_NS, warp["end_ns"]
+        gaps = gaps[(gaps["end_ns"] > since) & (gaps["start_ns"] < until)]
         if len(gaps):
-            bounds = ((gaps[name] - origin_ns) / scale for name in ("start_ns", "end_ns"))
+            bounds = (
+                (gaps[name].clip(warp["start_ns"], until) - origin_ns) / scale
+                for name in ("start_ns", "end_ns")
+            )
             _bars(
                 axes,
                 next(bounds),
@@ -188,6 +194,8 @@ def _draw_block(axes: Any, tables: Tables, ids: Array, origin_ns: int, which: st
                 np.full(len(gaps), index),
                 0.86,
                 color="black",
+                linewidth=4,
+                clip_on=False,
                 label="lost records",
                 zorder=5,
             )

@@ -104,7 +104,10 @@ class Recording:
         words = [f"rank {process.rank}"] * (process.rank is not None)
         words += [f"process {process.pid}"] * (not words or not is_unique)
         has_hosts = len({each.host for each in everyone}) > 1
-        return ", ".join(words) + f" on {process.host}" * has_hosts
+        # Merged recordings may hold several that are alike in all of this.
+        twins = sorted(each for each in self.pids if self.process(each) == process)
+        which = f" (#{twins.index(pid) + 1})" if len(twins) > 1 and pid in twins else ""
+        return ", ".join(words) + f" on {process.host}" * has_hosts + which
 
     @functools.cached_property
     def pids(self) -> set[int]:

@@ -31,11 +31,12 @@ def test_a_program_built_by_cmake(tmp_path, auto):
         flags = f"-I{kerntrace.get_include()}"
         plain = pool.submit(build_cmake_example, tmp_path / "plain", shutil.which("nvcc"), flags)
         program = build_cmake_example(tmp_path / "traced", stand_in(tmp_path), "--auto" * auto)
-    done = cli("run", "-o", "smooth.v2.pftrace", "--", program, cwd=tmp_path)
+    name = "smooth.v2" if auto else "smooth"
+    done = cli("run", "-o", f"{name}.pftrace", "--", program, cwd=tmp_path)
     print(done.stderr)
     assert "digest" in done.stdout
     assert done.stdout == output_of(program) == output_of(plain.result())
-    scene_checks.check_smooth(kerntrace.load(tmp_path / "smooth.v2.ktrace"), auto=auto)
+    scene_checks.check_smooth(kerntrace.load(tmp_path / f"{name}.ktrace"), auto=auto)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ def _label(status):
     return "" if status in ("complete", "split") else f" ({status.replace('_', ' ')})"
 
 
-def _warp_name(x, y, z, index, role, status):
+def _warp_name(x, y, z, index, role, status, is_live):
+    status = "unfinished" if is_live else status
     return f"block {x},{y},{z} warp {index}{f' ({role})' if role else ''}{_label(status)}"
 
 
@@ -31,10 +32,13 @@ def _in_three_dimensions(name):
 
 
 def _slices_on_sms(trace, place, warp_names):
+    warps = rows(trace.warps, "unfinished", "start_ns", "duration_ns")
+    live_until = [start + ns if is_live else None for is_live, start, ns in warps]
     span = "start_ns", "duration_ns"
     for table in (trace.ranges, trace.waits):
         for warp, name, status, *times in rows(table, "warp_id", "name", "status", *span):
-            yield *place[warp], name + _label(status), *times
+            is_unfinished = status in ("no_end", "end_lost") and sum(times) == live_until[warp]
+            yield *place[warp], name + _label("unfinished" if is_unfinished else status), *times
     for warp, name, time in rows(trace.marks, "warp_id", "name", "time_ns"):
         yield *place[warp], name, time, 0
     for warp, *times in rows(trace.warps, "warp_id", *span):
@@ -68,7 +72,7 @@ def check_export(recording, folder):
     trace = kerntrace.load(recording)
     trace.save(folder / "check.pftrace")
     place = [(f"SM {sm}", f"slot {slot}") for sm, slot in rows(trace.warps, "sm", "slot")]
-    columns = "block_x", "block_y", "block_z", "warp", "role", "status"
+    columns = "block_x", "block_y", "block_z", "warp", "role", "status", "unfinished"
     warp_names = [_warp_name(*row) for row in rows(trace.warps, *columns)]
     is_filtered = any("--blocks" in note or "--sms" in note for note in trace.notes)
 
@@ -84,7 +88,8 @@ def check_export(recording, folder):
                 activity[(parent[:3], int(track.split()[-1]), name, *span)] += 1
         arrows = Counter(
             frozenset(
-                (_in_three_dimensions(name).removesuffix(" (partial)"), ns) for name, ns in ends
+                (re.sub(r"^(\S+) \((partial|unfinished)\)$", r"\1", _in_three_dimensions(name)), ns)
+                for name, ns in ends
             )
             for ends in ((row[:2], row[2:]) for row in processor.rows(ARROWS))
         )
@@ -93,9 +98,15 @@ def check_export(recording, folder):
     assert on_sms == Counter(_slices_on_sms(trace, place, warp_names))
     assert arrows == Counter(map(frozenset, _arrows(trace, warp_names)))
     span = "start_ns", "duration_ns"
+    live = {launch for launch, is_live in rows(trace.warps, "launch", "unfinished") if is_live}
     assert launches == Counter(
-        (kernel + (" (partial)" if partial or is_filtered else ""), *times)
-        for kernel, partial, *times in rows(trace.launches, "kernel", "partial_warps", *span)
+        (
+            kernel + (" (unfinished)" if at in live else " (partial)" * bool(cut or is_filtered)),
+            *times,
+        )
+        for at, kernel, cut, *times in rows(
+            trace.launches, "launch", "kernel", "partial_warps", *span
+        )
     )
     columns = "thread", "stream", "name", "status", *span
     assert activity == Counter(

@@ -56,8 +56,9 @@ def decode(recording):
         events = _usable(events, sites)
         result.kept += sum(event.size for event in events)
         result.lost += sum(written.values()) - sum(event.size for event in events)
-        for warp in _warps(events):
-            _decode_warp(warp, result)
+        for warp in (warps := _warps(events)):
+            is_live = bool(recording.sightings) and warp is warps[-1]
+            _decode_warp(warp, result, is_live and all(each.number != EXIT for each in warp))
     return result
 
 
@@ -184,10 +185,10 @@ def _payload(event):
     return event.bits if payload and event.size == 1 + payload.records else None
 
 
-def _decode_warp(events, result):
+def _decode_warp(events, result, is_live):
     x, yz, _, who = events[0].identity
     warp = (x, yz & 0xFFFF, yz >> 16, who & 31)
-    result.warps[(*warp, events[0].tick, events[-1].tick)] += 1
+    result.warps[(*warp, events[0].tick, None if is_live else events[-1].tick)] += 1
     by_name = defaultdict(list)
     for event in events:
         if event.site and event.site.kind is Kind.MARK:

@@ -51,5 +51,7 @@ def as_plain(trace, timer_origin_ns):
     for row in trace.waits.to_pylist():
         times = ticks(row) if row["status"] == "complete" else None
         result.waits[(*warp(row), row["kind"], times, row["lanes"])] += 1
-    result.warps.update((*warp(row), *ticks(row)) for row in trace.warps.to_pylist())
+    for row in trace.warps.to_pylist():
+        start, end = ticks(row)
+        result.warps[(*warp(row), start, None if row["unfinished"] else end)] += 1
     return result

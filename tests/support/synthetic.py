@@ -9,7 +9,17 @@ from collections import defaultdict
 import numpy as np
 
 from kerntrace.record import RESUME, Kind, PayloadType, Site
-from kerntrace.trace.format import ACTIVITY, PIECE, Anchor, KernelInfo, ModuleInfo, Name, SourceInfo
+from kerntrace.trace import writer as writer_module
+from kerntrace.trace.format import (
+    ACTIVITY,
+    PIECE,
+    Anchor,
+    KernelInfo,
+    ModuleInfo,
+    Name,
+    Process,
+    SourceInfo,
+)
 from kerntrace.trace.writer import RecordingWriter
 
 ALL = 0xFFFFFFFF
@@ -40,6 +50,8 @@ WAIT_SITES = [
 
 class Rings:
     """Records what warps do, then saves it as a recording."""
+
+    rank, sightings = None, ()
 
     def __init__(self, step=32, modules=None, auto=False):
         self.step = step
@@ -102,6 +114,9 @@ class Rings:
                 writer.now = lambda now=now: int(now)
                 writer.add_records(0, int(now), np.array(pieces, PIECE), np.array(words, "<u8"))
             sizes.append(writer.flush())
+        for sighting in self.sightings:
+            writer.add_sighting(sighting)
+        writer.add_process(Process(1, writer_module.this_machine(0).name, self.rank))
         writer.close()
         return sizes
 

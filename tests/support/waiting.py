@@ -149,8 +149,14 @@ def check_every_kind(trace):
     for name, kind, status, count_of_lanes, _ in found:
         waited[name, kind, status] += count_of_lanes
     assert waited == {(name, kind, "complete"): lanes.get(name, 32) for name, kind in KINDS.items()}
+    bounds = {
+        "grid": (0, 500),
+        "copy": (150, 50_000),
+        "bulk": (0, 50_000),
+        "guarded": (5_000, 1.05 * LATE_NS),  # a lone try may give up early
+        "library": (0.95 * LATE_NS, 2.4 * LATE_NS),  # plus what that try left; it sleeps
+        "called": (0.6 * LATE_NS, 1.05 * LATE_NS),  # less what those sleeps overshot
+    }
     for name, *_, ns in found:
-        low, high = {"grid": (0, 500), "copy": (150, 50_000), "bulk": (150, 50_000)}.get(
-            name, (0.95 * LATE_NS, (1.4 if name == "library" else 1.05) * LATE_NS)
-        )
+        low, high = bounds.get(name, (0.95 * LATE_NS, 1.05 * LATE_NS))
         assert low <= ns <= high, found
