@@ -92,6 +92,10 @@ class Filter:
         blocks, sms = (tuple((int(a), int(b)) for a, b in each) for each in (blocks, sms))
         return cls(tuple(map(str, kernels)), blocks, sms, str(auto))
 
+    @property
+    def cuts_launches(self) -> bool:
+        return bool(self.blocks or self.sms)
+
     def __str__(self) -> str:
         """Empty if it leaves nothing out."""
         return _as_options(self.kernels, blocks=self.blocks, sms=self.sms)

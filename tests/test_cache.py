@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import multiprocessing
 import os
+import time
 import tracemalloc
 
 import pytest
@@ -14,6 +15,7 @@ from kerntrace.compiler.build import UNNAMED_SOURCE, Source
 from kerntrace.compiler.includes import scan_own_headers
 from kerntrace.compiler.origin import Origin
 from kerntrace.files import cache_folder
+from kerntrace.frontends.extensions import claim_folder
 from tests.support.commands import write
 
 KERNEL = '#include "outer.h"\nextern "C" __global__ void k() { KT_MARK(NAME); }'
@@ -169,3 +171,13 @@ def test_a_kernel_in_a_string_gets_the_scripts_own_lines(tmp_path, monkeypatch):
     assert places("FIRST", 1, 2) == [("script.py", 2), ("script.py", 3)]
     assert places("SECOND", 3, 4, 5) == [("script.py", 8), ("script.py", 9), ("script.py", 10)]
     assert places("ASSEMBLED", 1) == [("<source>", 1)]
+
+
+def test_an_extensions_folder_goes_after_a_month_unused(tmp_path):
+    ages = {"own": 40, "old": 31, "recent": 29}
+    folders = {name: tmp_path / f"{name}-{'0' * 16}" for name in ages} | {"mine": tmp_path / "mine"}
+    for name, folder in folders.items():
+        write(folder / "module.so", "")
+        os.utime(folder, (time.time() - ages.get(name, 99) * 86400,) * 2)
+    claim_folder(folders["own"])
+    assert {name for name in folders if folders[name].exists()} == {"own", "recent", "mine"}

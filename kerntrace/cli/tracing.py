@@ -75,7 +75,7 @@ def trace_command(command: Sequence[str], output: Path, settings: Settings) -> t
             status = Watch(script, supervisor, show).wait()
             supervisor.stop(status)
 
-    has_data = writer.has_records or writer.has_activity
+    has_data = writer.has_data
     if writer.failure:
         kept = "What came before is kept" if has_data else "No trace was written"
         _say(f"cannot write {recording}: {writer.failure.strerror}. {kept}")

@@ -102,10 +102,10 @@ def _candidates(tool: str) -> list[str]:
         return [chosen]
     try:
         from cuda.pathfinder import find_nvidia_binary_utility
-    except ImportError:
-        packaged = None
-    else:
+
         packaged = find_nvidia_binary_utility(tool)
+    except Exception:  # an older one, which came with CuPy or PyTorch, does not know ptxas
+        packaged = None
     found = (packaged, shutil.which(tool), shutil.which(tool, path="/usr/local/cuda/bin"))
     return list(dict.fromkeys(path for path in found if path))
 

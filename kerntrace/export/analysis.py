@@ -16,7 +16,7 @@ from kerntrace.trace.decode import Progress, decode_batch, in_parallel, quietly,
 from kerntrace.trace.pairing import Status
 from kerntrace.trace.parts import Markers, Outline
 from kerntrace.trace.recording import Recording
-from kerntrace.trace.survey import Survey
+from kerntrace.trace.survey import Survey, distinct_sm
 
 _SLOWEST_BLOCKS = 3
 # What an event costs an H100 (docs/performance.md), and how many a warp's start and exit are worth.
@@ -163,7 +163,7 @@ class Analysis:
     def _time_on_sms(self, warp: Array, spans: Array) -> int:
         if not len(spans):
             return 0
-        sm = self.survey.warps["source"][warp] << 12 | self.survey.sm_of_warp[warp]
+        sm = distinct_sm(self.survey.warps["source"][warp], self.survey.sm_of_warp[warp])
         _, start, end = merge_spans(sm, spans["start_ns"], spans["end_ns"])
         return int((end - start).sum())
 

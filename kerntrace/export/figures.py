@@ -137,7 +137,7 @@ class Figures:
             + f" (build {builds.index(kernel) + 1} of {len(builds)})" * (len(builds) > 1),
             launches=len(launches),
             mean_launch_ns=float(np.mean(launches["end_ns"] - launches["start_ns"])),
-            is_partial=bool(partial or survey.lost or only.blocks or only.sms),
+            is_partial=bool(partial or survey.lost or only.cuts_launches),
             warps=len(roles),
             warp_ns=int(seen_ns.sum()),
             registers=info.traced_registers,

@@ -76,7 +76,7 @@ class Overview:
         launches, only = survey.launches[numbers], survey.recording.only
         slices = tracks.side_by_side(Track.LAUNCHES, 0, launches["start_ns"], launches["end_ns"])
         is_partial = (launches["partial_warps"] > 0) | launches["is_cut"]
-        is_partial |= bool(only.blocks or only.sms)
+        is_partial |= only.cuts_launches
         is_whole = self._choice.is_whole[numbers]
         names = np.empty(len(launches), int)
         is_live = np.isin(numbers, survey.launch_of_warp[survey.warps["is_live"]])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kerntrace.arrays import Array, alike
@@ -15,7 +16,9 @@ from kerntrace.export import occupancy
 from kerntrace.export.post_mortem import name_block
 from kerntrace.files import replace_atomically
 from kerntrace.record import LANES
+from kerntrace.trace.survey import Survey
 from kerntrace.trace.tables import Tables
+from kerntrace.trace.unfinished import Block
 from kerntrace.units import counted, escaped, format_time, shortened
 
 # Ranges are cool and waits are warm. All differ in lightness too.
@@ -23,9 +26,9 @@ _RANGE_COLOURS = ("#4477aa", "#44aa99", "#88ccee", "#332288", "#117733", "#99993
 _WAIT_COLOURS = ("#cc3311", "#ee7733", "#ddaa33", "#882255", "#ee99aa")
 _LIFETIME, _OTHER = "#e4e4e4", "#888888"
 _TIME_STEPS = 700
-_TICKS_NS = 64
 _MOST_VECTOR_BARS = 5000
-Block = tuple[int, int, int]
+_ROW, _WAIT_ROW = 0.86, 0.45  # the heights of bars
+Placer = Callable[[Array], Array]  # from nanoseconds to places on an axis
 
 
 def plot(tables: Tables, path: Path, launch: int | None, block: Block | None) -> str:
@@ -42,10 +45,8 @@ def plot(tables: Tables, path: Path, launch: int | None, block: Block | None) ->
     chosen, which = _choose_block(tables.survey.warps[own], block)
     row, only = tables.survey.launches[launch], tables.survey.recording.only
     kernel = escaped(shortened(tables.survey.catalog.kernels[row["kernel"]].name))
-    length, is_partial = (
-        row["end_ns"] - row["start_ns"],
-        row["partial_warps"] or row["is_cut"] or only.blocks or only.sms,
-    )
+    length = row["end_ns"] - row["start_ns"]
+    is_partial = row["partial_warps"] or row["is_cut"] or only.cuts_launches
     style = {
         "text.parse_math": False,
         "font.size": 9,
@@ -103,9 +104,10 @@ def _unit(ns: int) -> tuple[float, str]:
     )
 
 
-def _bars(axes: Any, start: Array, end: Array, row: Array, height: Any, **style: Any) -> None:
+def _bars(axes: Any, bars: Array, height: float, **style: Any) -> None:
     from matplotlib.collections import PolyCollection
 
+    start, end, row = bars
     corners = [
         (start, row - height / 2),
         (start, row + height / 2),
@@ -118,87 +120,53 @@ def _bars(axes: Any, start: Array, end: Array, row: Array, height: Any, **style:
     )
 
 
+def _draw_slices(axes: Any, table: pa.Table, ids: Array, place: Placer, *, are_waits: bool) -> None:
+    colours, height = (_WAIT_COLOURS, _WAIT_ROW) if are_waits else (_RANGE_COLOURS, _ROW)
+    table = table.filter(pc.field("warp_id").isin(ids.tolist()))
+    row = pc.index_in(table["warp_id"], pc.cast(ids, "int64")).to_numpy()
+    start_ns, ns = (table[name].to_numpy() for name in ("start_ns", "duration_ns"))
+    bars = np.array([place(start_ns), place(start_ns + ns), row])
+    names, name = np.unique(table["name"].to_numpy(), return_inverse=True)
+    for rank, number in enumerate(np.argsort(-np.bincount(name, ns, len(names)))):
+        colour, label = _OTHER, "others"
+        if rank < len(colours):
+            colour, label = colours[rank], escaped(shortened(names[number], 44))
+        # What is shorter on average is more likely to lie inside the rest, and goes on top.
+        order = 2 + are_waits - ns[name == number].mean() / (ns.max() + 1)
+        _bars(axes, bars[:, name == number], height, color=colour, label=label, zorder=order)
+    guessed = ~np.isin(table["status"].cast("string").to_numpy(), ["complete", "split"])
+    if guessed.any():
+        hatched = {"facecolor": "none", "edgecolor": "white", "hatch": "///", "zorder": 4}
+        _bars(axes, bars[:, guessed], height, **hatched)
+        axes.set_xlabel("hatched: no begin or no end was recorded")
+
+
+def _draw_losses(axes: Any, survey: Survey, warps: Array, place: Placer) -> None:
+    losses = survey.losses
+    style = {"color": "black", "linewidth": 4, "clip_on": False, "zorder": 5}
+    for row, warp in enumerate(warps):
+        span = warp["start_ns"], warp["end_ns"]
+        is_own = (losses["source"] == warp["source"]) & (losses["ring"] // LANES == warp["slot"])
+        # A loss ahead of a warp's first record has no length, and is known only to a timer's step.
+        is_own &= losses["end_ns"] >= span[0] - survey.time_error_ns
+        if len(gaps := losses[is_own & (losses["start_ns"] < span[1])]):
+            start, end = (place(gaps[name].clip(*span)) for name in ("start_ns", "end_ns"))
+            bars = np.array([start, end, np.full(len(gaps), row)])
+            _bars(axes, bars, _ROW, label="lost records", **style)
+
+
 def _draw_block(axes: Any, tables: Tables, ids: Array, origin_ns: int, which: str) -> None:
     survey, warps = tables.survey, tables.survey.warps[ids]
     scale, unit = _unit(int(warps["end_ns"].max()) - origin_ns)
-    start, end = ((warps[name] - origin_ns) / scale for name in ("start_ns", "end_ns"))
-    _bars(axes, start, end, np.arange(len(ids)), 0.86, color=_LIFETIME, label="warp")
-    for table, colours, height in (
-        (tables.ranges, _RANGE_COLOURS, 0.86),
-        (tables.waits, _WAIT_COLOURS, 0.45),
-    ):
-        table = table.filter(pc.field("warp_id").isin(ids.tolist()))
-        row = pc.index_in(table["warp_id"], pc.cast(ids, "int64")).to_numpy()
-        begins = (table["start_ns"].to_numpy() - origin_ns) / scale
-        ends = begins + table["duration_ns"].to_numpy() / scale
-        names, name = np.unique(table["name"].to_numpy(), return_inverse=True)
-        total = np.bincount(name, ends - begins, len(names))
-        ranked = np.argsort(-total)
-        for number, colour in zip(
-            ranked, itertools.chain(colours, itertools.repeat(_OTHER)), strict=False
-        ):
-            is_first_other = colour == _OTHER and number == ranked[len(colours)]
-            label = (
-                escaped(shortened(names[number], 44))
-                if colour != _OTHER
-                else "others" * is_first_other
-            )
-            own = name == number
-            # What is shorter on average is more likely to lie inside the rest, and goes on top.
-            order = (
-                2 + (height < 0.5) - total[number] / own.sum() / max(end.max() - start.min(), 1e-9)
-            )
-            _bars(
-                axes,
-                begins[own],
-                ends[own],
-                row[own],
-                height,
-                color=colour,
-                label=label,
-                zorder=order,
-            )
-        guessed = ~pc.is_in(
-            table["status"].cast("string"), pc.cast(["complete", "split"], "string")
-        ).to_numpy()
-        if guessed.any():
-            _bars(
-                axes,
-                begins[guessed],
-                ends[guessed],
-                row[guessed],
-                height,
-                facecolor="none",
-                edgecolor="white",
-                hatch="///",
-                zorder=4,
-            )
-            axes.set_xlabel("hatched: no begin or no end was recorded")
-    for index, warp in enumerate(warps):
-        gaps = survey.losses[
-            (survey.losses["source"] == warp["source"])
-            & (survey.losses["ring"] // LANES == warp["slot"])
-        ]
-        # A loss ahead of a warp's first record has no length, and is known to a timer's tick.
-        since, until = warp["start_ns"] - _TICKS_NS, warp["end_ns"]
-        gaps = gaps[(gaps["end_ns"] > since) & (gaps["start_ns"] < until)]
-        if len(gaps):
-            bounds = (
-                (gaps[name].clip(warp["start_ns"], until) - origin_ns) / scale
-                for name in ("start_ns", "end_ns")
-            )
-            _bars(
-                axes,
-                next(bounds),
-                next(bounds),
-                np.full(len(gaps), index),
-                0.86,
-                color="black",
-                linewidth=4,
-                clip_on=False,
-                label="lost records",
-                zorder=5,
-            )
+
+    def place(ns: Array) -> Array:
+        return np.asarray((ns - origin_ns) / scale)
+
+    start, end = place(warps["start_ns"]), place(warps["end_ns"])
+    _bars(axes, np.array([start, end, np.arange(len(ids))]), _ROW, color=_LIFETIME, label="warp")
+    _draw_slices(axes, tables.ranges, ids, place, are_waits=False)
+    _draw_slices(axes, tables.waits, ids, place, are_waits=True)
+    _draw_losses(axes, survey, warps, place)
 
     roles = (escaped(shortened(survey.catalog.names[role], 20)) for role in warps["role"])
     labels = [
@@ -261,8 +229,7 @@ def _draw_sms(axes: Any, tables: Tables, own: Array, block: Array, launch: Any) 
     )
     axes.set(xlabel=f"{unit} since the launch began", ylabel="SM")
     remarks = f"; {counted(survey.lost, 'record')} lost" * bool(survey.lost)
-    only = survey.recording.only
-    remarks += "; only some were recorded" * bool(only.blocks or only.sms)
+    remarks += "; only some were recorded" * survey.recording.only.cuts_launches
     axes.set_title(
         f"{counted(int(launch['blocks']), 'block')} on all SMs, with that one outlined{remarks}",
         loc="left",

@@ -16,29 +16,9 @@ from kerntrace.trace.tables import Tables
 
 _OF_THE_PROCESS = ("host", "rank", "pid", "device")
 _SLICE_COLUMNS = (
-    *(
-        "kind",
-        "name",
-        "start_ns",
-        "duration_ns",
-        "status",
-        "kernel",
-        "launch",
-        "block_x",
-        "block_y",
-    ),
-    *(
-        "block_z",
-        "warp",
-        "role",
-        "sm",
-        "warp_id",
-        "lanes",
-        "payload",
-        "payload_int",
-        "file",
-        "line",
-    ),
+    *("kind", "name", "start_ns", "duration_ns", "status", "kernel", "launch"),
+    *("block_x", "block_y", "block_z", "warp", "role", "sm", "warp_id", "lanes"),
+    *("payload", "payload_int", "file", "line"),
 )
 
 

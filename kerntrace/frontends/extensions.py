@@ -8,7 +8,9 @@ import hashlib
 import inspect
 import os
 import shlex
+import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from kerntrace.compiler.nvcc_steps import NVCC_VARIABLE
 from kerntrace.files import cache_folder, get_include
 from kerntrace.frontends.linking import Recorder
 from kerntrace.frontends.twins import require
+
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def install(recorder: Recorder) -> None:
@@ -49,7 +53,7 @@ def _traced(load: Callable[..., Any], module: Any, recorder: Recorder) -> Callab
         )
         digest = hashlib.sha256(ascii(kind).encode()).hexdigest()[:16]
         own = cache_folder().absolute() / "extensions" / f"{given['name']}-{digest}"
-        own.mkdir(parents=True, exist_ok=True)
+        claim_folder(own)
         given["build_directory"] = str(own)
         given["extra_include_paths"] = [*(given.get("extra_include_paths") or ()), get_include()]
         real = os.environ.get("PYTORCH_NVCC", "").rpartition(" ")[2]  # perhaps after ccache
@@ -60,6 +64,16 @@ def _traced(load: Callable[..., Any], module: Any, recorder: Recorder) -> Callab
             return load(**given)
 
     return load_traced
+
+
+def claim_folder(own: Path) -> None:
+    """Its siblings go by age, and not by size, since another process may be building in one."""
+    own.mkdir(parents=True, exist_ok=True)
+    os.utime(own)
+    for other in own.parent.glob(f"*-{'[0-9a-f]' * 16}"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(other)
 
 
 def _is_to_be_traced(given: Mapping[str, Any], recorder: Recorder) -> bool:

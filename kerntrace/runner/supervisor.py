@@ -49,8 +49,7 @@ class Supervisor:
 
     def read(self, size: int) -> Recording | None:
         writer = self.run.writer
-        has_data = writer.has_records or writer.has_activity
-        return read_recording(writer.path, Window(0, size)) if has_data else None
+        return read_recording(writer.path, Window(0, size)) if writer.has_data else None
 
     def _accept(self) -> None:
         while not self.run.is_stopping:

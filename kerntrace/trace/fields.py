@@ -16,7 +16,7 @@ _SOURCE_BOUNDS = {
     "device": (0, 1 << 16),
     "main_bytes": (0, 1 << 32),
     "side_bytes": (0, 1 << 32),
-    "sms": (1, 1 << 12),
+    "sms": (1, format.MAX_SMS),
     "slots_per_sm": (1, 1 << 8),
     "timer_step_ns": (1, 1 << 30),
     "clock_khz": (1, 1 << 30),

@@ -14,7 +14,7 @@ from kerntrace.record import LAP_FACTOR, RECORD_BYTES, Site
 
 MAGIC = b"KTRACE\r\n"
 VERSION = 2
-MAX_SOURCES = 1 << 12
+MAX_SOURCES = MAX_SMS = 1 << 12
 FILE_HEADER = struct.Struct("<8sI4x")
 
 SYNC = b"\xd3KT\x9c"

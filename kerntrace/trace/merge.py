@@ -58,7 +58,7 @@ def _starts(recordings: list[Recording]) -> list[int]:
 
 def _common_filter(filters: list[Filter]) -> Filter:
     """One that left blocks or SMs out, if any did: launches are then marked as partial."""
-    return max(filters, key=lambda only: bool(only.blocks or only.sms))
+    return max(filters, key=lambda only: only.cuts_launches)
 
 
 def _describe_alignment(merged: Recording, recordings: list[Recording]) -> str:

@@ -61,12 +61,8 @@ STORED_PIECE = np.dtype(
     ]
 )
 STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
-_PASSING = (
-    Chunk.RECORDS,
-    Chunk.ACTIVITY,
-    Chunk.NOTE,
-    Chunk.SIGHTING,
-)  # of no use to a window that starts later
+# Of no use to a window that starts later.
+_PASSING = Chunk.RECORDS, Chunk.ACTIVITY, Chunk.NOTE, Chunk.SIGHTING
 
 
 @dataclass
@@ -201,10 +197,9 @@ class _Reader:
 
     def _size(self) -> int:
         end = self._window.end if self._window else None
+        # If all the window has been let go, what followed is all there is.
         if not end or end < self._recording.cut.until_offset:
-            return len(
-                self._data
-            )  # if all the window has been let go, what followed is all there is
+            return len(self._data)
         return min(len(self._data), end - self._shift)
 
     def read(self, kind: bytes, start: int, end: int) -> None:

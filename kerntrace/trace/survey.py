@@ -15,7 +15,7 @@ from kerntrace.trace.activity import find_causes, find_kernels, settle
 from kerntrace.trace.alignment import Alignment
 from kerntrace.trace.catalog import Catalog
 from kerntrace.trace.clock import time_error_ns
-from kerntrace.trace.format import ActivityKind, Name
+from kerntrace.trace.format import MAX_SMS, ActivityKind, Name
 from kerntrace.trace.keyed import KEYED, pair_keyed
 from kerntrace.trace.launches import group_launches
 from kerntrace.trace.parts import Markers, Outline, Part
@@ -194,12 +194,12 @@ class Survey:
         keyed["block"] = block = block[keyed["warp"]]
         keyed["block_end_ns"] = np.maximum.reduceat(warps["end_ns"][order], starts)[block]
         keyed["block_has_loss"] = np.logical_or.reduceat(has_loss[order], starts)[block]
-        keyed["sm"] = (warps["source"] << 12 | self.sm_of_warp)[keyed["warp"]]
+        keyed["sm"] = distinct_sm(warps["source"], self.sm_of_warp)[keyed["warp"]]
         return keyed
 
     def _gaps(self) -> tuple[Array, Array, Array]:
         losses = self.losses
-        return losses["source"] << 12 | self.sm_of_loss, losses["start_ns"], losses["end_ns"]
+        return distinct_sm(losses["source"], self.sm_of_loss), losses["start_ns"], losses["end_ns"]
 
     def _caveats(self) -> Iterator[str]:
         if overwritten := sum(each.overwritten for each in self._outlines):
@@ -236,6 +236,12 @@ class Survey:
                 f"the streams' tracks lack {counted(count, 'traced launch')}, and may lack other "
                 "work from that time"
             )
+
+
+def distinct_sm(source: Array, sm: Array) -> Array:
+    """A number that no other source's SM has."""
+    numbers: Array = source * MAX_SMS + sm
+    return numbers
 
 
 def _spans(rows: Array) -> Array:

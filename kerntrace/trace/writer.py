@@ -100,6 +100,10 @@ class RecordingWriter:
         self._backlog_changed = threading.Condition()
         self._scribe: threading.Thread | None = None
 
+    @property
+    def has_data(self) -> bool:
+        return self.has_records or self.has_activity
+
     def now(self) -> int:
         return host_clock_ns() - self.origin_ns
 

@@ -6,11 +6,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from google.protobuf.message_factory import GetMessageClass
 from perfetto.common.query_result_iterator import QueryResultIterator
 from perfetto.trace_processor.platform import PlatformDelegate
 from perfetto.trace_processor.protos import ProtoFactory
 
-PROTOS = ProtoFactory(PlatformDelegate())
+_POOL = ProtoFactory(PlatformDelegate()).descriptor_pool
+Rpc, RpcStream = (
+    GetMessageClass(_POOL.FindMessageTypeByName(f"perfetto.protos.TraceProcessor{name}"))
+    for name in ("Rpc", "RpcStream")
+)
 APPEND, FINALISE, QUERY = 1, 2, 3
 
 
@@ -23,7 +28,7 @@ class TraceProcessor:
         self._engine = engine
 
     def ask(self, **fields):
-        stream = PROTOS.TraceProcessorRpcStream()
+        stream = RpcStream()
         stream.msg.add(**fields)
         self._engine.stdin.write(stream.SerializeToString())
         self._engine.stdin.flush()
@@ -38,7 +43,7 @@ class TraceProcessor:
             size, shift = size | (byte & 0x7F) << shift, shift + 7
             if byte < 0x80:
                 break
-        reply = PROTOS.TraceProcessorRpc.FromString(read(size))
+        reply = Rpc.FromString(read(size))
         errors = reply.append_result, reply.finalize_data_result, reply.query_result
         assert not (problem := reply.fatal_error + "".join(each.error for each in errors)), problem
         return reply
