@@ -1,6 +1,6 @@
 """A pipeline that deadlocks: in one block, the producer skips an arrival. Needs sm_80 or later.
 
-    kerntrace run --timeout 5 examples/deadlock.py
+    kerntrace run --auto --timeout 5 examples/deadlock.py
 
 Every wait gives up after 15 s, so the kernel ends by itself.
 """

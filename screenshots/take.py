@@ -1,4 +1,4 @@
-"""Takes this folder's screenshots in the real Perfetto UI, from recordings made on an H100.
+"""Takes this folder's screenshots in the real Perfetto UI, from recordings made on real GPUs.
 
 Run `make screenshots`. It needs Chromium on the PATH.
 """

@@ -11,3 +11,8 @@ def _private_caches(tmp_path_factory):
         patch.setenv("CUPY_CACHE_DIR", str(tmp_path_factory.mktemp("cupy-cache")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton-cache")))
         yield
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

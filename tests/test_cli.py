@@ -19,8 +19,7 @@ from tests.support.trace_processor import open_trace
 
 
 @pytest.fixture(autouse=True)
-def _no_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def _plain_machine(no_gpu, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
 
 

@@ -17,8 +17,7 @@ STAYS_AWAY = "kerntrace stays away from CUPTI"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def run(tmp_path, no_gpu):
 
     def run_script(text, *options, status=0):
         write(tmp_path / "script.py", text)

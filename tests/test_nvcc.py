@@ -15,14 +15,12 @@ from tests.support.built import build_cmake_example, kinds_in, stand_in, tables_
 from tests.support.commands import ROOT, cli, write
 from tests.support.compiling import instructions
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
+    pytest.mark.usefixtures("no_gpu"),
+]
 
 MAIN = "int main() { ticks<<<1, 1>>>(1, 0); return cudaGetLastError() ? 42 : 0; }"
-
-
-@pytest.fixture(autouse=True)
-def _no_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def test_an_executable_for_several_targets_carries_a_table_for_each(tmp_path):

@@ -12,10 +12,13 @@ import pytest
 from kerntrace.runner.processes import Life, life_of
 from tests.support.commands import cli, python, write
 
+pytestmark = pytest.mark.usefixtures("no_gpu")
 
-@pytest.fixture(autouse=True)
-def _no_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+def heed_the_keyboard():
+    """A shell starts a background job with these ignored, and kerntrace would leave them so."""
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def start(tmp_path, text, *options):
@@ -28,7 +31,7 @@ def start(tmp_path, text, *options):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_the_keyboard,
     )
     return run, run.stdout.readline()
 

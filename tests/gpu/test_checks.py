@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kerntrace
-from examples import reduction, saxpy, steps, tiled_gemm
+from examples import normalise, reduction, saxpy, steps, tiled_gemm
 from kerntrace.testing import assert_overhead, launch_outcome, measure_overhead
 from tests.support import kernels
 from tests.support.commands import cli, python, write
@@ -39,6 +39,21 @@ def test_every_example_keeps_its_bits_and_most_of_its_speed(cupy):
         options = {"max_percent": 100, "identical": True, "shared_mem": shared_mem}
         assert assert_overhead(kernel, grid, block, args, **options).events > 0
         assert all((old == arg).all() for old, arg in zip(before, args, strict=True))
+
+
+def test_the_examples_for_auto_keep_their_bits_and_most_of_their_speed(cupy):
+    from examples import triton_gemm
+
+    options = {"max_percent": 100, "identical": True}
+    rows = cupy.asarray(np.random.default_rng(0).random((normalise.ROWS, normalise.COLUMNS), "f4"))
+    args = rows, cupy.zeros_like(rows), np.int32(normalise.COLUMNS)
+    launch = kerntrace.Kernel(normalise.SOURCE, "normalise"), (len(rows),), (normalise.THREADS,)
+    assert assert_overhead(*launch, args, auto=True, **options).events > 0
+    grid, args = triton_gemm.problem(2048)
+    for marked in (False, True):
+        kwargs = {**triton_gemm.TILES, **triton_gemm.OPTIONS, "marked": marked}
+        launch = triton_gemm.gemm, grid, None, args
+        assert assert_overhead(*launch, kwargs=kwargs, auto=not marked, **options).events > 0
 
 
 def test_the_verdict_follows_a_planted_slowdown():

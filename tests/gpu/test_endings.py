@@ -13,6 +13,7 @@ import pytest
 
 import kerntrace
 from tests.support import endings, kernels
+from tests.support.built import build_cmake_example, stand_in
 from tests.support.commands import ROOT, cli, python, write
 from tests.support.rows import count
 
@@ -182,15 +183,21 @@ def test_the_deadlock_example(tmp_path):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     "example",
-    ["tiled_gemm", "reduction", "saxpy", "steps", "hopper_gemm --pipeline", "triton_gemm --marked"],
+    [
+        *("tiled_gemm", "reduction", "saxpy", "steps", "normalise", "cmake"),
+        *("hopper_gemm --pipeline", "triton_gemm --marked"),
+    ],
 )
 def test_memcheck_finds_nothing_in_a_traced_example(tmp_path, example):
     name, *arguments = example.split()
     # cuda-bindings asks for every function it knows, and an older driver's refusals are reported.
     check = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=3"]
     script = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    if name == "cmake":
+        script = [build_cmake_example(tmp_path / "build", stand_in(tmp_path), "--auto")]
     done = cli(
         "run", "--auto", "-o", "t.pftrace", "--no-cupti", "--", *check, *script, cwd=tmp_path
     )
     assert "ERROR SUMMARY: 0 errors" in done.stdout
-    assert len(kerntrace.load(tmp_path / "t.ktrace").ranges)
+    trace = kerntrace.load(tmp_path / "t.ktrace")
+    assert len(trace.waits if name == "normalise" else trace.ranges)
