@@ -10,11 +10,9 @@ import pytest
 from examples import saxpy
 from kerntrace.cli.overhead import report
 from kerntrace.errors import KerntraceError
-from kerntrace.record import Kind, Site
-from kerntrace.trace.format import KernelInfo, ModuleInfo
 from kerntrace.units import parse_size
 from tests.support.commands import DATA, cli, python, write
-from tests.support.synthetic import Rings
+from tests.support.synthetic import Rings, one_mark
 from tests.support.trace_processor import open_trace
 
 
@@ -71,11 +69,7 @@ def test_the_summary_has_the_right_figures(tmp_path):
 
 def test_names_cannot_steer_the_terminal(tmp_path):
     name = "[red]\x1b[2J:smile:"
-    rings = Rings(
-        modules=[ModuleInfo(1, [KernelInfo(name, 1, 1, [])], [Site(Kind.MARK, name, "", 1)])]
-    )
-    rings.warp(0).mark(name, 10).exit(20)
-    rings.save(tmp_path / "r.ktrace")
+    one_mark(name).save(tmp_path / "r.ktrace")
     assert cli("export", "r.ktrace", cwd=tmp_path).stderr.count("[red]\\x1b[2J:smile:") == 2
 
 

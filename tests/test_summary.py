@@ -11,7 +11,7 @@ from kerntrace.record import Kind, Site
 from kerntrace.trace.format import KernelInfo, ModuleInfo
 from tests.support.commands import DATA, cli
 from tests.support.manual import samples
-from tests.support.synthetic import Rings, random_rings
+from tests.support.synthetic import Rings, one_mark, random_rings
 from tests.support.trace_processor import open_trace
 
 # Each slice in a warp, with that warp's kernel and role. Some lie on a slot's overlapping track.
@@ -164,11 +164,7 @@ def test_an_unknown_name_to_overlap_is_refused_with_the_known_ones(tmp_path):
 
 def test_a_notebook_gets_the_summary_with_names_as_text(tmp_path):
     name = "<script>&"
-    rings = Rings(
-        modules=[ModuleInfo(1, [KernelInfo(name, 1, 1, [])], [Site(Kind.MARK, name, "", 1)])]
-    )
-    rings.warp(0).mark(name, 10).exit(20)
-    rings.save(tmp_path / "r")
+    one_mark(name).save(tmp_path / "r")
     page = kerntrace.load(tmp_path / "r")._repr_html_()
     assert (page.count("&lt;script&gt;&amp;"), re.findall("<.*?>", page)) == (
         2,

@@ -169,6 +169,14 @@ class Warp:
         return self
 
 
+def one_mark(name):
+    """The kernel, and the one mark that it records, are both called `name`."""
+    sites = [Site(Kind.MARK, name, "", 1)]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo(name, 1, 1, [])], sites)])
+    rings.warp(0).mark(name, 10).exit(20)
+    return rings
+
+
 def random_rings(seed, *, tidy=False, auto=False):
     """Warps that nest, split, rejoin and leave early.
 
