@@ -4,12 +4,19 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 
+import kerntrace
 from tests.support import expected, kernels
 from tests.support.kernels import HEAD
 from tests.support.rows import count, rows
 
 pytestmark = [pytest.mark.requires_gpu, pytest.mark.filterwarnings("error")]
 ZEROS = np.zeros(128, np.int32)
+WORK = f"""{HEAD} extern "C" __global__ void work(float* out, int n) {{
+    KT_RANGE("work");
+    float x = *out;
+    for (int i = 0; i < n; ++i) x = fmaf(x, 0.5f, 1);
+    *out = x;
+}}"""
 
 
 def test_divergence_and_early_return(both_ways):
@@ -114,16 +121,8 @@ def test_a_kernel_at_its_register_ceiling_still_launches(both_ways):
     assert count(trace.ranges, "name") == {"step": 96}
 
 
-def test_a_millisecond_agrees_with_cuda_events(both_ways, cupy):
-    import kerntrace
-
-    source = f"""{HEAD} extern "C" __global__ void work(float* out, int n) {{
-        KT_RANGE("work");
-        float x = *out;
-        for (int i = 0; i < n; ++i) x = fmaf(x, 0.5f, 1);
-        *out = x;
-    }}"""
-    kernel, out = kerntrace.Kernel(source, "work"), cupy.zeros(1, np.float32)
+def test_a_millisecond_agrees_with_cuda_events(cupy):
+    kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)
     events = [cupy.cuda.Event() for _ in range(11)]
     with kerntrace.capture() as capture:
         for event in events:
@@ -132,6 +131,33 @@ def test_a_millisecond_agrees_with_cuda_events(both_ways, cupy):
     by_events = cupy.cuda.get_elapsed_time(events[0], events[-1]) * 1e6
     by_trace = pc.sum(capture.trace.ranges.sort_by("start_ns")["duration_ns"][1:]).as_py()
     assert by_trace == pytest.approx(by_events, rel=0.01)
+
+
+def test_a_millisecond_agrees_with_cuda_events_on_a_hot_gpu(cupy):
+    """Each follows matrix products, which draw enough power to move the GPU's clock."""
+    kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)
+    matrix = cupy.random.default_rng(0).standard_normal((8192, 8192), np.float32).astype("f2")
+    product, rounds = (
+        cupy.empty_like(matrix),
+        [[cupy.cuda.Event() for _ in "abc"] for _ in range(20)],
+    )
+    kernel.compile()
+    with kerntrace.capture() as capture:
+        for number, (before, between, after) in enumerate(rounds):
+            for _ in range(30 if number else 1500):
+                cupy.dot(matrix, matrix, out=product)
+            before.record()
+            kernel((1,), (1,), (out, np.int32(500_000)))
+            between.record()
+            kernel((1,), (1,), (out, np.int32(0)))  # which takes a launch's own cost out
+            after.record()
+    elapsed = cupy.cuda.get_elapsed_time
+    by_events = np.array([1e6 * (elapsed(a, b) - elapsed(b, c)) for a, b, c in rounds])
+    durations = capture.trace.ranges.sort_by("start_ns")["duration_ns"].to_numpy()
+    by_trace = durations[::2] - durations[1::2]
+    print("ranges, in ns:", by_trace.tolist(), "errors:", (by_trace / by_events - 1).round(4))
+    # The first includes loading the kernel.
+    assert by_trace[1:] == pytest.approx(by_events[1:], rel=0.01)
 
 
 def test_all_sms_share_one_clock_for_as_long_as_a_warp_lives(both_ways):
