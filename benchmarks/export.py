@@ -12,9 +12,9 @@ from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
 import kerntrace
 from benchmarks.shared import ROOT, Row, proton, python, shown, start
-from kerntrace.export.perfetto import write_perfetto
-from kerntrace.filters import Wanted
-from kerntrace.trace.recording import read_recording
+from kerntrace.config import Selection
+from kerntrace.perfetto.writer import write_perfetto
+from kerntrace.recording.reader import read_recording
 
 BLOCKS, WARPS, RANGES = 1100, 8, 59  # with the warps' own slices, 528,000
 WORKLOAD = ROOT / "benchmarks" / "workload.py"
@@ -23,7 +23,7 @@ import pathlib, re, sys, time
 from kerntrace.cli.export import export_and_report
 from kerntrace.filters import Wanted
 from kerntrace.trace.recording import read_recording
-import kerntrace.export.perfetto
+import kerntrace.perfetto.writer
 start = time.perf_counter()
 recording, trace = read_recording(sys.argv[1]), pathlib.Path(sys.argv[2])
 export_and_report(recording, None, trace, Wanted(max_slices=10**8))
@@ -75,7 +75,9 @@ def against_the_builder(recording, trace):
     ranges = list(zip(*(decoded.ranges[name].to_pylist() for name in columns), strict=True))
     theirs = len(ranges) / best_of(3, lambda: builder_loop(ranges))
     slices = len(ranges) + len(decoded.warps)
-    ours = slices / best_of(3, lambda: write_perfetto(read_recording(recording), trace, Wanted()))
+    ours = slices / best_of(
+        3, lambda: write_perfetto(read_recording(recording), trace, Selection())
+    )
     return slices, ours, theirs
 
 

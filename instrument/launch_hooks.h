@@ -1,5 +1,5 @@
 // `kerntrace nvcc` puts this ahead of a file's host code. Under `kerntrace run`, it shows each kernel
-// to kerntrace/device/attach.c before launching it. Otherwise a launch only tests one pointer more.
+// to kerntrace/client/helper/attach.c before launching it. Otherwise a launch only tests one pointer more.
 //
 // It includes nothing, and gives every function a name of its own, as the code that follows has had
 // its headers expanded already.

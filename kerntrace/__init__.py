@@ -10,15 +10,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kerntrace.common.files import get_include
 from kerntrace.errors import KerntraceError, KerntraceWarning
-from kerntrace.files import get_include
 
 if TYPE_CHECKING:
-    from kerntrace.capturing import Capture, capture
-    from kerntrace.host import pause, resume
-    from kerntrace.host import range as range
-    from kerntrace.kernel import Kernel
-    from kerntrace.results import Events, Trace, load
+    from kerntrace.api.capturing import Capture, capture
+    from kerntrace.api.host_ranges import pause, resume
+    from kerntrace.api.host_ranges import range as range
+    from kerntrace.api.kernel import Kernel
+    from kerntrace.api.results import Events, Trace, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,15 +37,15 @@ __all__ = [
 
 # Imported on first use, so that `import kerntrace` costs next to nothing.
 _HOMES = {
-    "Capture": "capturing",
-    "capture": "capturing",
-    "Kernel": "kernel",
-    "pause": "host",
-    "range": "host",
-    "resume": "host",
-    "Events": "results",
-    "Trace": "results",
-    "load": "results",
+    "Capture": "api.capturing",
+    "capture": "api.capturing",
+    "Kernel": "api.kernel",
+    "pause": "api.host_ranges",
+    "range": "api.host_ranges",
+    "resume": "api.host_ranges",
+    "Events": "api.results",
+    "Trace": "api.results",
+    "load": "api.results",
 }
 
 

@@ -1,5 +1,7 @@
 """What kerntrace raises and warns."""
 
+INSTALL_HINT = "install kerntrace with the extra for your CUDA version, cu12 or cu13"
+
 
 class KerntraceError(Exception):
     """Something the user can put right. The message says what, and how."""
@@ -7,6 +9,10 @@ class KerntraceError(Exception):
 
 class KerntraceWarning(UserWarning):
     """A kernel runs untraced, or tracing may have changed it."""
+
+
+class MissingToolError(KerntraceError):
+    """A compiler or a library that this step needs is not installed."""
 
 
 class CompileError(KerntraceError):

@@ -17,7 +17,7 @@ from __future__ import annotations
 from typing import Any
 
 from kerntrace.frontends.numba import intrinsic, type_marker
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 
 __all__ = ["begin", "end", "mark"]
 

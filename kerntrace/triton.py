@@ -17,7 +17,7 @@ from __future__ import annotations
 from typing import Any
 
 from kerntrace.frontends.triton import declare_builtins, emit
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 
 __all__ = ["begin", "end", "mark"]  # and `range`, which must not hide the built-in
 

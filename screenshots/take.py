@@ -9,7 +9,7 @@ import urllib.parse
 from pathlib import Path
 
 import kerntrace
-from kerntrace.files import PACKAGE_DIR
+from kerntrace.common.files import PACKAGE_DIR
 from tests.support import browser
 from tests.support.commands import DATA, cli
 from tests.support.scene_checks import on_streams, spans, where

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.trace.activity import find_kernels
-from kerntrace.trace.format import ActivityKind
-from kerntrace.trace.recording import STORED_ACTIVITY
+from kerntrace.decode.activity import find_kernels
+from kerntrace.recording.format import ActivityKind
+from kerntrace.recording.reader import STORED_ACTIVITY
 from tests.support.exported import check_export
 from tests.support.scene_checks import misalignment, on_streams, spans
 from tests.support.synthetic import Rings

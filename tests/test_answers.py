@@ -17,12 +17,12 @@ from matplotlib import image
 from pyarrow import parquet
 
 import kerntrace
+from kerntrace.analysis.comparison import compare
 from kerntrace.cli import main
-from kerntrace.export.comparison import compare
-from kerntrace.record import Kind, Site
-from kerntrace.trace.format import KernelInfo, ModuleInfo
-from kerntrace.trace.recording import read_recording
-from kerntrace.trace.tables import decode_tables
+from kerntrace.decode.tables import decode_tables
+from kerntrace.recording.format import KernelInfo, ModuleInfo
+from kerntrace.recording.reader import read_recording
+from kerntrace.recording.sites import Kind, Site
 from tests.support.commands import DATA, ROOT, cli, python, write
 from tests.support.manual import samples
 from tests.support.rows import count
@@ -249,10 +249,10 @@ def test_doctor_names_a_fix_for_each_fault(tmp_path):
 def test_a_long_export_shows_progress_only_on_a_terminal(tmp_path):
     random_rings(3).save(tmp_path / "r.ktrace")
     code = """
-        from kerntrace.export import terminal
-        from kerntrace.trace import decode
+        from kerntrace.reports import terminal
+        from kerntrace.decode import batches
         from kerntrace.cli import main
-        terminal._PATIENCE_SECONDS, decode.BATCH_RECORDS = 0, 1
+        terminal._PATIENCE_SECONDS, batches.BATCH_RECORDS = 0, 1
         main(["export", "r.ktrace"])"""
     script = write(tmp_path / "s.py", code)
     assert "Decoding" not in python(script, cwd=tmp_path).stderr

@@ -9,10 +9,11 @@ import pytest
 
 import kerntrace
 from examples import triton_gemm
-from kerntrace.compiler import build, tools
+from kerntrace.compiler import tools
 from kerntrace.compiler.origin import Origin
-from kerntrace.filters import Filter
-from kerntrace.record import Kind
+from kerntrace.compiler.ptx import build
+from kerntrace.config import Auto, ProbeConfig
+from kerntrace.recording.sites import Kind
 from tests.support import kernels, waiting
 from tests.support.commands import cli, write
 from tests.support.compiling import instructions, source, without_markers, without_probes
@@ -36,7 +37,9 @@ TRITON = {
 
 
 def with_auto(text, mode="waits", **keywords):
-    return build.build_source(dataclasses.replace(source(text, **keywords), only=Filter(auto=mode)))
+    return build.build_source(
+        dataclasses.replace(source(text, **keywords), config=ProbeConfig(auto=Auto(mode)))
+    )
 
 
 def waits_of(result):
@@ -80,7 +83,7 @@ def test_nvccs_ptx_comes_back_without_its_probes(name, arch, flag, tmp_path):
     command = ["nvcc", "-I", kerntrace.get_include(), f"-arch={arch}", flag, "-ptx", "k.cu"]
     subprocess.run(command, cwd=tmp_path, check=True)
     ptx = (tmp_path / "k.ptx").read_text()
-    result = build.build_ptx(build.standalone_ptx(ptx, arch, Filter(auto="waits")))
+    result = build.build_ptx(build.standalone_ptx(ptx, arch, ProbeConfig(auto=Auto.WAITS)))
     check_only_probes_were_added(result, ptx)
 
 

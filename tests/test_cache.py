@@ -10,11 +10,12 @@ import tracemalloc
 
 import pytest
 
+from kerntrace.common.files import cache_folder
 from kerntrace.compiler import cache
-from kerntrace.compiler.build import UNNAMED_SOURCE, Source
 from kerntrace.compiler.includes import scan_own_headers
+from kerntrace.compiler.module import UNNAMED_SOURCE
 from kerntrace.compiler.origin import Origin
-from kerntrace.files import cache_folder
+from kerntrace.compiler.ptx.build import Source
 from kerntrace.frontends.extensions import claim_folder
 from tests.support.commands import write
 

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import kerntrace
+from kerntrace.analysis import residency
+from kerntrace.common.spans import parse_spans
+from kerntrace.common.symbols import matches
+from kerntrace.config import Selection
+from kerntrace.decode import batches
 from kerntrace.errors import KerntraceError
-from kerntrace.export import occupancy, perfetto
-from kerntrace.filters import Wanted, matches, parse_spans
-from kerntrace.record import Kind
-from kerntrace.trace import decode
-from kerntrace.trace.format import ActivityKind, KernelInfo, ModuleInfo
-from kerntrace.trace.recording import Window, read_recording
+from kerntrace.perfetto import writer
+from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
+from kerntrace.recording.reader import Window, read_recording
+from kerntrace.recording.sites import Kind
 from tests.support.commands import cli
 from tests.support.exported import COUNTERS, SLICES
 from tests.support.rows import count, rows
@@ -40,10 +43,10 @@ def launches(kernels, slots=range(16), marks=3):
 def draw(rings, tmp_path, **wanted):
     """Return the slices, how many warps each launch has on each SM, and the notes."""
     rings.save(tmp_path / "r")
-    perfetto.write_perfetto(read_recording(tmp_path / "r"), tmp_path / "t", Wanted(**wanted))
+    writer.write_perfetto(read_recording(tmp_path / "r"), tmp_path / "t", Selection(**wanted))
     with open_trace(tmp_path / "t") as processor:
         slices = processor.rows(SLICES)
-        assert processor.rows("select count(*) from slice")[0][0] <= Wanted(**wanted).max_slices
+        assert processor.rows("select count(*) from slice")[0][0] <= Selection(**wanted).max_slices
         notes = processor.rows(
             "select s.name from slice s join track t on track_id = t.id where t.name = 'Notes'"
         )
@@ -72,7 +75,7 @@ def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path):
 
 
 def test_an_sm_that_is_too_big_shows_its_newest_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr(decode, "BATCH_RECORDS", 100)  # so that parts are decoded again
+    monkeypatch.setattr(batches, "BATCH_RECORDS", 100)  # so that parts are decoded again
     slices, warps, _ = draw(launches([1], marks=500), tmp_path, max_slices=105)
     assert warps == {(0, "SM 0"): 4}
     own = [(name, ts // 32) for _, track, name, ts, _ in slices if track == "slot 0"]
@@ -139,7 +142,7 @@ def test_kernel_patterns(pattern, fits):
 
 @pytest.mark.parametrize("samples", [10_000, 40])
 def test_occupancy_against_the_plain_loop(tmp_path, monkeypatch, samples):
-    monkeypatch.setattr(occupancy, "MAX_SAMPLES", samples)
+    monkeypatch.setattr(residency, "MAX_SAMPLES", samples)
     launches([1, 3, 1], marks=5).save(tmp_path / "r")
     trace = kerntrace.load(tmp_path / "r")
     trace.save(tmp_path / "r.pftrace")

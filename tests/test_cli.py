@@ -9,8 +9,8 @@ import pytest
 
 from examples import saxpy
 from kerntrace.cli.overhead import report
+from kerntrace.common.units import parse_size
 from kerntrace.errors import KerntraceError
-from kerntrace.units import parse_size
 from tests.support.commands import DATA, cli, python, write
 from tests.support.synthetic import Rings, one_mark
 from tests.support.trace_processor import open_trace

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.record import Kind, Site
-from kerntrace.trace.format import KernelInfo, ModuleInfo
+from kerntrace.recording.format import KernelInfo, ModuleInfo
+from kerntrace.recording.sites import Kind, Site
 from tests.support.rows import count, rows
 from tests.support.synthetic import ALL, Rings
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.trace import decode
-from kerntrace.trace.live import LiveDecoder
-from kerntrace.trace.recording import Window, read_recording
+from kerntrace.decode import batches
+from kerntrace.decode.live import LiveDecoder
+from kerntrace.recording.reader import Window, read_recording
 from tests.support import plain_decoder
 from tests.support.rows import as_plain, count, rows
 from tests.support.synthetic import TIMER_ORIGIN, random_rings
@@ -75,7 +75,7 @@ def test_stale_and_missing_records(tmp_path, seed):
 def test_batch_size_changes_nothing(tmp_path, monkeypatch, seed):
     random_rings(seed).save(tmp_path / "r", capacity=64)
     whole = kerntrace.load(tmp_path / "r")
-    monkeypatch.setattr(decode, "BATCH_RECORDS", 1)
+    monkeypatch.setattr(batches, "BATCH_RECORDS", 1)
     slot_by_slot = kerntrace.load(tmp_path / "r")
     for table in ("ranges", "marks", "warps", "launches"):
         assert getattr(slot_by_slot, table).to_pylist() == getattr(whole, table).to_pylist()

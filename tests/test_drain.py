@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kerntrace.arrays import gather
+from kerntrace.common.arrays import gather
 from kerntrace.device.copy_plan import plan_copies
 from kerntrace.device.drain import Drain
 from kerntrace.device.rings import choose_geometry
 from kerntrace.errors import DeviceError
-from kerntrace.record import Geometry
-from kerntrace.trace.format import SourceInfo
-from kerntrace.trace.recording import read_recording
-from kerntrace.trace.writer import RecordingWriter
+from kerntrace.recording.format import SourceInfo
+from kerntrace.recording.reader import read_recording
+from kerntrace.recording.writer import RecordingWriter
+from kerntrace.ring_layout import Geometry
 
 GEOMETRY = Geometry(sms=2, slots_per_sm=4, main_bytes=1024, side_bytes=256)
 

@@ -7,12 +7,13 @@ from collections import Counter
 import pytest
 import triton
 
-from kerntrace.compiler import build, rounding, tools
+from kerntrace.compiler import tools
+from kerntrace.compiler.ptx import build, rounding
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import Filter
 from kerntrace.frontends import numba as numba_front_end
 from kerntrace.frontends import triton as triton_front_end
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 from tests.support import kernels, marked_numba, marked_triton
 from tests.support.commands import cli, python, write
 from tests.support.compiling import instructions
@@ -66,7 +67,7 @@ def test_triton_misuse_fails_to_compile_even_untraced(name, size, message):
 @pytest.mark.parametrize("lto", [True, False])
 def test_numba_markers_have_their_names_payloads_and_lines(monkeypatch, lto):
     library = numba_library(marked_numba.words, "(float32[::1], int64)", monkeypatch, lto=lto)
-    result = build.build_ptx(numba_front_end.describe(library, HOPPER, Filter()))
+    result = build.build_ptx(numba_front_end.describe(library, HOPPER, ProbeConfig()))
     check_sites(result.sites, marked_numba, "s64")
     assert [each.name for each in result.kernels] == ["words"]
 
@@ -77,7 +78,7 @@ def test_numba_markers_compile_to_nothing(monkeypatch):
         for function in (marked_numba.words, marked_numba.bare)
     )
     assert instructions(marked.get_cubin().code) == instructions(bare.get_cubin().code)
-    assert numba_front_end.describe(bare, HOPPER, Filter()) is None
+    assert numba_front_end.describe(bare, HOPPER, ProbeConfig()) is None
 
 
 @pytest.mark.parametrize("fastmath", [False, True])
@@ -87,7 +88,7 @@ def test_numbas_waits_have_lines_and_its_arithmetic_stays(monkeypatch, fastmath)
         numba_library(function, signature, monkeypatch, lto=True, fastmath=fastmath, lineinfo=lines)
         for lines in (False, True)
     )
-    result = build.build_ptx(numba_front_end.describe(lined, HOPPER, Filter(auto="waits")))
+    result = build.build_ptx(numba_front_end.describe(lined, HOPPER, ProbeConfig(auto=Auto.WAITS)))
     (wait,) = (site for site in result.sites if site.kind is Kind.WAIT)
     assert "syncthreads" in inspect.getsource(numba_sums).splitlines()[wait.line - 1]
     theirs, ours = (
@@ -102,7 +103,7 @@ def test_a_numba_kernel_that_cannot_be_traced_says_why(monkeypatch):
     options = {"debug": True, "opt": False}
     library = numba_library(marked_numba.words, "(float32[::1], int64)", monkeypatch, **options)
     with pytest.raises(InstrumentError, match="debug=True"):
-        numba_front_end.describe(library, HOPPER, Filter())
+        numba_front_end.describe(library, HOPPER, ProbeConfig())
 
 
 def test_numba_misuse_fails_to_compile(monkeypatch):

@@ -99,7 +99,7 @@ def test_ranges_on_threads_in_decorators_and_in_forked_workers(run, tmp_path):
 def test_with_tracing_off_nothing_heavy_is_loaded(tmp_path):
     code = """import sys, kerntrace
 with kerntrace.range("step"): kerntrace.pause(); kerntrace.resume()
-print({"numpy", "cuda", "kerntrace.runner.recorders"} & set(sys.modules))"""
+print({"numpy", "cuda", "kerntrace.client.recorders"} & set(sys.modules))"""
     assert python("-c", code, cwd=tmp_path).stdout == "set()\n"
     with pytest.raises(TypeError, match="a range has a name"):
         kerntrace.range(print)

@@ -3,9 +3,9 @@
 import pytest
 
 import kerntrace
-from kerntrace.trace import writer
-from kerntrace.trace.format import KernelInfo, Machine, ModuleInfo
-from kerntrace.trace.merge import read_recordings
+from kerntrace.recording import writer
+from kerntrace.recording.format import KernelInfo, Machine, ModuleInfo
+from kerntrace.recording.merge import read_recordings
 from tests.support import scene_checks
 from tests.support.commands import DATA, cli
 from tests.support.rows import count, rows

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import kerntrace
-from kerntrace.compiler import nvcc
-from kerntrace.filters import Filter
+from kerntrace.compiler.nvcc import build
+from kerntrace.config import Auto, ProbeConfig
 from tests.support import kernels, waiting
 from tests.support.built import build_cmake_example, kinds_in, stand_in, tables_in
 from tests.support.commands import ROOT, cli, write
@@ -137,11 +137,11 @@ def test_cmake_takes_it_as_its_compiler(tmp_path):
 
 def test_a_source_in_a_string_as_cupy_would_build_it():
     flags = "-gencode=arch=compute_90,code=sm_90", "-ftz=true"
-    build = nvcc.build_text(
-        ["nvcc"], kernels.DIVERGENT, flags, Filter(auto="waits"), cooperative=False
+    result = build.build_text(
+        ["nvcc"], kernels.DIVERGENT, flags, ProbeConfig(auto=Auto.WAITS), cooperative=False
     )
-    assert {"whole", "barrier"} <= {site.name for site in build.sites}
-    assert {site.file for site in build.sites} == {"/kerntrace/<source>", ""}
+    assert {"whole", "barrier"} <= {site.name for site in result.sites}
+    assert {site.file for site in result.sites} == {"/kerntrace/<source>", ""}
 
 
 def test_a_build_under_kerntrace_run_follows_its_options(tmp_path):

@@ -10,11 +10,13 @@ import pytest
 
 import kerntrace
 from examples import reduction, saxpy, steps, tiled_gemm
-from kerntrace.compiler import build, probes, rounding, tools
+from kerntrace.common.files import PACKAGE_DIR
+from kerntrace.compiler import tools
+from kerntrace.compiler.module import link
 from kerntrace.compiler.origin import Origin
+from kerntrace.compiler.ptx import build, rounding
+from kerntrace.config import ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError
-from kerntrace.files import PACKAGE_DIR
-from kerntrace.filters import Filter
 from tests.support import kernels
 from tests.support.commands import ROOT
 from tests.support.compiling import (
@@ -261,7 +263,7 @@ def test_a_cooperative_kernel_keeps_its_occupancy():
 
 def test_linking_patches_only_the_link():
     cubin = built(saxpy.SOURCE).traced.cubin
-    linked = probes.link(cubin, 0x7F1122334400, 8448, 77)
+    linked = link(cubin, 0x7F1122334400, 8448, 77)
     start = linked.index((0x7F1122334400).to_bytes(8, "little"))
     assert linked[start + 8 : start + 16] == (8448 | 77 << 32).to_bytes(8, "little")
     assert linked[:start] + bytes(16) + linked[start + 16 :] == cubin
@@ -280,8 +282,11 @@ def test_nvcc_takes_the_header_on_and_off(tmp_path):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_block_and_sm_filters_assemble_and_add_no_branch(arch):
-    described, only = source(saxpy.SOURCE, arch), Filter((), ((1, 2), (9, 2**32 - 1)), ((0, 0),))
-    builds = map(build.build_source, (described, dataclasses.replace(described, only=only)))
+    described, config = (
+        source(saxpy.SOURCE, arch),
+        ProbeConfig((), ((1, 2), (9, 2**32 - 1)), ((0, 0),)),
+    )
+    builds = map(build.build_source, (described, dataclasses.replace(described, config=config)))
     every, some = (instructions(each.traced.cubin) for each in builds)
     assert some != every
     assert sum("BRA" in each for each in some) == sum("BRA" in each for each in every)
@@ -308,7 +313,7 @@ def test_block_and_sm_filters_assemble_and_add_no_branch(arch):
 )
 def test_kernels_that_a_filter_leaves_out_get_no_probes(text, pattern, traced, left_out):
     described = source(text, names=["shapes::clustered<2>"] * (text is kernels.SHAPES))
-    result = build.build_source(dataclasses.replace(described, only=Filter((pattern,))))
+    result = build.build_source(dataclasses.replace(described, config=ProbeConfig((pattern,))))
     assert sorted(each.name for each in result.kernels) == traced
     assert sorted(result.left_out) == left_out
     assert result.traced.ptx.count("st.global.v4.u32 [%kt_publish+") == len(traced)

@@ -9,10 +9,11 @@ import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import DebugAnnotation
 
 import kerntrace
-from kerntrace.export import layout, wire
-from kerntrace.record import Kind, Site
-from kerntrace.trace import decode
-from kerntrace.trace.format import KernelInfo, ModuleInfo
+from kerntrace.analysis import nesting
+from kerntrace.decode import batches
+from kerntrace.perfetto import wire
+from kerntrace.recording.format import KernelInfo, ModuleInfo
+from kerntrace.recording.sites import Kind, Site
 from tests.support.exported import check_export
 from tests.support.rows import rows
 from tests.support.synthetic import Rings, random_rings
@@ -28,7 +29,7 @@ def export(rings, tmp_path, **options):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_slices_in_are_slices_out(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(decode, "BATCH_RECORDS", 100)
+    monkeypatch.setattr(batches, "BATCH_RECORDS", 100)
     rings = random_rings(seed, auto=seed > 9)
     rings.save(tmp_path / "r.ktrace", [rings.end_ns // 2], *([32, 4] if seed % 2 else []))
     check_export(tmp_path / "r.ktrace", tmp_path)
@@ -161,7 +162,7 @@ def test_nesting_against_the_plain_loop(seed):
     last = first + rng.integers(0, 12, 25)
     spans = list(zip(first.tolist(), last.tolist(), strict=True))
     expected = [i for i, (a, b) in enumerate(spans) if not any(a < c <= b < d for c, d in spans)]
-    assert sorted(layout.nest(first, last)[0].tolist()) == expected
+    assert sorted(nesting.nest(first, last)[0].tolist()) == expected
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -169,7 +170,7 @@ def test_spreading_uses_the_fewest_rows_without_overlap(seed):
     rng = np.random.default_rng(seed)
     group, start = rng.integers(0, 3, 40), rng.integers(0, 60, 40)
     end = start + rng.integers(1, 15, 40)
-    slices = list(zip(group, layout.spread(group, start, end), start, end, strict=True))
+    slices = list(zip(group, nesting.spread(group, start, end), start, end, strict=True))
     for (group_a, row_a, a, b), (group_b, row_b, c, d) in itertools.combinations(slices, 2):
         assert (group_a, row_a) != (group_b, row_b) or b <= c or d <= a
     for each in range(3):

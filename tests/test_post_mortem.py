@@ -5,9 +5,9 @@ import re
 import pytest
 
 import kerntrace
-from kerntrace.trace.format import Sighting
-from kerntrace.trace.recording import read_recording
-from kerntrace.trace.unfinished import running_launches
+from kerntrace.analysis.unfinished import running_launches
+from kerntrace.recording.format import Checkpoint
+from kerntrace.recording.reader import read_recording
 from tests.support import endings
 from tests.support.commands import DATA, cli
 from tests.support.manual import samples
@@ -17,7 +17,7 @@ from tests.support.trace_processor import open_trace
 
 
 def report(rings, tmp_path, seen_ns=None, **options):
-    rings.sightings = [Sighting(0, seen_ns)] if seen_ns else []
+    rings.checkpoints = [Checkpoint(0, seen_ns)] if seen_ns else []
     rings.anchors = [(0, 0, 1)]
     rings.save(tmp_path / "r.ktrace", **options)
     text = cli("export", "r.ktrace", cwd=tmp_path).stderr

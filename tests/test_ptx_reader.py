@@ -6,13 +6,13 @@ import re
 
 import pytest
 
-from kerntrace.compiler import ptx as ptx_module
-from kerntrace.compiler.build import build_ptx, compile_source, standalone_ptx
-from kerntrace.compiler.instrument import instrument
-from kerntrace.compiler.ptx import read_ptx
+from kerntrace.compiler.ptx import reader as ptx_module
+from kerntrace.compiler.ptx.build import build_ptx, compile_source, standalone_ptx
+from kerntrace.compiler.ptx.instrument import instrument
+from kerntrace.compiler.ptx.reader import read_ptx
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import Filter
-from kerntrace.record import MAX_SITES
+from kerntrace.ring_layout import MAX_SITES
 from tests.support import waiting
 from tests.support.compiling import source, without_markers, without_probes
 
@@ -133,7 +133,9 @@ def test_mangled_waits_are_instrumented_or_refused_but_never_crash():
             at, other = rng.randrange(12, len(lines)), rng.choice(lines)
             mangled[at] = rng.choice(["", other, other, re.sub(r"[%$]\w+", "", mangled[at])])
         with contextlib.suppress(InstrumentError):
-            read += bool(instrument(read_ptx("\n".join(mangled)), only=Filter(auto="waits")).sites)
+            read += bool(
+                instrument(read_ptx("\n".join(mangled)), config=ProbeConfig(auto=Auto.WAITS)).sites
+            )
     assert 5 < read < 60
 
 

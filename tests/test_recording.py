@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 import pytest
 
 import kerntrace
+from kerntrace.analysis.details import Analysis
+from kerntrace.common.files import PACKAGE_DIR
+from kerntrace.decode.alignment import Alignment
 from kerntrace.errors import RecordingError
-from kerntrace.export.analysis import Analysis
-from kerntrace.export.summary import as_json
-from kerntrace.files import PACKAGE_DIR
-from kerntrace.trace import format
-from kerntrace.trace.alignment import Alignment
-from kerntrace.trace.recording import read_recording
-from kerntrace.trace.writer import RecordingWriter
+from kerntrace.recording import format
+from kerntrace.recording.reader import read_recording
+from kerntrace.recording.writer import RecordingWriter
+from kerntrace.reports.summary import as_json
 from tests.support import expected, plain_decoder, scene_checks, waiting
 from tests.support.commands import DATA
 from tests.support.exported import check_export

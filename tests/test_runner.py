@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from kerntrace.runner.processes import Life, life_of
+from kerntrace.supervisor.processes import Life, life_of
 from tests.support.commands import cli, python, write
 
 pytestmark = pytest.mark.usefixtures("no_gpu")

@@ -6,9 +6,9 @@ import re
 import pytest
 
 import kerntrace
-from kerntrace.files import PACKAGE_DIR
-from kerntrace.record import Kind, Site
-from kerntrace.trace.format import KernelInfo, ModuleInfo
+from kerntrace.common.files import PACKAGE_DIR
+from kerntrace.recording.format import KernelInfo, ModuleInfo
+from kerntrace.recording.sites import Kind, Site
 from tests.support.commands import DATA, cli
 from tests.support.manual import samples
 from tests.support.synthetic import Rings, one_mark, random_rings

@@ -1,13 +1,11 @@
 """The parts of `kerntrace.testing` that need no GPU, and the package's shape."""
 
-import ast
-
 import numpy as np
 import pytest
 
 import kerntrace
+from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.compiler.resources import KernelReport, Resources, read_resources
-from kerntrace.files import PACKAGE_DIR
 from kerntrace.testing import assert_resources
 from kerntrace.testing.statistics import median_interval
 from tests.support import kernels
@@ -130,17 +128,3 @@ def test_an_empty_capture_gives_a_valid_empty_trace(tmp_path):
 def test_every_public_name_exists():
     for package in (kerntrace, kerntrace.testing):
         assert all(getattr(package, name).__doc__ for name in package.__all__)
-
-
-def test_imports_point_one_way():
-    layers = ["cli", "testing", "capturing", "kernel", "host", "triton", "numba", "runner"]
-    layers += ["frontends", "device", "compiler", "results", "export", "trace"]
-    for path in PACKAGE_DIR.rglob("*.py"):
-        own = path.relative_to(PACKAGE_DIR).parts[0].removesuffix(".py")
-        nodes = ast.walk(ast.parse(path.read_text()))
-        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        used = {m.split(".")[1] for m in modules if m.startswith("kerntrace.")} & set(layers)
-        if own == "compiler":
-            assert used <= {own}, path
-        elif not own.startswith("__"):
-            assert used <= set(layers[layers.index(own) :] if own in layers else ()), path

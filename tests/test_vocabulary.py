@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.record import Kind
-from kerntrace.trace import decode
-from kerntrace.trace.catalog import Action
-from kerntrace.trace.keyed import KEYED, pair_keyed
+from kerntrace.decode import batches
+from kerntrace.decode.catalog import Action
+from kerntrace.decode.keyed import KEYED, pair_keyed
+from kerntrace.recording.sites import Kind
 from tests.support import synthetic
 from tests.support.commands import cli
 from tests.support.exported import check_export
@@ -39,7 +39,7 @@ def loads(trace):
 
 
 def test_ranges_in_flight_pair_by_key_within_a_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(decode, "BATCH_RECORDS", 1)
+    monkeypatch.setattr(batches, "BATCH_RECORDS", 1)
     rings = Rings()
     for block in range(2):
         producer = rings.warp(0, slot=2 * block, block=(block, 0, 0))
@@ -131,7 +131,7 @@ def test_any_mixture_is_exported_whole(tmp_path, seed):
 
 
 def plain_pairs(markers):
-    """Steps 1 and 2 of kerntrace/trace/keyed.py."""
+    """Steps 1 and 2 of kerntrace/decode/keyed.py."""
     groups, pairs = defaultdict(list), set()
     for row, each in sorted(enumerate(markers), key=lambda item: item[1]["ns"]):
         is_flow = each["action"] >= Action.FLOW_OUT

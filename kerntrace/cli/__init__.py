@@ -18,8 +18,8 @@ from kerntrace.cli.overhead import overhead_command
 from kerntrace.cli.plot import plot_command
 from kerntrace.cli.run import run_command
 from kerntrace.cli.summary import summary_command
+from kerntrace.common.units import escaped
 from kerntrace.errors import KerntraceError
-from kerntrace.units import escaped
 
 
 class _Commands(click.Group):

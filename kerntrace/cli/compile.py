@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli import options
+from kerntrace.common.files import check_output, replace_atomically
+from kerntrace.common.text import decode, encode
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import KerntraceError
-from kerntrace.files import check_output, replace_atomically
-from kerntrace.filters import Filter
 
 if TYPE_CHECKING:
-    from kerntrace.compiler.build import Binary
+    from kerntrace.compiler.module import Binary
 
 
 @click.command(
@@ -37,7 +38,7 @@ def compile_command(
     output: Path | None,
     folders: tuple[str, ...],
     macros: tuple[str, ...],
-    auto: str,
+    auto: Auto,
     off: bool,
 ) -> None:
     """Instrument a .cu or .ptx FILE, and report its sites and resources. Needs no GPU."""
@@ -55,21 +56,21 @@ def compile_command(
         raise KerntraceError("PTX has no preprocessor; leave out -I and -D")
     binary = compile_and_report(file, read_arch(arch), flags, off=off, auto=auto)
     if output:
-        from kerntrace.compiler.tools import encode
-
         with replace_atomically(output) as written:
             written.write(encode(binary.ptx) if output.suffix == ".ptx" else binary.cubin)
         click.echo(f"Wrote {output}, {'untraced' if off else 'with probes'}.")
 
 
 def compile_and_report(
-    file: Path, arch: str, flags: Sequence[str], *, off: bool, auto: str = ""
+    file: Path, arch: str, flags: Sequence[str], *, off: bool, auto: Auto = Auto.OFF
 ) -> Binary:
-    from kerntrace.cli import reports
-    from kerntrace.compiler import build, tools
+    from kerntrace.cli import compile_report
+    from kerntrace.compiler import tools
+    from kerntrace.compiler.module import Binary
+    from kerntrace.compiler.ptx import build
     from kerntrace.compiler.resources import read_resources
 
-    text = tools.decode(file.read_bytes())
+    text = decode(file.read_bytes())
     if "\0" in text:
         raise KerntraceError(f"{file} is not 8-bit text; save it as UTF-8")
     source = None if file.suffix == ".ptx" else build.standalone_source(text, arch, flags, file)
@@ -78,12 +79,12 @@ def compile_and_report(
             text, cubin = build.build_untraced(source)
         else:
             cubin = tools.find_ptxas().assemble(text, arch, [])
-        reports.show_untraced(read_resources(cubin.log), arch)
-        return build.Binary(text, cubin.image)
-    only = Filter(auto=auto)
+        compile_report.show_untraced(read_resources(cubin.log), arch)
+        return Binary(cubin.image, text)
+    config = ProbeConfig(auto=auto)
     if source:
-        built = build.build_source(dataclasses.replace(source, only=only))
+        built = build.build_source(dataclasses.replace(source, config=config))
     else:
-        built = build.build_ptx(build.standalone_ptx(text, arch, only))
-    reports.show_build(built, arch)
+        built = build.build_ptx(build.standalone_ptx(text, arch, config))
+    compile_report.show_build(built, arch)
     return built.traced

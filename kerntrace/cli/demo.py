@@ -10,11 +10,10 @@ import click
 from kerntrace.cli.compile import compile_and_report
 from kerntrace.cli.export import export_and_report
 from kerntrace.cli.options import trace_option
+from kerntrace.common.files import PACKAGE_DIR, check_output, replace_atomically
 from kerntrace.compiler.options import DEFAULT_ARCH
-from kerntrace.files import PACKAGE_DIR, check_output, replace_atomically
-from kerntrace.filters import Wanted
-from kerntrace.runner.child import exit_like
-from kerntrace.runner.settings import Settings
+from kerntrace.config import RunSettings, Selection
+from kerntrace.supervisor.script import exit_like
 
 _DEMO = PACKAGE_DIR / "demo"
 
@@ -27,15 +26,15 @@ def demo_command(output: Path | None) -> None:
     With no GPU, it compiles the kernel and exports a recording that was made on one.
     """
     from kerntrace.cli.tracing import trace_command
-    from kerntrace.compiler.tools import MissingToolError
     from kerntrace.device import driver
-    from kerntrace.trace.recording import read_recording
+    from kerntrace.errors import MissingToolError
+    from kerntrace.recording.reader import read_recording
 
     output = output or Path("demo.pftrace")
     obstacle = driver.why_no_cupy_kernels()
     if not obstacle:
         exit_like(
-            trace_command([sys.executable, str(_DEMO / "attention.py")], output, Settings())[0]
+            trace_command([sys.executable, str(_DEMO / "attention.py")], output, RunSettings())[0]
         )
 
     bundled, recording = _DEMO / "attention.ktrace", output.with_suffix(".ktrace")
@@ -48,7 +47,7 @@ def demo_command(output: Path | None) -> None:
         done = f"It was not compiled either: {error}"
     with replace_atomically(recording) as file:
         file.write(bundled.read_bytes())
-    export_and_report(read_recording(recording), str(recording), output, Wanted())
+    export_and_report(read_recording(recording), str(recording), output, Selection())
     (source,) = read_recording(bundled).sources.values()
     click.echo(
         f"\nNo GPU can run the kernel here ({obstacle}). {done}.\nThis trace comes from a "

@@ -20,10 +20,11 @@ import click
 @click.option("--launches-only", is_flag=True, help="Judge only whole kernels by --fail-above.")
 def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
-    from kerntrace.export.comparison import LAUNCH, compare, show_changes
-    from kerntrace.export.terminal import new_console, say, with_progress
-    from kerntrace.trace.recording import read_recording
-    from kerntrace.trace.tables import decode_tables
+    from kerntrace.analysis.comparison import LAUNCH, compare
+    from kerntrace.decode.tables import decode_tables
+    from kerntrace.recording.reader import read_recording
+    from kerntrace.reports.diff import show_changes
+    from kerntrace.reports.terminal import new_console, say, with_progress
 
     if fail_above != fail_above:
         raise click.BadParameter("it takes a number", param_hint="'--fail-above'")
@@ -36,7 +37,7 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
         for note in tables.survey.notes
     ]
     settings = [
-        (each.only, {source.device_name for source in each.sources.values()})
+        (each.config, {source.device_name for source in each.sources.values()})
         for each in (tables.survey.recording for tables in both)
     ]
     if settings[0] != settings[1]:

@@ -13,7 +13,7 @@ def doctor_command() -> None:
 
     Exits with 1 if nothing could be traced here.
     """
-    from kerntrace.runner.diagnosis import diagnose
+    from kerntrace.cli.diagnosis import diagnose
 
     findings = list(diagnose())
     for each in findings:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli import options
-from kerntrace.files import check_output
-from kerntrace.filters import Spans, Wanted
-from kerntrace.units import counted, format_size
+from kerntrace.common.files import check_output
+from kerntrace.common.spans import Spans
+from kerntrace.common.units import counted, format_size
+from kerntrace.config import Selection
 
 if TYPE_CHECKING:
-    from kerntrace.trace.recording import Recording
+    from kerntrace.recording.reader import Recording
 
 _TABLES = ("slices", "warps", "launches", "flows", "activity", "losses")
 
@@ -48,7 +49,7 @@ def export_command(
     The trace goes beside the recording, unless -o says otherwise. The summary covers the whole
     recording, whatever is drawn.
     """
-    from kerntrace.trace.merge import read_recordings
+    from kerntrace.recording.merge import read_recordings
 
     if output is None and len(recordings) > 1:
         raise click.UsageError("name the merged trace with -o")
@@ -63,20 +64,20 @@ def export_command(
         )
     check_output(output, *recordings)
     label = str(recordings[0]) if len(recordings) == 1 else f"{len(recordings)} recordings"
-    wanted = Wanted(launches, kernels, sms, max_slices)
+    selection = Selection(launches, kernels, sms, max_slices)
     if output.suffix == ".pftrace":
-        export_and_report(read_recordings(recordings), label, output, wanted)
+        export_and_report(read_recordings(recordings), label, output, selection)
     else:
-        _export_table(read_recordings(recordings), table or _TABLES[0], output, wanted)
+        _export_table(read_recordings(recordings), table or _TABLES[0], output, selection)
 
 
-def _export_table(recording: Recording, name: str, output: Path, wanted: Wanted) -> None:
-    from kerntrace.export.table_files import write_table
-    from kerntrace.export.terminal import new_console, say, with_progress
-    from kerntrace.trace.tables import decode_tables
+def _export_table(recording: Recording, name: str, output: Path, selection: Selection) -> None:
+    from kerntrace.decode.tables import decode_tables
+    from kerntrace.reports.table_files import write_table
+    from kerntrace.reports.terminal import new_console, say, with_progress
 
     tables, console = decode_tables(recording, with_progress), new_console(stderr=True)
-    rows = write_table(tables, name, output, wanted)
+    rows = write_table(tables, name, output, selection)
     for note in tables.survey.notes:
         say(console, f"Note: {note}.")
     size = format_size(output.stat().st_size)
@@ -87,15 +88,15 @@ def export_and_report(
     recording: Recording,
     label: str | None,
     output: Path,
-    wanted: Wanted,
+    selection: Selection,
     already_said: frozenset[str] = frozenset(),
 ) -> None:
     """`label` names the recording. With none, the trace is only a passing file."""
-    from kerntrace.export.perfetto import write_perfetto
-    from kerntrace.export.summary import show_short
-    from kerntrace.export.terminal import new_console, say, with_progress
+    from kerntrace.perfetto.writer import write_perfetto
+    from kerntrace.reports.summary import show_short
+    from kerntrace.reports.terminal import new_console, say, with_progress
 
-    figures, left_out = write_perfetto(recording, output, wanted, with_progress)
+    figures, left_out = write_perfetto(recording, output, selection, with_progress)
     show_short(console := new_console(stderr=True), figures, left_out, already_said)
     if label:
         size = format_size(output.stat().st_size)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import os
 import sys
 
 import click
 
+from kerntrace import protocol
+from kerntrace.common.messages import print_warning
+from kerntrace.config import Auto
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import WAITS, Filter, read_auto
-from kerntrace.runner import state
-from kerntrace.units import escaped
 
 
 @click.command(
@@ -43,24 +41,24 @@ def main() -> None:
 
 
 def _build(arguments: list[str]) -> int:
-    from kerntrace.compiler.nvcc import build_like_nvcc
-    from kerntrace.compiler.nvcc_steps import find_nvcc
+    from kerntrace.compiler.nvcc.build import build_like_nvcc
+    from kerntrace.compiler.nvcc.steps import find_nvcc
 
-    only = Filter.from_fields(json.loads(os.environ.get(state.FILTER_VARIABLE, "[]")))
+    config = protocol.inherited_config()
     own = [word for word in arguments if word.partition("=")[0] == "--auto"]
     if own:
-        only = dataclasses.replace(only, auto=read_auto(own[-1].partition("=")[2] or WAITS))
+        config = config.with_auto(Auto.parse(own[-1].partition("=")[2] or True))
     status = build_like_nvcc(
-        find_nvcc(), [word for word in arguments if word not in own], only, _warn
+        find_nvcc(), [word for word in arguments if word not in own], config, _warn
     )
     return status if status >= 0 else 128 - status
 
 
 def _warn(text: str) -> None:
     """A build under `kerntrace run` may have its output hidden."""
-    if address := os.environ.get(state.SOCKET_VARIABLE):
-        from kerntrace.runner.remote import RemoteRecorder
+    if address := os.environ.get(protocol.SOCKET_VARIABLE):
+        from kerntrace.client.remote import RemoteRecorder
 
         RemoteRecorder(address).warn(text)
     else:
-        click.echo(f"kerntrace: warning: {escaped(text)}", err=True)
+        print_warning(text)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-PERFETTO_UI, PERFETTO_PORT = "https://ui.perfetto.dev", 9001
+from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
 
 
 @click.command("open", epilog="Example: kerntrace open script.pftrace")
@@ -29,13 +29,13 @@ def open_command(file: Path, no_browser: bool, ui: str, port: int) -> None:
 
     from kerntrace.cli.export import export_and_report
     from kerntrace.cli.serving import show_in_browser
-    from kerntrace.filters import Wanted
-    from kerntrace.trace.recording import read_recording
+    from kerntrace.config import Selection
+    from kerntrace.recording.reader import read_recording
 
     if file.suffix == ".pftrace":
         show_in_browser(file, ui, port, launch=not no_browser)
         return
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
         trace = Path(folder, file.with_suffix(".pftrace").name)
-        export_and_report(read_recording(file), None, trace, Wanted())
+        export_and_report(read_recording(file), None, trace, Selection())
         show_in_browser(trace, ui, port, launch=not no_browser)

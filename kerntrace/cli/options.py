@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import click
 
+from kerntrace.common.spans import parse_spans
+from kerntrace.common.units import parse_size
+from kerntrace.config import DEFAULT_CAP, DEFAULT_MAX_SLICES, FEWEST_SLICES, Auto
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import DEFAULT_MAX_SLICES, FEWEST_SLICES, WAITS, WARPS, parse_spans
-from kerntrace.runner.settings import DEFAULT_CAP
-from kerntrace.units import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+PERFETTO_UI, PERFETTO_PORT = "https://ui.perfetto.dev", 9001
 _SMALLEST_CAP = 1 << 20
 
 # Everything after the script's name is the script's own.
@@ -61,7 +62,7 @@ class WithAuto(click.Command):
         args, index = list(args), 0
         while index < len(args) and args[index] != "--":
             if args[index] == "--auto":
-                args[index] = f"--auto={WAITS}"
+                args[index] = f"--auto={Auto.WAITS.value}"
             elif self.ends_options(args[index]):
                 break
             index += 1 + (args[index] in valued)
@@ -86,9 +87,9 @@ class RunsAScript(WithAuto):
 
 auto_option = click.option(
     "--auto",
-    type=click.Choice([WAITS, WARPS]),
+    type=click.Choice([Auto.WAITS.value, Auto.WARPS.value]),
     metavar="[=warps]",
-    callback=lambda _, __, mode: mode or "",
+    callback=lambda _, __, mode: Auto.parse(mode or False),
     help="Trace every kernel, markers or not: its warps and, unless =warps, each of their waits.",
 )
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import click
 
+from kerntrace import protocol
 from kerntrace.cli import options
 from kerntrace.errors import KerntraceError
-from kerntrace.runner import child
+from kerntrace.supervisor.script import exit_like, running_script
 
 FAILED, INCONCLUSIVE = 1, 3
 
@@ -47,14 +48,14 @@ def overhead_command(max_percent: float | None, script: str, args: tuple[str, ..
         raise KerntraceError(f"overhead can only be measured on a GPU, and {obstacle}")
     with tempfile.NamedTemporaryFile("r", prefix="kerntrace-") as results:
         variables = {
-            child.CHILD_VARIABLE: "kerntrace.testing.script_overhead",
-            child.RESULTS_VARIABLE: results.name,
-            child.BUDGET_VARIABLE: str(max_percent),
+            protocol.CHILD_VARIABLE: "kerntrace.testing.script_overhead",
+            protocol.RESULTS_VARIABLE: results.name,
+            protocol.BUDGET_VARIABLE: str(max_percent),
         }
-        with child.running_script([sys.executable, script, *args], variables) as running:
+        with running_script([sys.executable, script, *args], variables) as running:
             status = running.process.wait()
         verdict = report([json.loads(line) for line in results])
-    child.exit_like(status or verdict)
+    exit_like(status or verdict)
 
 
 def _trailing_budget(args: tuple[str, ...]) -> tuple[float, tuple[str, ...]]:
@@ -73,7 +74,7 @@ def report(entries: list[dict[str, Any]]) -> int:
     """Print what the script's processes found, and return the exit status."""
     from rich.console import Console
 
-    from kerntrace.export.terminal import plain
+    from kerntrace.reports.terminal import plain
     from kerntrace.testing.overhead import Overhead
 
     console, statuses = Console(file=sys.stderr, highlight=False, soft_wrap=True), set()

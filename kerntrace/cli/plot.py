@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from kerntrace.common.files import check_output
 from kerntrace.errors import KerntraceError
-from kerntrace.files import check_output
 
 
 @click.command("plot", epilog="Example: kerntrace plot gemm.ktrace -o gemm.png --block 3,1")
@@ -25,10 +25,10 @@ def plot_command(
     recording: Path, output: Path | None, launch: int | None, block: str | None
 ) -> None:
     """Draw one block's warps, and all SMs, for a launch. Needs the extra plot, and no GPU."""
-    from kerntrace.export.plot import plot
-    from kerntrace.export.terminal import new_console, say, with_progress
-    from kerntrace.trace.recording import read_recording
-    from kerntrace.trace.tables import decode_tables
+    from kerntrace.decode.tables import decode_tables
+    from kerntrace.recording.reader import read_recording
+    from kerntrace.reports.plot import plot
+    from kerntrace.reports.terminal import new_console, say, with_progress
 
     output = output or recording.with_suffix(".png")
     if output.suffix not in (".png", ".svg"):

@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from kerntrace.cli import options
-from kerntrace.cli.open import PERFETTO_PORT, PERFETTO_UI
+from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
+from kerntrace.common.spans import Spans
+from kerntrace.config import Auto, ProbeConfig, RunSettings
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import Filter, Spans
-from kerntrace.runner.settings import Settings
 
 
 @click.command(
@@ -42,7 +42,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 def run_command(
     output: Path | None,
     opens: bool,
-    auto: str,
+    auto: Auto,
     kernels: tuple[str, ...],
     blocks: Spans,
     sms: Spans,
@@ -64,12 +64,12 @@ def run_command(
     """
     from kerntrace.cli.targets import claim_output, read_target
     from kerntrace.cli.tracing import trace_command
-    from kerntrace.runner.child import exit_like
+    from kerntrace.supervisor.script import exit_like
 
     name, command = read_target(words)
-    settings = Settings(
+    settings = RunSettings(
         ring_size=ring_size,
-        only=Filter(kernels, blocks, sms, auto),
+        config=ProbeConfig(kernels, blocks, sms, auto),
         paused=paused,
         cupti=not no_cupti,
         in_process=in_process,

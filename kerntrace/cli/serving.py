@@ -20,9 +20,9 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import click
 
-from kerntrace.cli.open import PERFETTO_PORT
+from kerntrace.cli.options import PERFETTO_PORT
 from kerntrace.errors import KerntraceError
-from kerntrace.export.view import read_view
+from kerntrace.perfetto.view import read_view
 
 _LOOPBACK = "127.0.0.1"
 

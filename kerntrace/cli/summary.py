@@ -25,10 +25,10 @@ def summary_command(
     recordings: tuple[Path, ...], wants_json: bool, overlaps: tuple[tuple[str, str], ...]
 ) -> None:
     """Say where each kernel's time goes, and where unfinished launches were. Needs no GPU."""
-    from kerntrace.export.analysis import Analysis
-    from kerntrace.export.summary import as_json, show_in_full
-    from kerntrace.export.terminal import new_console, with_progress
-    from kerntrace.trace.merge import read_recordings
+    from kerntrace.analysis.details import Analysis
+    from kerntrace.recording.merge import read_recordings
+    from kerntrace.reports.summary import as_json, show_in_full
+    from kerntrace.reports.terminal import new_console, with_progress
 
     analysis = Analysis(read_recordings(recordings), overlaps, with_progress)
     if wants_json:

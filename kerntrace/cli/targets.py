@@ -13,8 +13,8 @@ from pathlib import Path
 
 import click
 
+from kerntrace.common.ranks import count_ranks, read_rank
 from kerntrace.errors import KerntraceError
-from kerntrace.runner.processes import count_ranks, read_rank
 
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
 

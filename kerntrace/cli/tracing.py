@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
-import json
 import os
 import socket
 import tempfile
@@ -12,27 +10,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
+from kerntrace import protocol
 from kerntrace.cli.export import export_and_report
+from kerntrace.common.files import check_output
+from kerntrace.common.host_clock import host_clock_ns
+from kerntrace.common.messages import tell
+from kerntrace.config import ProbeConfig, RunSettings, Selection
 from kerntrace.device import cupti, helper
 from kerntrace.errors import KerntraceError
-from kerntrace.files import check_output
-from kerntrace.filters import Filter, Wanted
-from kerntrace.host_clock import host_clock_ns
-from kerntrace.runner import state
-from kerntrace.runner.child import running_script
-from kerntrace.runner.settings import Settings
-from kerntrace.units import escaped
+from kerntrace.supervisor.script import running_script
 
 if TYPE_CHECKING:
-    from kerntrace.runner.traced_process import Run
-    from kerntrace.trace.recording import Recording
+    from kerntrace.recording.reader import Recording
+    from kerntrace.supervisor.run_state import RunState
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has 107 bytes at most
 
 
-def trace_command(command: Sequence[str], output: Path, settings: Settings) -> tuple[int, bool]:
+def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -> tuple[int, bool]:
     """Return the status to exit with, and whether a trace was written."""
     recording = output.with_suffix(".ktrace")
     named = (part for word in command for part in (word, word.partition("=")[2]))
@@ -50,88 +45,87 @@ def trace_command(command: Sequence[str], output: Path, settings: Settings) -> t
         with running_script(command, variables) as script, listener:
             # All this loads while the script is starting, rather than before or after it.
             from kerntrace.device import driver
-            from kerntrace.runner.activity_feed import without_cupti
-            from kerntrace.runner.supervisor import Supervisor
-            from kerntrace.runner.traced_process import Run
-            from kerntrace.runner.watch import Watch
-            from kerntrace.trace.recording import read_recording
-            from kerntrace.trace.writer import RecordingWriter
+            from kerntrace.recording.reader import read_recording
+            from kerntrace.recording.writer import RecordingWriter
+            from kerntrace.supervisor.activity_feed import without_cupti
+            from kerntrace.supervisor.run_state import RunState
+            from kerntrace.supervisor.server import Supervisor
+            from kerntrace.supervisor.watch import Watch
 
             writer = RecordingWriter(
-                recording.absolute(), command, settings.only, settings.max_size, origin_ns
+                recording.absolute(), command, settings.config, settings.max_size, origin_ns
             )
-            supervisor = Supervisor(listener, run := Run(writer, settings))
+            supervisor = Supervisor(listener, run := RunState(writer, settings))
 
             def show(recorded: Recording) -> None:
-                wanted = Wanted(max_slices=settings.max_slices)
-                export_and_report(recorded, str(recording), output, wanted, frozenset(run.warnings))
+                selection = Selection(max_slices=settings.max_slices)
+                export_and_report(
+                    recorded, str(recording), output, selection, frozenset(run.warnings)
+                )
 
             if no_cupti:
                 run.note(without_cupti(no_cupti))
             if settings.paused:
                 run.note("nothing was recorded until the script called kerntrace.resume()")
             no_gpu = driver.why_no_gpu()
-            importlib.import_module("kerntrace.export.perfetto")
+            importlib.import_module("kerntrace.perfetto.writer")
             status = Watch(script, supervisor, show).wait()
             supervisor.stop(status)
 
     has_data = writer.has_data
     if writer.failure:
         kept = "What came before is kept" if has_data else "No trace was written"
-        _say(f"cannot write {recording}: {writer.failure.strerror}. {kept}")
+        tell(f"cannot write {recording}: {writer.failure.strerror}. {kept}")
         status = status or 1
     try:
         if has_data:
             show(read_recording(recording))
     except (KerntraceError, OSError) as error:
-        _say(f"no trace was written: {error}. Later, try: kerntrace export {recording}")
+        tell(f"no trace was written: {error}. Later, try: kerntrace export {recording}")
         return status or 1, False
 
     if not writer.has_records and not writer.failure:
         reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run)
         what = "the trace has no warps" if has_data else "no trace was written"
         earlier = f". {output} is from an earlier run" if output.exists() and not has_data else ""
-        _say(f"{what}: {reason}{earlier}")
+        tell(f"{what}: {reason}{earlier}")
     return status, has_data
 
 
-def _say(text: str) -> None:
-    click.echo(f"kerntrace: {escaped(text)}.", err=True)
-
-
-def _variables(settings: Settings, address: str, folder: Path) -> tuple[dict[str, str], str]:
+def _variables(settings: RunSettings, address: str, folder: Path) -> tuple[dict[str, str], str]:
     """What to tell the script's processes, and why they will not use CUPTI, if they will not."""
     variables = {
-        state.SOCKET_VARIABLE: address,
-        state.FILTER_VARIABLE: json.dumps(dataclasses.astuple(settings.only)),
+        protocol.SOCKET_VARIABLE: address,
+        **protocol.config_as_variable(settings.config),
     }
     if settings.paused:
-        variables[state.PAUSED_VARIABLE] = "1"
+        variables[protocol.PAUSED_VARIABLE] = "1"
     no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"
     try:
-        variables[helper.PATH_VARIABLE] = str(helper.build(folder))
+        variables[protocol.HELPER_VARIABLE] = str(helper.build(folder))
     except (KerntraceError, OSError) as error:
         return variables, no_cupti or str(error)
     if not no_cupti:
-        variables[cupti.INJECTION_VARIABLE] = variables[helper.PATH_VARIABLE]
+        variables[protocol.INJECTION_VARIABLE] = variables[protocol.HELPER_VARIABLE]
     return variables, no_cupti
 
 
-def _why_no_warps(run: Run) -> str:
-    only = run.settings.only
+def _why_no_warps(run: RunState) -> str:
+    config = run.settings.config
     if run.settings.paused and not run.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
     if run.modules.modules():
-        if str(only):
-            return f"no warp that was launched fits {only}; widen that"
+        if str(config):
+            return f"no warp that was launched fits {config}; widen that"
         unless = " except during a pause" * run.has_paused
         return f"kernels were instrumented, but none was launched{unless}"
     if run.left_out:
         names = ", ".join(sorted(run.left_out)[:10])
-        return f"no kernel fits {Filter(only.kernels)}; those that could be traced include {names}"
+        asked = ProbeConfig(config.kernels)
+        return f"no kernel fits {asked}; those that could be traced include {names}"
     if run.warnings:
         return "no kernel could be traced, for the reasons above"
-    if only.auto:
+    if config.auto:
         return (
             "the script compiled no kernel from source. Build what nvcc builds with "
             "`kerntrace nvcc --auto`"

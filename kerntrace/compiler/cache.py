@@ -15,27 +15,20 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from kerntrace.common.files import INSTRUMENT_DIR, PACKAGE_DIR, cache_folder, replace_atomically
+from kerntrace.common.units import parse_size
 from kerntrace.compiler import tools
-from kerntrace.compiler.build import (
-    Binary,
-    Build,
-    PtxSource,
-    RoundingChange,
-    Source,
-    build_ptx,
-    build_source,
-)
 from kerntrace.compiler.includes import scan_headers
+from kerntrace.compiler.module import Binary, InstrumentedModule, RoundingChange
+from kerntrace.compiler.ptx.build import PtxSource, Source, build_ptx, build_source
 from kerntrace.compiler.resources import KernelReport, Resources
-from kerntrace.files import INSTRUMENT_DIR, PACKAGE_DIR, cache_folder, replace_atomically
-from kerntrace.record import Site
-from kerntrace.units import parse_size
+from kerntrace.recording.sites import Site
 
 DEFAULT_SIZE = "512M"
 _SUFFIX = ".build"
 
 
-def cached_build(source: Source | PtxSource) -> Build:
+def cached_build(source: Source | PtxSource) -> InstrumentedModule:
     key = _key(source)
     if key is None:
         return _build(source)
@@ -52,7 +45,7 @@ def cached_build(source: Source | PtxSource) -> Build:
     return build
 
 
-def _build(source: Source | PtxSource) -> Build:
+def _build(source: Source | PtxSource) -> InstrumentedModule:
     return build_source(source) if isinstance(source, Source) else build_ptx(source)
 
 
@@ -69,13 +62,14 @@ def _key(source: Source | PtxSource) -> str | None:
 
 @functools.cache
 def own_digest() -> str:
-    files = [*INSTRUMENT_DIR.glob("*.*"), *PACKAGE_DIR.glob("compiler/*.py")]
-    files += [PACKAGE_DIR / name for name in ("filters.py", "record.py", "symbols.py")]
+    files = [*INSTRUMENT_DIR.glob("*.*"), *PACKAGE_DIR.glob("compiler/**/*.py")]
+    files += [*PACKAGE_DIR.glob("*.py"), *PACKAGE_DIR.glob("common/*.py")]
+    files.append(PACKAGE_DIR / "recording" / "sites.py")
     contents = (file.read_bytes() for file in sorted(files))
     return hashlib.sha256(b"".join(contents)).hexdigest()
 
 
-def _write(entry: Path, build: Build) -> None:
+def _write(entry: Path, build: InstrumentedModule) -> None:
     fields = {"key": entry.name, **dataclasses.asdict(build)}
     text = json.dumps(fields, default=lambda cubin: base64.b64encode(cubin).decode())
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,7 +83,7 @@ def _touch(entry: Path) -> None:
     os.utime(entry, ns=(now, now))
 
 
-def _read(entry: Path) -> Build | None:
+def _read(entry: Path) -> InstrumentedModule | None:
     """Return nothing for a missing or damaged entry. gzip's checksum covers all of it."""
     try:
         fields = json.loads(gzip.decompress(entry.read_bytes()))
@@ -103,15 +97,15 @@ def _read(entry: Path) -> Build | None:
     return build
 
 
-def _restore(fields: dict[str, Any]) -> Build:
+def _restore(fields: dict[str, Any]) -> InstrumentedModule:
     for side in ("untraced", "traced"):
-        fields[side] = Binary(fields[side]["ptx"], base64.b64decode(fields[side]["cubin"]))
+        fields[side] = Binary(base64.b64decode(fields[side]["cubin"]), fields[side]["ptx"])
         for kernel in fields["kernels"]:
             kernel[side] = Resources(**{**kernel[side], "notes": tuple(kernel[side]["notes"])})
     fields["sites"] = [Site.from_fields(site) for site in fields["sites"]]
     fields["kernels"] = [KernelReport(**kernel) for kernel in fields["kernels"]]
     fields["rounding_changes"] = [RoundingChange(**each) for each in fields["rounding_changes"]]
-    return Build(**fields)
+    return InstrumentedModule(**fields)
 
 
 def _evict(folder: Path, limit: int) -> None:

@@ -11,7 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kerntrace.compiler import options, tools
+from kerntrace.common.text import encode
+from kerntrace.compiler import options
 
 _INCLUDE = re.compile(
     rb"""(?:\#[ \t]*include(?:_next)?|__has_include[ \t]*\()[ \t]*[<"]([^>"\n]+)[>"]"""
@@ -54,7 +55,7 @@ class _Scan:
 
     def run(self, text: str) -> Headers:
         text += "".join(f'\n#include "{name}"' for name in self._forced)
-        waiting = [(self._folder, tools.encode(text), False)]
+        waiting = [(self._folder, encode(text), False)]
         digest, seen = hashlib.sha256(), set()
         mention, complete = False, True
         while waiting:

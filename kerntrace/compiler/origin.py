@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from kerntrace.compiler.build import UNNAMED_SOURCE, Build
-from kerntrace.files import PACKAGE_DIR, short_path
-from kerntrace.record import Kind, Site
+from kerntrace.common.files import PACKAGE_DIR, short_path
+from kerntrace.compiler.module import UNNAMED_SOURCE, InstrumentedModule
+from kerntrace.recording.sites import Kind, Site
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_FILES = 500
@@ -75,14 +75,14 @@ class Origin:
             return short_path(file) if os.path.isabs(file) else file, line
         return self._find(line - 1) or (_UNNAMED, line)
 
-    def sites(self, build: Build) -> list[Site]:
+    def sites(self, build: InstrumentedModule) -> list[Site]:
         places = (self.place(site.file, site.line) for site in build.sites)
         return [
             dataclasses.replace(site, file=file, line=line)
             for site, (file, line) in zip(build.sites, places, strict=True)
         ]
 
-    def rounding_warnings(self, build: Build) -> list[str]:
+    def rounding_warnings(self, build: InstrumentedModule) -> list[str]:
         if build.rounding_unchecked:
             return [f"could not check that tracing keeps its rounding: {build.rounding_unchecked}"]
         warnings = []

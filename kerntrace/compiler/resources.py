@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from kerntrace.record import LANES
+from kerntrace.ring_layout import LANES
 
 MAX_BLOCK_THREADS = 1024
 # An SM has four partitions, each with 512 registers a lane, handed out in eights.

@@ -6,11 +6,11 @@ import dataclasses
 import hashlib
 from typing import Any
 
-from kerntrace.compiler.build import Build
+from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.origin import Origin
 
 
-def describe_module(build: Build, origin: Origin) -> dict[str, Any]:
+def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]:
     """As JSON. Programs that nvcc has built carry this, so its fields stay as they are."""
     kernels = [
         {
@@ -24,7 +24,7 @@ def describe_module(build: Build, origin: Origin) -> dict[str, Any]:
     sites = list(map(dataclasses.asdict, origin.sites(build)))
     names = ", ".join(each.name for each in build.kernels)
     return {
-        "digest": hashlib.sha256(ascii((build.traced.ptx, kernels, sites)).encode()).hexdigest(),
+        "digest": hashlib.sha256(build.traced.cubin + ascii((kernels, sites)).encode()).hexdigest(),
         "kernels": kernels,
         "sites": sites,
         "warnings": [f"{names}: {each}" for each in origin.rounding_warnings(build)],

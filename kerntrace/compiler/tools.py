@@ -13,13 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kerntrace.errors import CompileError, KerntraceError
-
-INSTALL_HINT = "install kerntrace with the extra for your CUDA version, cu12 or cu13"
-
-
-class MissingToolError(KerntraceError):
-    pass
+from kerntrace.common.text import decode, encode
+from kerntrace.errors import INSTALL_HINT, CompileError, MissingToolError
 
 
 @dataclass(frozen=True)
@@ -33,15 +28,6 @@ class Ptx:
 class Cubin:
     image: bytes
     log: str
-
-
-def encode(text: str) -> bytes:
-    """Source and PTX need not be UTF-8: whatever else they hold passes through unchanged."""
-    return text.encode(errors="surrogateescape")
-
-
-def decode(data: bytes) -> str:
-    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Internal: the rings in device memory, and their drain."""
+"""Internal: the rings in device memory and their drain, in whichever process owns them."""

@@ -6,10 +6,10 @@ import ctypes
 import time
 from dataclasses import dataclass
 
+from kerntrace.common.files import INSTRUMENT_DIR
+from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.device.driver import call
 from kerntrace.device.memory import Copier, PinnedBuffer
-from kerntrace.files import INSTRUMENT_DIR
-from kerntrace.host_clock import host_clock_ns
 
 _STEP, _LEAST_LEAD, _TIMER, _HOST = 2, 3, 8, 16  # places in the box of calibrate.ptx
 _PATIENCE_NS = 20_000_000  # on a busy GPU, the kernel waits for its turn

@@ -11,7 +11,7 @@ from kerntrace.device import driver
 from kerntrace.device.drain import RESCUE_NS, Drain, Writer
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
-from kerntrace.trace.format import MAX_SOURCES, Anchor, Sighting, SourceInfo
+from kerntrace.recording.format import MAX_SOURCES, Anchor, Checkpoint, SourceInfo
 
 WATCHFUL_NS = 250_000_000
 _POLL_SECONDS = 0.0004
@@ -73,7 +73,7 @@ class Collector:
                 self._on_each_drain(Drain.rescue_stuck_warps)
         self.flush()
         for rings in list(self._drains):
-            self._writer.add_sighting(Sighting(self._sources[rings].id, self._writer.now()))
+            self._writer.add_checkpoint(Checkpoint(self._sources[rings].id, self._writer.now()))
         return self._writer.flush()
 
     def switch(self, rings: Rings, *, on: bool) -> None:
@@ -102,8 +102,8 @@ class Collector:
                 if drain:
                     drain.finish()
                     if ended_ns is not None:
-                        self._writer.add_sighting(
-                            Sighting(self._sources[rings].id, ended_ns, fault)
+                        self._writer.add_checkpoint(
+                            Checkpoint(self._sources[rings].id, ended_ns, fault)
                         )
                 rings.close()
         except DeviceError as error:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.arrays import Array, changes, number_runs, offsets, order_by
+from kerntrace.common.arrays import Array, changes, number_runs, offsets, order_by
 
 # Issuing a copy takes about as long as moving this many records: 7 µs, at 50 GB/s.
 _COPY_COST = 40_000
@@ -18,7 +18,7 @@ _HEIGHTS = (1 << 20, 2048, 512, 64, 8, 1)
 
 
 @dataclass(frozen=True)
-class Plan:
+class CopyPlan:
     """Boxes, packed one after another in the staging buffer. All sizes count records."""
 
     row: Array
@@ -36,7 +36,7 @@ class Plan:
         return self.size + _COPY_COST * len(self.row)
 
 
-def plan_copies(row: Array, start: Array, length: Array, capacity: int, room: int) -> Plan:
+def plan_copies(row: Array, start: Array, length: Array, capacity: int, room: int) -> CopyPlan:
     """Plan for as many spans, from the first, as fit in `room`. Their rows must be ascending."""
     column = start & (capacity - 1)
     before_wrap = np.minimum(length, capacity - column)
@@ -56,7 +56,7 @@ def plan_copies(row: Array, start: Array, length: Array, capacity: int, room: in
         count = max(min(count * room // best.size, count * 3 // 4), 1)
 
 
-def _boxes(row: Array, column: Array, length: Array, height: int) -> Plan:
+def _boxes(row: Array, column: Array, length: Array, height: int) -> CopyPlan:
     used = np.flatnonzero(length)
     group = row[used] // height * 2 + used % 2
     order = order_by(group)
@@ -68,4 +68,6 @@ def _boxes(row: Array, column: Array, length: Array, height: int) -> Plan:
     box_at = offsets(heights * widths)
     part_at = np.zeros(len(row), np.int64)
     part_at[used] = box_at[box] + (row[used] - top[box]) * widths[box] + column[used] - left[box]
-    return Plan(top, left, heights, widths, box_at, part_at, length, int((heights * widths).sum()))
+    return CopyPlan(
+        top, left, heights, widths, box_at, part_at, length, int((heights * widths).sum())
+    )

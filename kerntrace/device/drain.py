@@ -6,19 +6,19 @@ from typing import Protocol
 
 import numpy as np
 
-from kerntrace import record
-from kerntrace.arrays import Array, gather
-from kerntrace.device.copy_plan import Plan, plan_copies
+from kerntrace import ring_layout
+from kerntrace.common.arrays import Array, gather
+from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.rings import Rings
-from kerntrace.record import LANES, MAX_RUN_RECORDS, RECORD_BYTES
-from kerntrace.trace.format import PIECE, Anchor, Sighting, SourceInfo, remove_lap_tags
+from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
+from kerntrace.ring_layout import LANES, MAX_RUN_RECORDS, RECORD_BYTES
 
 # Small pieces cost more to describe than to store, so records wait until a ring is this full,
 _URGENT_SHARE = 8
 # or until this long has passed.
 _FLUSH_NS = 50_000_000
 RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
-_IDENTITY_WORDS = record.IDENTITY_BYTES // 4
+_IDENTITY_WORDS = ring_layout.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
 
 
@@ -31,7 +31,7 @@ class Writer(Protocol):
     def new_source_id(self) -> int: ...
     def add_source(self, source: SourceInfo) -> None: ...
     def add_anchor(self, anchor: Anchor) -> None: ...
-    def add_sighting(self, sighting: Sighting) -> None: ...
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None: ...
     def add_note(self, text: str) -> None: ...
     def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None: ...
     def flush(self) -> int: ...
@@ -124,7 +124,7 @@ class Drain:
                 at = self._fetch(group, start, np.ones(len(group), np.int64)).part_at[::2]
                 self._rings.copier.wait()
                 fields = remove_lap_tags(self._staging[at], start[: len(at)])
-                found.append(group[: len(at)][fields >> record.LAP_SHIFT == 0])
+                found.append(group[: len(at)][fields >> ring_layout.LAP_SHIFT == 0])
                 group = group[len(at) :]
         return np.concatenate(found)
 
@@ -132,7 +132,7 @@ class Drain:
         """A cheap look for an idle GPU: a warp always starts by writing to its main ring."""
         rings, slots = self._rings, len(self._table)
         addresses = rings.staging.address, rings.table_address
-        rings.copier.read_rows(*addresses, _SECTOR_BYTES, slots, record.ROW_BYTES)
+        rings.copier.read_rows(*addresses, _SECTOR_BYTES, slots, ring_layout.ROW_BYTES)
         rings.copier.wait()
         sectors = rings.staging.bytes[: slots * _SECTOR_BYTES].view(np.uint32).reshape(slots, -1)
         return bool((sectors[:, _IDENTITY_WORDS] != self._seen[:, 0]).any())
@@ -146,7 +146,7 @@ class Drain:
             return
         advance = self._cursors[np.divmod(moved, LANES)] - self._seen.flat[moved]
         # A cursor is behind if we have taken unpublished records, or if its slot has two writers.
-        is_forward = advance < (1 << 32) - record.MAX_RING_BYTES
+        is_forward = advance < (1 << 32) - ring_layout.MAX_RING_BYTES
         moved, advance = moved[is_forward], advance[is_forward]
         self._seen.flat[moved] += advance
         self._published[moved] += advance // RECORD_BYTES
@@ -193,7 +193,7 @@ class Drain:
             )
         return count
 
-    def _fetch(self, rings: Array, start: Array, length: Array) -> Plan:
+    def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:
         """Start copying spans of rings of one size into the staging buffer."""
         capacity, base = int(self._capacity(rings[0])), self._rings.main_address
         if rings[0] % LANES:

@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kerntrace.compiler.tools import INSTALL_HINT
-from kerntrace.errors import DeviceError
+from kerntrace.errors import INSTALL_HINT, DeviceError
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from kerntrace.common.files import cache_folder
 from kerntrace.errors import KerntraceError
-from kerntrace.files import cache_folder
 
 PATH_VARIABLE = "KERNTRACE_HELPER"
 _SOURCES = [Path(__file__).with_name(name) for name in ("activity.c", "attach.c")]

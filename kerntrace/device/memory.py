@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kerntrace.arrays import Array
+from kerntrace.common.arrays import Array
 from kerntrace.device.driver import call, cuda
-from kerntrace.record import MAX_RING_BYTES
+from kerntrace.ring_layout import MAX_RING_BYTES
 
 
 def _descriptor_type() -> Any:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import struct
 
-from kerntrace import record
+from kerntrace import ring_layout
+from kerntrace.common.units import format_size
 from kerntrace.device import memory
 from kerntrace.device.calibration import Calibrator
 from kerntrace.device.driver import call
 from kerntrace.device.memory import Copier, Mapping, PinnedBuffer
 from kerntrace.errors import DeviceError
-from kerntrace.record import Geometry
-from kerntrace.units import format_size
+from kerntrace.ring_layout import Geometry
 
 DEFAULT_BUDGET = 1 << 30
 DEFAULT_SHARE_OF_FREE = 0.05
@@ -23,7 +23,7 @@ _CONTROL = struct.Struct("<qI4xqI4x")
 def choose_geometry(sms: int, slots_per_sm: int, budget: int | None, free_bytes: int) -> Geometry:
     """The largest rings that fit the budget."""
     limit = budget or min(DEFAULT_BUDGET, int(free_bytes * DEFAULT_SHARE_OF_FREE))
-    size = record.MAX_RING_BYTES
+    size = ring_layout.MAX_RING_BYTES
     while (geometry := Geometry.with_main_ring(sms, slots_per_sm, size)).ring_bytes > limit:
         if size == _SMALLEST_MAIN_RING:
             source = "the ring size" if budget else "5% of the free device memory"
@@ -54,12 +54,12 @@ class Rings:
         self._calibrator = Calibrator(self.copier)
         self.calibration = self._calibrator.measure()
         sms, slots_per_sm = self.calibration.sms, self.calibration.slots_per_sm
-        self.geometry = Geometry.with_main_ring(sms, slots_per_sm, record.MAX_RING_BYTES)
-        self.table_bytes = self.geometry.slots * record.ROW_BYTES
-        head_bytes = memory.round_up(record.CONTROL_BYTES + self.table_bytes)
+        self.geometry = Geometry.with_main_ring(sms, slots_per_sm, ring_layout.MAX_RING_BYTES)
+        self.table_bytes = self.geometry.slots * ring_layout.ROW_BYTES
+        head_bytes = memory.round_up(ring_layout.CONTROL_BYTES + self.table_bytes)
         address = memory.reserve(head_bytes + memory.round_up(call("cuDeviceTotalMem", device)))
         self.control_address = address
-        self.table_address = address + record.CONTROL_BYTES
+        self.table_address = address + ring_layout.CONTROL_BYTES
         self.main_address = address + head_bytes
         self.mappings = [Mapping.allocate(device, address, head_bytes, shareable=shareable)]
         self.copier.clear(address, head_bytes)

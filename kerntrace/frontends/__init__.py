@@ -1,1 +1,1 @@
-"""Internal: one file for each library that kerntrace works with. Only these use private names."""
+"""Internal: hooks in a traced process, one file a library. Only these use private names."""

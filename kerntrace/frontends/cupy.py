@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import inspect
 import os
@@ -12,14 +11,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kerntrace.compiler.build import UNNAMED_SOURCE, Build, Source
+from kerntrace.common.files import get_include
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.includes import scan_headers, scan_own_headers
-from kerntrace.compiler.nvcc import build_text
+from kerntrace.compiler.module import UNNAMED_SOURCE, InstrumentedModule
+from kerntrace.compiler.nvcc.build import build_text
 from kerntrace.compiler.origin import Origin, user_files
+from kerntrace.compiler.ptx.build import Source
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError
-from kerntrace.files import get_include
-from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_build
 
 COMPILER_MODULE = "cupy.cuda.compiler"
@@ -38,7 +38,7 @@ _KEYWORDS = {
 class Loaded:
     """A module with probes, and the means to load its untraced twin."""
 
-    build: Build
+    build: InstrumentedModule
     traced: Any
     load_untraced: Callable[[], Any]
 
@@ -61,10 +61,10 @@ class Hook:
     def __call__(self, source: str, options: tuple[str, ...] = (), *more: Any, **named: Any) -> Any:
         keywords = dict(zip(self._parameters[2:], more, strict=False)) | named
         choice = {TRACED, UNTRACED}.intersection(options)
-        modes = [option.removeprefix(AUTO) for option in options if option.startswith(AUTO)]
-        only = dataclasses.replace(self.recorder.only, auto=[self.recorder.only.auto, *modes][-1])
+        modes = [Auto(option.removeprefix(AUTO)) for option in options if option.startswith(AUTO)]
+        config = self.recorder.config.with_auto(modes[-1]) if modes else self.recorder.config
         headers = scan_own_headers(source, options) if choice or self.is_tracing else None
-        if headers is None or not (choice or only.auto or headers.may_have_markers):
+        if headers is None or not (choice or config.auto or headers.may_have_markers):
             return self._original(source, options, **keywords)
         origin = Origin(source, user_files())
         options = tuple(each for each in options if not each.startswith("-DKERNTRACE_CHOOSE_"))
@@ -76,13 +76,13 @@ class Hook:
             return load_untraced()
         reason = ""
         try:
-            build = self._build(source, options, keywords, only)
+            build = self._build(source, options, keywords, config)
             if build.left_out:
                 self.recorder.leave_out(build.left_out)
             if build.kernels:
                 traced = self._load(build, origin, keywords)
                 return self.choose(Loaded(build, traced, load_untraced))
-            if only.auto or not headers.mention_kerntrace:
+            if config.auto or not headers.mention_kerntrace:
                 return load_untraced()
             if not build.left_out:
                 reason = "no marker is left in its kernels; check that no #if leaves them out"
@@ -106,14 +106,14 @@ class Hook:
             _label(arguments[0], {})
             for arguments, module in _memoised_modules()
             if isinstance(arguments[0], str)
-            and (self.recorder.only.auto or "kerntrace.cuh" in arguments[0])
+            and (self.recorder.config.auto or "kerntrace.cuh" in arguments[0])
             and not {TRACED, UNTRACED}.intersection(arguments[2])
             and module.ptr not in self._variables
         ]
 
     def _build(
-        self, text: str, options: tuple[str, ...], keywords: dict[str, Any], only: Filter
-    ) -> Build:
+        self, text: str, options: tuple[str, ...], keywords: dict[str, Any], config: ProbeConfig
+    ) -> InstrumentedModule:
         if not keywords.keys() <= _KEYWORDS:
             raise InstrumentError(_UNKNOWN_VERSION)
         if keywords.get("jitify") or keywords.get("to_ltoir") or "-DCUPY_USE_JITIFY" in options:
@@ -128,14 +128,14 @@ class Hook:
             if not (nvcc := sys.modules["cupy.cuda"].get_nvcc_path()):
                 raise InstrumentError("CuPy has found no nvcc")
             options = (f"-gencode=arch=compute_{arch},code=sm_{arch}", *options)
-            return build_text(nvcc.split(), text, options, only, cooperative=cooperative)
+            return build_text(nvcc.split(), text, options, config, cooperative=cooperative)
         options += ("--device-as-default-execution-space",)
         names = tuple(keywords.get("name_expressions") or ())
         return cached_build(
-            Source(text, f"sm_{arch}", options, names, cooperative=cooperative, only=only)
+            Source(text, f"sm_{arch}", options, names, cooperative=cooperative, config=config)
         )
 
-    def _load(self, build: Build, origin: Origin, keywords: dict[str, Any]) -> Any:
+    def _load(self, build: InstrumentedModule, origin: Origin, keywords: dict[str, Any]) -> Any:
         device = self._compiler.runtime.getDevice()
         module = self._compiler.function.Module()
         module.load(link_build(self.recorder, build, origin, device))

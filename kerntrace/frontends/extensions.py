@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kerntrace.compiler import tools
+from kerntrace.common.files import cache_folder, get_include
+from kerntrace.common.text import decode
 from kerntrace.compiler.cache import own_digest
 from kerntrace.compiler.includes import scan_own_headers
-from kerntrace.compiler.nvcc_steps import NVCC_VARIABLE
-from kerntrace.files import cache_folder, get_include
+from kerntrace.compiler.nvcc.steps import NVCC_VARIABLE
 from kerntrace.frontends.linking import Recorder
 from kerntrace.frontends.twins import require
 
@@ -47,7 +47,7 @@ def _traced(load: Callable[..., Any], module: Any, recorder: Recorder) -> Callab
         kind = (
             sys.version,
             torch.__version__,
-            recorder.only,
+            recorder.config,
             own_digest(),
             folder and os.path.abspath(folder),
         )
@@ -83,12 +83,10 @@ def _is_to_be_traced(given: Mapping[str, Any], recorder: Recorder) -> bool:
 
     files = [Path(each) for each in listed("sources") if str(each).endswith((".cu", ".cuh"))]
     texts: list[tuple[str, str | None]] = [(text, None) for text in listed("cuda_sources")]
-    texts += [
-        (tools.decode(file.read_bytes()), str(file.parent)) for file in files if file.exists()
-    ]
+    texts += [(decode(file.read_bytes()), str(file.parent)) for file in files if file.exists()]
     flags = [*listed("extra_cuda_cflags"), *(f"-I{each}" for each in listed("extra_include_paths"))]
     return any(
-        recorder.only.auto or scan_own_headers(text, flags, folder).may_have_markers
+        recorder.config.auto or scan_own_headers(text, flags, folder).may_have_markers
         for text, folder in texts
     )
 

@@ -10,8 +10,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from kerntrace.config import ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.triton import describe
 from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
@@ -28,9 +28,11 @@ def install(recorder: Recorder) -> None:
     # Not kept on the kernels, which PyTorch pickles into its cache.
     twins: weakref.WeakKeyDictionary[Any, Twins[Any]] = weakref.WeakKeyDictionary()
 
-    def make_twin(unloaded: Any, device: int, only: Filter) -> Any:
+    def make_twin(unloaded: Any, device: int, config: ProbeConfig) -> Any:
         cubin = (
-            _instrument(recorder, Path(unloaded.cubin_path), device, only) if only.auto else None
+            _instrument(recorder, Path(unloaded.cubin_path), device, config)
+            if config.auto
+            else None
         )
         if cubin is None:
             return None
@@ -58,7 +60,7 @@ def install(recorder: Recorder) -> None:
             keep_untraced(timer, "benchmark_gpu")
 
 
-def _instrument(recorder: Recorder, cubin: Path, device: int, only: Filter) -> bytes | None:
+def _instrument(recorder: Recorder, cubin: Path, device: int, config: ProbeConfig) -> bytes | None:
     try:
         ptx, metadata = (cubin.with_suffix(ending).read_text() for ending in (".ptx", ".json"))
     except FileNotFoundError:
@@ -66,4 +68,4 @@ def _instrument(recorder: Recorder, cubin: Path, device: int, only: Filter) -> b
             "torch.compile's cache holds only its machine code; point TORCHINDUCTOR_CACHE_DIR at "
             "an empty folder"
         ) from None
-    return link_ptx(recorder, describe(ptx, ptx, json.loads(metadata), only), device)
+    return link_ptx(recorder, describe(ptx, ptx, json.loads(metadata), config), device)

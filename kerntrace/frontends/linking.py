@@ -6,19 +6,19 @@ import os
 import re
 from typing import Any, Protocol
 
-from kerntrace.compiler import probes
-from kerntrace.compiler.build import Build, PtxSource
 from kerntrace.compiler.cache import cached_build
-from kerntrace.compiler.markers import unquote
+from kerntrace.compiler.module import InstrumentedModule, link
 from kerntrace.compiler.origin import Origin
+from kerntrace.compiler.ptx.build import PtxSource
+from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.table import describe_module
-from kerntrace.filters import Filter
+from kerntrace.config import ProbeConfig
 
 
 class Recorder(Protocol):
     """Whoever owns the rings: the supervisor of `kerntrace run`, or this process."""
 
-    only: Filter
+    config: ProbeConfig
     takes_built_modules: bool  # whether what `kerntrace nvcc` has built can reach its rings
 
     @property
@@ -52,11 +52,11 @@ def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "")
     return link_build(recorder, build, Origin(renamed=renamed), device)
 
 
-def link_build(recorder: Recorder, build: Build, origin: Origin, device: int) -> bytes:
+def link_build(recorder: Recorder, build: InstrumentedModule, origin: Origin, device: int) -> bytes:
     """Announce a build's kernels and sites, and return its cubin, ready to load and record."""
     control_address, slots = recorder.attach(device)
     table = describe_module(build, origin)
     first_id = recorder.add_module(table)
     for warning in table["warnings"]:
         recorder.warn(warning)
-    return probes.link(build.traced.cubin, control_address, slots, first_id)
+    return link(build.traced.cubin, control_address, slots, first_id)

@@ -14,15 +14,16 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kerntrace.common.text import decode
 from kerntrace.compiler import tools
-from kerntrace.compiler.build import PtxSource, module_variables
-from kerntrace.compiler.markers import check_name, constraint_for, write_marker
-from kerntrace.compiler.ptx import read_ptx
+from kerntrace.compiler.ptx.build import PtxSource, module_variables
+from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_marker
+from kerntrace.compiler.ptx.reader import read_ptx
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import WAITS, Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import Twins, current_mode, plain_copy, require
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 
 _SWITCH = re.compile(r'(%"kerntrace\.on[.\d]*" = icmp) ne')
 
@@ -45,7 +46,7 @@ def install(recorder: Recorder) -> None:
 
     @functools.wraps(compile_kernel)
     def compile_with_lines(self: Any, *arguments: Any, **options: Any) -> None:
-        if current_mode(recorder) == WAITS and not options.get("debug"):
+        if current_mode(recorder) is Auto.WAITS and not options.get("debug"):
             options["lineinfo"] = True
         compile_kernel(self, *arguments, **options)
 
@@ -61,9 +62,9 @@ class _Chooser:
     def current(self) -> Any:
         return self._load(self._settled or self._twins.current() or self._library)
 
-    def _make_twin(self, only: Filter) -> Any:
+    def _make_twin(self, config: ProbeConfig) -> Any:
         library = self._library
-        source = describe(library, library._ensure_cc(None), only)
+        source = describe(library, library._ensure_cc(None), config)
         if source is None:
             return None
         has_state = "global" in module_variables(read_ptx(source.plain)).values()
@@ -80,12 +81,12 @@ class _Chooser:
         return twin
 
 
-def describe(library: Any, capability: Any, only: Filter) -> PtxSource | None:
+def describe(library: Any, capability: Any, config: ProbeConfig) -> PtxSource | None:
     """Nothing if there is nothing to trace."""
     marked = _blank_copy(library)
     marked._llvm_strs = [_SWITCH.sub(r"\1 eq", text) for text in library.llvm_strs]
     has_markers = marked._llvm_strs != library.llvm_strs
-    if not has_markers and not only.auto:
+    if not has_markers and not config.auto:
         return None
     if "g" in library._nvvm_options or library.needs_cudadevrt:
         raise InstrumentError("neither debug=True nor a grid-wide synchronise can be traced")
@@ -100,7 +101,7 @@ def describe(library: Any, capability: Any, only: Filter) -> PtxSource | None:
         arch="",
         ptxas=tools.find_ptxas(tools.nvrtc_version()),
         flags=tuple(flags),
-        only=only,
+        config=config,
         names=((library.name, library._entry_name),),
     )
 
@@ -118,7 +119,7 @@ def _to_ptx(library: Any, capability: Any) -> str:
         max_registers=library._max_registers, lineinfo=True, cc=capability, lto=True
     )
     library._link_all(linker, capability)
-    return tools.decode(linker.get_linked_ptx()).rstrip("\0")
+    return decode(linker.get_linked_ptx()).rstrip("\0")
 
 
 def intrinsic(typer: Callable[..., Any]) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 
 from kerntrace import __version__
 from kerntrace.compiler import tools
-from kerntrace.compiler.build import PtxSource
-from kerntrace.compiler.markers import check_name, constraint_for, write_marker
+from kerntrace.compiler.ptx.build import PtxSource
+from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_marker
+from kerntrace.config import ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 
 _FUNCTION = 4  # among a launcher's arguments, after the grid and the stream; the metadata is next
 # The markers seen so far, while a kernel is compiled with them. Otherwise they compile to nothing.
@@ -68,15 +68,15 @@ class _Launcher:
             raise AttributeError(name)
         return getattr(self._untraced, name)
 
-    def _make_twin(self, only: Filter) -> Any:
+    def _make_twin(self, config: ProbeConfig) -> Any:
         kernel = self._kernel
         marked = compile_with_markers(kernel)
-        if not marked and not only.auto:
+        if not marked and not config.auto:
             return None
         twin = plain_copy(marked or kernel)
         if "ptx" not in kernel.asm:
             raise InstrumentError("Triton kept no PTX for it; unset TRITON_STORE_BINARY_ONLY")
-        source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), only)
+        source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), config)
         device = sys.modules["triton"].runtime.driver.active.get_current_device()
         twin.kernel = link_ptx(self._recorder, source, device, _file_of(kernel))
         if twin.kernel is None:
@@ -86,7 +86,9 @@ class _Launcher:
         return twin
 
 
-def describe(plain: str, marked: str, metadata: Mapping[str, Any], only: Filter) -> PtxSource:
+def describe(
+    plain: str, marked: str, metadata: Mapping[str, Any], config: ProbeConfig
+) -> PtxSource:
     """With the assembler and the options that Triton itself uses."""
     backend = importlib.import_module("triton.backends.nvidia.compiler")
     capability = int(metadata["arch"].removeprefix("sm"))
@@ -96,7 +98,7 @@ def describe(plain: str, marked: str, metadata: Mapping[str, Any], only: Filter)
     flags += (metadata.get("ptx_options") or "").split()
     arch = backend.sm_arch_from_capability(capability)
     cooperative = bool(metadata.get("launch_cooperative_grid"))
-    return PtxSource(plain, marked, arch, ptxas, tuple(flags), cooperative, only)
+    return PtxSource(plain, marked, arch, ptxas, tuple(flags), cooperative, config)
 
 
 def _assembler_of(ptx: str, backend: Any, capability: int) -> tools.Ptxas:

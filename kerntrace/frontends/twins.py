@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError, KerntraceError
-from kerntrace.filters import Filter
 from kerntrace.frontends.linking import Recorder
 
 Twin = TypeVar("Twin")
 
-_forced: ContextVar[tuple[str | None] | None] = ContextVar("kerntrace_forced", default=None)
+_forced: ContextVar[tuple[Auto | None] | None] = ContextVar("kerntrace_forced", default=None)
 
 
 @contextlib.contextmanager
-def forced(auto: str | None) -> Iterator[None]:
+def forced(auto: Auto | None) -> Iterator[None]:
     """Launch this thread's kernels traced in this mode or, given nothing, untraced."""
     token = _forced.set((auto,))
     try:
@@ -29,10 +28,10 @@ def forced(auto: str | None) -> Iterator[None]:
         _forced.reset(token)
 
 
-def current_mode(recorder: Recorder) -> str | None:
+def current_mode(recorder: Recorder) -> Auto | None:
     if choice := _forced.get():
         return choice[0]
-    return recorder.only.auto if recorder.is_recording else None
+    return recorder.config.auto if recorder.is_recording else None
 
 
 def keep_untraced(owner: Any, method: str) -> None:
@@ -66,9 +65,9 @@ def require(library: str, tested: str, *needs: tuple[Any, str]) -> None:
 class Twins(Generic[Twin]):
     """One kernel's traced builds, each made at its first launch."""
 
-    def __init__(self, recorder: Recorder, name: str, make: Callable[[Filter], Twin | None]):
+    def __init__(self, recorder: Recorder, name: str, make: Callable[[ProbeConfig], Twin | None]):
         self._recorder, self._name, self._make = recorder, name, make
-        self._made: dict[str, Twin | None] = {}
+        self._made: dict[Auto, Twin | None] = {}
         self._lock = threading.Lock()
 
     def current(self) -> Twin | None:
@@ -79,14 +78,12 @@ class Twins(Generic[Twin]):
         if auto not in self._made:
             with self._lock:
                 if auto not in self._made:
-                    self._made[auto] = self._try(
-                        dataclasses.replace(self._recorder.only, auto=auto)
-                    )
+                    self._made[auto] = self._try(self._recorder.config.with_auto(auto))
         return self._made[auto]
 
-    def _try(self, only: Filter) -> Twin | None:
+    def _try(self, config: ProbeConfig) -> Twin | None:
         try:
-            return self._make(only)
+            return self._make(config)
         except Exception as error:  # the library's own too: the untraced build still works
             reason = error if isinstance(error, KerntraceError) else repr(error)
             self._recorder.warn(f"{self._name} runs untraced: {reason}")

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kerntrace.api.kernel import Kernel
+from kerntrace.client.recorders import hook_libraries
+from kerntrace.config import Auto
 from kerntrace.frontends import numba
 from kerntrace.frontends.twins import forced
-from kerntrace.kernel import Kernel
-from kerntrace.runner.recorders import hook_libraries
 from kerntrace.testing.timing import Launch
 
 
@@ -23,7 +24,7 @@ class Request:
     kwargs: Mapping[str, Any]
     shared_mem: int
 
-    def both_builds(self, kernel: Any, baseline: Any, auto: str) -> tuple[str, Launch, Launch]:
+    def both_builds(self, kernel: Any, baseline: Any, auto: Auto) -> tuple[str, Launch, Launch]:
         """The kernel's name, its untraced launch, and its traced one."""
         library = type(kernel).__module__.partition(".")[0]
         if self.kwargs and library != "triton":

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kerntrace.api.kernel import Kernel
 from kerntrace.device import driver
 from kerntrace.errors import CompileError, DeviceError
-from kerntrace.kernel import Kernel
 
 _REFUSALS = ("INVALID_VALUE", "LAUNCH_OUT_OF_RESOURCES", "COOPERATIVE_LAUNCH_TOO_LARGE")
 _TOO_MUCH_SHARED = re.compile(r"too much shared data \((\w+) bytes, (\w+) max\)")
@@ -31,7 +31,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Request:
+class _RefusedLaunch:
     function: int
     grid: Sequence[int]
     block: Sequence[int]
@@ -76,7 +76,7 @@ def launch_outcome(fn: Callable[..., object], *args: Any, **kwargs: Any) -> Outc
 
 def _failed_launch(
     error: Exception, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> _Request | None:
+) -> _RefusedLaunch | None:
     """CuPy's frames show no arguments, but ours do, and those of a kerntrace.Kernel."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code is Kernel.__call__.__code__:
@@ -86,7 +86,7 @@ def _failed_launch(
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
     if not hasattr(fn, "kernel") or len(args) < 2:
         return None
-    return _Request(fn.kernel.ptr, args[0], args[1], kwargs.get("shared_mem", 0))
+    return _RefusedLaunch(fn.kernel.ptr, args[0], args[1], kwargs.get("shared_mem", 0))
 
 
 def _compile_outcome(error: Exception) -> Outcome:
@@ -96,7 +96,7 @@ def _compile_outcome(error: Exception) -> Outcome:
     return Outcome("did_not_compile", str(error), error=error)
 
 
-def _resource_outcome(error: Exception, launch: _Request | None, device: int) -> Outcome:
+def _resource_outcome(error: Exception, launch: _RefusedLaunch | None, device: int) -> Outcome:
     def attribute(name: str) -> int:
         return driver.attribute(device, name)
 

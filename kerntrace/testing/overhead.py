@@ -10,14 +10,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kerntrace.capturing import capture
+from kerntrace.api.capturing import capture
+from kerntrace.client.recorders import recorder
+from kerntrace.common.units import counted, format_time
+from kerntrace.config import Auto
 from kerntrace.errors import KerntraceError
-from kerntrace.filters import read_auto
-from kerntrace.runner.recorders import recorder
 from kerntrace.testing.launches import Request, device_arrays, on_stream_of
 from kerntrace.testing.statistics import CONFIDENCE, median_interval
 from kerntrace.testing.timing import Launch, Workspace, differing, time_pairs
-from kerntrace.units import counted, format_time
 
 _WARM_UP_SECONDS, _TIMING_SECONDS = 0.05, 0.5
 _FEWEST_PAIRS, _MOST_PAIRS = 16, 128
@@ -87,7 +87,7 @@ def measure_overhead(
     List in `arrays` any others that the kernel writes, through pointers or tensor maps.
     `baseline`, called like the kernel, takes the place of its untraced build.
     """
-    mode, request = read_auto(auto), Request(grid, block, tuple(args), kwargs or {}, shared_mem)
+    mode, request = Auto.parse(auto), Request(grid, block, tuple(args), kwargs or {}, shared_mem)
     name, untraced, traced = request.both_builds(kernel, baseline, mode)
     named = device_arrays("args", args) | device_arrays("arrays", arrays)
     named |= device_arrays("kwargs", request.kwargs)
@@ -137,7 +137,7 @@ def compare(
     arrays: Mapping[str, Any],
     max_percent: float,
     scratch: Mapping[str, Any] | None = None,
-    auto: str = "",
+    auto: Auto = Auto.OFF,
 ) -> Overhead:
     """`scratch` arrays are restored like the others, but not compared."""
     if not max_percent >= 0:

@@ -12,7 +12,7 @@ import pytest
 from kerntrace.errors import KerntraceError
 
 if TYPE_CHECKING:
-    from kerntrace.capturing import Capture
+    from kerntrace.api.capturing import Capture
 
 _FAILED = pytest.StashKey[bool]()
 _PROPERTY = "kerntrace"
@@ -54,7 +54,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, object, None
 @pytest.fixture(name="kerntrace")
 def capture_fixture(request: pytest.FixtureRequest) -> Iterator[Capture]:
     """A capture of the whole test. Its `trace` has all that has been launched so far."""
-    from kerntrace.capturing import capture
+    from kerntrace.api.capturing import capture
 
     _require_gpu()
     captured = capture()

@@ -7,11 +7,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kerntrace.compiler import tools
-from kerntrace.compiler.build import standalone_source
+from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
 from kerntrace.compiler.origin import Origin, user_files
+from kerntrace.compiler.ptx.build import standalone_source
 from kerntrace.errors import CompileError, InstrumentError
 
 
@@ -32,7 +32,7 @@ def assert_resources(
     """
     __tracebackhide__ = True
     file = None if isinstance(source, str) else Path(source)
-    text = tools.decode(file.read_bytes()) if file else str(source)
+    text = decode(file.read_bytes()) if file else str(source)
     origin = Origin(text, user_files())
     try:
         # CuPy flushes denormals, which can change the register count.

@@ -10,11 +10,11 @@ import threading
 from collections import defaultdict
 from typing import Any
 
+from kerntrace.client.recorders import recorder
 from kerntrace.device import driver
 from kerntrace.errors import KerntraceError
 from kerntrace.frontends import cupy as frontend
-from kerntrace.runner.child import BUDGET_VARIABLE, RESULTS_VARIABLE
-from kerntrace.runner.recorders import recorder
+from kerntrace.protocol import BUDGET_VARIABLE, RESULTS_VARIABLE
 
 _SHAPES_PER_KERNEL = 8
 _SETTINGS = ("MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT")
@@ -25,7 +25,7 @@ def start_in_child(front_end: str) -> None:
         return
     hook = frontend.install(recorder)
     hook.traces_everything = True
-    hook.choose = lambda loaded: _Module(loaded).stand_in
+    hook.choose = lambda loaded: _MeasuredModule(loaded).stand_in
 
 
 def _report(**fields: object) -> None:
@@ -33,7 +33,7 @@ def _report(**fields: object) -> None:
         file.write(json.dumps(fields) + "\n")
 
 
-class _Module:
+class _MeasuredModule:
     """The script runs the untraced build. The traced one is launched only to be measured."""
 
     def __init__(self, loaded: frontend.Loaded) -> None:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from kerntrace.arrays import Array
+from kerntrace.common.arrays import Array
 
 CONFIDENCE = 0.99
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kerntrace.arrays import Array
-from kerntrace.files import INSTRUMENT_DIR
+from kerntrace.common.arrays import Array
+from kerntrace.common.files import INSTRUMENT_DIR
 
 Launch = Callable[[], None]
 

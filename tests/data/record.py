@@ -9,7 +9,7 @@ Recordings of a released format stay as they are. Add new ones beside them.
 import os
 import sys
 
-from kerntrace.trace.format import VERSION
+from kerntrace.recording.format import VERSION
 from tests.support import endings
 from tests.support.commands import ROOT, cli, with_repository
 

@@ -125,7 +125,7 @@ def test_ranks_with_a_kerntrace_each_and_one_output_option(tmp_path):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(run, range(2)))
-    from kerntrace.trace.merge import read_recordings
+    from kerntrace.recording.merge import read_recordings
 
     merged = read_recordings([tmp_path / f"apart.rank{rank}.ktrace" for rank in range(2)])
     scene_checks.check_ranks(kerntrace.Trace(merged))

@@ -5,7 +5,8 @@ import re
 from cuda.bindings import nvrtc
 
 import kerntrace
-from kerntrace.compiler import build, tools
+from kerntrace.compiler import tools
+from kerntrace.compiler.ptx import build
 
 
 def source(text, arch="sm_90a", options=(), names=()):

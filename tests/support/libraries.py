@@ -1,6 +1,6 @@
 """Compiles Triton and Numba kernels without a GPU."""
 
-from kerntrace.filters import Filter
+from kerntrace.config import Auto, ProbeConfig
 
 
 def triton_kernel(function, pointers, capability=90, options=None, **constants):
@@ -23,7 +23,9 @@ def triton_source(kernel, auto=""):
 
     marked = triton.compile_with_markers(kernel) or kernel
     metadata = kernel.metadata._asdict()
-    return triton.describe(kernel.asm["ptx"], marked.asm["ptx"], metadata, Filter(auto=auto))
+    return triton.describe(
+        kernel.asm["ptx"], marked.asm["ptx"], metadata, ProbeConfig(auto=Auto(auto))
+    )
 
 
 def numba_library(function, signature, monkeypatch, **options):

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from kerntrace.record import Kind
+from kerntrace.recording.sites import Kind
 
 START, EXIT, PAYLOAD, PAYLOAD_HIGH, BLOCK_X, BLOCK_YZ, GRID = range(1, 8)
 
@@ -57,7 +57,7 @@ def decode(recording):
         result.kept += sum(event.size for event in events)
         result.lost += sum(written.values()) - sum(event.size for event in events)
         for warp in (warps := _warps(events)):
-            is_live = bool(recording.sightings) and warp is warps[-1]
+            is_live = bool(recording.checkpoints) and warp is warps[-1]
             _decode_warp(warp, result, is_live and all(each.number != EXIT for each in warp))
     return result
 

@@ -1,4 +1,4 @@
-"""Made-up recordings, written by hand from the diagram in kerntrace/record.py.
+"""Made-up recordings, written by hand from the diagram in kerntrace/ring_layout.py.
 
 They give the decoder cases that a GPU produces rarely or never. tests/data has real ones.
 """
@@ -8,9 +8,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from kerntrace.record import RESUME, Kind, PayloadType, Site
-from kerntrace.trace import writer as writer_module
-from kerntrace.trace.format import (
+from kerntrace.recording import writer as writer_module
+from kerntrace.recording.format import (
     ACTIVITY,
     PIECE,
     Anchor,
@@ -20,7 +19,8 @@ from kerntrace.trace.format import (
     Process,
     SourceInfo,
 )
-from kerntrace.trace.writer import RecordingWriter
+from kerntrace.recording.sites import RESUME, Kind, PayloadType, Site
+from kerntrace.recording.writer import RecordingWriter
 
 ALL = 0xFFFFFFFF
 NEVER_NAN = 0xBFFFFFFF_BFFFFFFF
@@ -51,7 +51,7 @@ WAIT_SITES = [
 class Rings:
     """Records what warps do, then saves it as a recording."""
 
-    rank, sightings = None, ()
+    rank, checkpoints = None, ()
 
     def __init__(self, step=32, modules=None, auto=False):
         self.step = step
@@ -114,8 +114,8 @@ class Rings:
                 writer.now = lambda now=now: int(now)
                 writer.add_records(0, int(now), np.array(pieces, PIECE), np.array(words, "<u8"))
             sizes.append(writer.flush())
-        for sighting in self.sightings:
-            writer.add_sighting(sighting)
+        for checkpoint in self.checkpoints:
+            writer.add_checkpoint(checkpoint)
         writer.add_process(Process(1, writer_module.this_machine(0).name, self.rank))
         writer.close()
         return sizes

@@ -1,0 +1,1 @@
+"""Internal: figures from decoded events. It prints nothing, and needs no CUDA."""

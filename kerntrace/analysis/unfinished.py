@@ -1,0 +1,175 @@
+"""Where each warp of an unfinished launch was last seen, with like warps in one group."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kerntrace.common.arrays import Array, changes, run_lengths
+from kerntrace.decode.batches import decode_batch, split_into_batches
+from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
+from kerntrace.decode.parts import Markers
+from kerntrace.decode.payloads import payload_values
+from kerntrace.decode.survey import Survey
+from kerntrace.recording.reader import Recording
+from kerntrace.recording.sites import Kind, Site
+from kerntrace.ring_layout import LANES, WARP_BITS
+
+_MOST_LEVELS = 3
+_MOST_PAYLOADS = 4  # with more, they say nothing about who is the odd one out
+Block = tuple[int, int, int]
+
+
+class Level(NamedTuple):
+    site: Site
+    lanes: int
+    payload: int | float | None
+
+
+class State(NamedTuple):
+    role: str
+    has_exited: bool = False
+    inside: tuple[Level, ...] = ()  # the innermost first
+    after: Site | None = None  # what it last did, unless that was to enter the innermost
+
+
+@dataclass(frozen=True)
+class Group:
+    """The same warps of each of some blocks."""
+
+    state: State
+    blocks: list[Block]
+    warps: tuple[int, ...]
+    ns: int  # how long they have all been there, as far as is known
+    payloads_vary: bool
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    launch: int
+    kernel: str
+    pid: int
+    warps: int
+    fault: str
+    groups: list[Group]  # the smallest first
+
+
+class _Standing(NamedTuple):
+    block: Block
+    warp: int
+    ns: int
+
+
+def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
+    warps, states = survey.warps, dict(_states(survey))
+    for launch in np.unique(survey.launch_of_warp[warps["is_live"]]).tolist():
+        own = np.flatnonzero(survey.launch_of_warp == launch)
+        block = warps["block_x"][own].astype(np.int64) << 32 | warps["block_z"][own]
+        block |= warps["block_y"][own].astype(np.int64) << 16
+        is_live = warps["is_live"][own]
+        found: dict[State, list[_Standing]] = defaultdict(list)
+        for index in own[np.isin(block, block[is_live]) & (is_live | warps["has_exit"][own])]:
+            row = warps[index]
+            state, ns = states.get(index) or (State(survey.catalog.names[row["role"]], True), 0)
+            place = int(row["block_x"]), int(row["block_y"]), int(row["block_z"])
+            found[state].append(_Standing(place, int(row["warp"]), ns))
+        source = survey.recording.sources[int(survey.launches["source"][launch])]
+        checkpoint = survey.recording.checkpoints.get(source.id)
+        yield Unfinished(
+            launch,
+            survey.catalog.kernels[int(survey.launches["kernel"][launch])].name,
+            source.pid,
+            int(is_live.sum()),
+            checkpoint.fault if checkpoint else "",
+            sorted(
+                _groups(found), key=lambda each: (len(each.blocks), len(each.warps), each.warps)
+            ),
+        )
+
+
+def _states(survey: Survey) -> Iterator[tuple[int, tuple[State, int]]]:
+    catalog, warps = survey.catalog, survey.warps
+    latest: dict[int, list[tuple[Markers, int]]] = defaultdict(list)
+    for first_warp, markers in survey.latest_markers():
+        for row in np.argsort(-markers.first, kind="stable").tolist():
+            latest[first_warp + int(markers.warp[row])].append((markers, row))
+    for index in np.flatnonzero(warps["is_live"]).tolist():
+        opened = [(each, row) for each, row in latest[index] if each.is_unfinished[row]]
+        ended = [(each, row) for each, row in latest[index] if not each.is_unfinished[row]]
+        inside = tuple(_level(catalog, *each) for each in opened[:_MOST_LEVELS])
+        since, order = int(warps["start_ns"][index]), -1
+        if opened:
+            markers, row = opened[0]
+            since, order = int(markers.start_ns[row]), int(markers.first[row])
+        after = None
+        if ended and not (inside and inside[0].site.kind is Kind.WAIT):
+            markers, row = ended[0]
+            if markers.last[row] > order:
+                since, after = int(markers.end_ns[row]), catalog.sites[markers.site[row]]
+        state = State(catalog.names[warps["role"][index]], False, inside, after)
+        yield index, (state, int(warps["end_ns"][index]) - since)
+
+
+def _level(catalog: Catalog, markers: Markers, row: int) -> Level:
+    kind = PAYLOAD_TYPES[markers.payload_type[row]]
+    payload = payload_values(kind, markers.payload[row : row + 1])[0].item() if kind else None
+    return Level(catalog.sites[markers.site[row]], int(markers.lanes[row]), payload)
+
+
+def _groups(found: dict[State, list[_Standing]]) -> Iterator[Group]:
+    alike: dict[State, list[State]] = defaultdict(list)
+    for state in found:
+        bare = tuple(level._replace(payload=None) for level in state.inside)
+        alike[state._replace(inside=bare)].append(state)
+    for bare_state, states in alike.items():
+        if len(states) > _MOST_PAYLOADS:
+            yield from _by_blocks(bare_state, [each for one in states for each in found[one]], True)
+        else:
+            yield from (group for one in states for group in _by_blocks(one, found[one], False))
+
+
+def _by_blocks(state: State, standings: list[_Standing], payloads_vary: bool) -> Iterator[Group]:
+    of_block: dict[Block, list[_Standing]] = defaultdict(list)
+    for standing in sorted(standings):
+        of_block[standing.block].append(standing)
+    of_warps: dict[tuple[int, ...], list[Block]] = defaultdict(list)
+    for block, own in of_block.items():
+        of_warps[tuple(each.warp for each in own)].append(block)
+    for warps, blocks in of_warps.items():
+        ns = min(each.ns for block in blocks for each in of_block[block])
+        yield Group(state, blocks, warps, ns, payloads_vary)
+
+
+class Running(NamedTuple):
+    """A launch that has not finished, as the rings know it."""
+
+    source: int
+    grid_id: int
+    kernel: int
+
+
+def running_launches(recording: Recording) -> dict[Running, int]:
+    """Each with when its newest record was drained. Only each slot's last warp is decoded."""
+    pieces = recording.pieces
+    if not len(pieces):
+        return {}
+    slots = np.flatnonzero(changes(pieces["source"], pieces["ring"] // LANES))
+    rings = np.append(np.flatnonzero(changes(pieces["source"], pieces["ring"])), len(pieces))
+    last_of_main = rings[np.searchsorted(rings, slots) + 1] - 1
+    last: Array = np.repeat(pieces["identity"][last_of_main], run_lengths(slots, len(pieces)), 0)
+    pieces = pieces[(pieces["identity"] == last).all(1)]
+    catalog, newest = Catalog(recording.modules), {}
+    tail = dataclasses.replace(recording, pieces=pieces)
+    for batch in split_into_batches(pieces):
+        warps = decode_batch(tail, catalog, batch).outline.warps
+        for row in np.unique(warps[warps["is_live"]][["source", "grid_id", "kernel"]]).tolist():
+            launch = Running(*row)
+            own = (pieces["source"] == launch.source) & (pieces["identity"][:, 2] == launch.grid_id)
+            own &= pieces["identity"][:, 3] >> WARP_BITS == launch.kernel
+            newest[launch] = int(pieces["drained_ns"][own].max(initial=0))
+    return newest

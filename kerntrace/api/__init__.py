@@ -1,0 +1,1 @@
+"""What `import kerntrace` gives. It runs in the user's own process."""

@@ -1,0 +1,1 @@
+"""Internal: what runs inside a traced process. It meets supervisor/ only in protocol.py."""

@@ -1,0 +1,1 @@
+"""Internal: stands in for nvcc, with the PTX route between its steps."""

@@ -1,0 +1,101 @@
+"""What the user has asked for: what to probe, how to run, and what to draw. Quick to import."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from kerntrace.common.spans import Spans, format_spans
+from kerntrace.errors import KerntraceError
+
+DEFAULT_MAX_SLICES, FEWEST_SLICES = 1_000_000, 100
+DEFAULT_CAP = 1 << 30
+
+
+class Auto(str, Enum):
+    """What every kernel records, with or without markers."""
+
+    OFF = ""
+    WARPS = "warps"
+    WAITS = "waits"
+
+    @classmethod
+    def parse(cls, given: bool | str) -> Auto:
+        """Read what a user gave to `--auto` or to `auto=`. Past that point, only this travels."""
+        if given not in (True, False, *cls):
+            raise KerntraceError(f"auto is True, False, 'waits' or 'warps', and not {given!r}")
+        if isinstance(given, str):
+            return cls(given)
+        return cls.WAITS if given else cls.OFF
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    """Which warps record, and what. It is compiled into the probes, so the default costs least."""
+
+    kernels: tuple[str, ...] = ()
+    blocks: Spans = ()  # by linear index, x first
+    sms: Spans = ()
+    auto: Auto = Auto.OFF
+
+    @classmethod
+    def from_fields(cls, fields: Sequence[Any]) -> ProbeConfig:
+        """The reverse of `dataclasses.astuple`, after a trip through JSON."""
+        kernels, blocks, sms, auto = [*fields, *dataclasses.astuple(cls())[len(fields) :]]
+        blocks, sms = (tuple((int(a), int(b)) for a, b in each) for each in (blocks, sms))
+        return cls(tuple(map(str, kernels)), blocks, sms, Auto(auto))
+
+    def with_auto(self, auto: Auto) -> ProbeConfig:
+        return dataclasses.replace(self, auto=auto)
+
+    @property
+    def cuts_launches(self) -> bool:
+        return bool(self.blocks or self.sms)
+
+    def __str__(self) -> str:
+        """Empty if it leaves nothing out."""
+        return _as_options(self.kernels, blocks=self.blocks, sms=self.sms)
+
+
+DEFAULT_CONFIG = ProbeConfig()
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The options of `kerntrace run`."""
+
+    ring_size: int | None = None
+    config: ProbeConfig = DEFAULT_CONFIG
+    paused: bool = False
+    cupti: bool = True
+    in_process: bool = False
+    max_size: int = DEFAULT_CAP
+    max_slices: int = DEFAULT_MAX_SLICES
+    timeout: float | None = None
+    hang_after: float | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The warps to draw in a trace."""
+
+    launches: Spans = ()
+    kernels: tuple[str, ...] = ()
+    sms: Spans = ()
+    max_slices: int = DEFAULT_MAX_SLICES
+
+    def __post_init__(self) -> None:
+        if self.max_slices < FEWEST_SLICES:
+            raise KerntraceError(f"a trace needs room for {FEWEST_SLICES} slices; allow that many")
+
+    def __str__(self) -> str:
+        return _as_options(self.kernels, launches=self.launches, sms=self.sms)
+
+
+def _as_options(patterns: Sequence[str], **lists: Spans) -> str:
+    options = [f"--kernel {pattern!r}" for pattern in patterns]
+    options += [f"--{name} {format_spans(spans)}" for name, spans in lists.items() if spans]
+    return " ".join(options)

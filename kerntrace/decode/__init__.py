@@ -1,0 +1,1 @@
+"""Internal: from a recording's records to warps, events and launches. Needs no CUDA."""

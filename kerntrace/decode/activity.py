@@ -1,0 +1,70 @@
+"""What streams and host threads did, and how that ties to the traced launches."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kerntrace.common.arrays import Array, changes, number_runs, order_by
+from kerntrace.recording.format import ActivityKind
+
+
+def settle(activity: Array) -> Array:
+    """Keep each range's latest row, and draw those that never ended until their process did."""
+    if activity["is_open"].any():
+        ranges = np.flatnonzero(activity["kind"] == ActivityKind.HOST_RANGE)
+        keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
+        order = order_by(*keys)
+        is_outdated = ~np.roll(changes(*(key[order] for key in keys)), -1)
+        activity = np.delete(activity, ranges[order[is_outdated]])
+        for pid in np.unique(activity["pid"][activity["is_open"] > 0]).tolist():
+            own = activity["pid"] == pid
+            activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()
+    return activity[order_by(activity["start_ns"], -activity["end_ns"])]
+
+
+def find_causes(activity: Array) -> Array:
+    """For work on a stream, the row of the host call that queued it. Otherwise -1."""
+    key = activity["pid"] << 32 | activity["correlation"]
+    causes = np.full(len(activity), -1)
+    calls = np.flatnonzero(activity["kind"] == ActivityKind.CALL)
+    if len(calls):
+        calls = calls[order_by(key[calls])]  # of two with one number, the outer comes first
+        work = np.flatnonzero(activity["kind"] <= ActivityKind.MEMSET)
+        found = calls.take(np.searchsorted(key[calls], key[work]), mode="clip")
+        causes[work] = np.where(key[found] == key[work], found, -1)
+    return causes
+
+
+def find_kernels(activity: Array, pid: Array, device: Array, grid_id: Array, ns: Array) -> Array:
+    """For launches that start at about these host times, CUPTI's row for each, or -1.
+
+    Every replay of a graph has the same grid id. The plain loop would pair those in order if both
+    sides have as many, and otherwise each with the nearest in time that no nearer one takes.
+    """
+    found, count = np.full(len(ns), -1), len(ns)
+    rows = np.flatnonzero(activity["kind"] == ActivityKind.KERNEL)
+    if not len(rows) or not count:
+        return found
+    kernels = activity[rows]
+    theirs = kernels["pid"], kernels["device"], kernels["amount"] & 0xFFFFFFFF, kernels["start_ns"]
+    *keys, times = map(np.concatenate, zip((pid, device, grid_id, ns), theirs, strict=True))
+    order = order_by(*keys, times)
+    group, times = number_runs(changes(*(key[order] for key in keys))), times[order]
+    ours, others = np.flatnonzero(order < count), np.flatnonzero(order >= count)
+
+    def bounds(side: Array) -> tuple[Array, Array]:
+        groups = group[side]
+        return np.searchsorted(groups, group[ours]), np.searchsorted(groups, group[ours], "right")
+
+    (own_low, own_high), (low, high) = bounds(ours), bounds(others)
+    after = np.searchsorted(others, ours)
+    candidates = np.clip([after - 1, after], low, high - 1)
+    distance = np.abs(times[others[candidates]] - times[ours])
+    nearest = np.where(distance[0] <= distance[1], *candidates)
+    chosen = np.where(high - low == own_high - own_low, low + np.arange(count) - own_low, nearest)
+
+    usable = np.flatnonzero(high > low)
+    usable = usable[order_by(chosen[usable], distance.min(axis=0)[usable])]
+    usable = usable[changes(chosen[usable])]
+    found[order[ours[usable]]] = rows[order[others[chosen[usable]]] - count]
+    return found

@@ -1,0 +1,1 @@
+"""Internal: from decoded events to a Perfetto trace's tracks and packets. Needs no CUDA."""

@@ -1,0 +1,54 @@
+"""Perfetto draws an arrow from a slice to the next one that has the same flow id."""
+
+from __future__ import annotations
+
+import numpy as np
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
+
+from kerntrace.common.arrays import Array, changes, order_by
+from kerntrace.decode.survey import Survey
+from kerntrace.perfetto import wire
+from kerntrace.perfetto.choice import Choice
+
+
+class FlowIds:
+    """The ids that some rows of a table carry."""
+
+    def __init__(self, rows: Array, ids: Array) -> None:
+        order = order_by(rows)
+        self._rows, self._ids = rows[order], ids[order]
+
+    def count(self, rows: Array) -> Array:
+        counts: Array = np.searchsorted(self._rows, rows, "right") - np.searchsorted(
+            self._rows, rows
+        )
+        return counts
+
+    def field(self, rows: Array) -> wire.Columns:
+        """For rows that all have as many."""
+        places = np.arange(self.count(rows[:1]).sum())
+        if not len(places):
+            return []
+        ids = self._ids[np.searchsorted(self._rows, rows)[:, None] + places]
+        return wire.repeated_fixed64(TrackEvent, "flow_ids", ids)
+
+
+class Arrows:
+    """From a call to its work, on to that launch's first warp, and between flow markers."""
+
+    def __init__(self, survey: Survey, choice: Choice) -> None:
+        work, timed = choice.activity, survey.launches["activity"]
+        caused = work[survey.causes[work] >= 0]
+        self.activity = FlowIds(np.append(work, survey.causes[caused]), 1 + np.append(work, caused))
+
+        next_id, is_on_stream = 1 + len(survey.activity), np.isin(timed, work)
+        ids = np.where(is_on_stream, 1 + timed, next_id + np.arange(len(timed)))
+        self.launches = FlowIds(np.flatnonzero(~is_on_stream), ids[~is_on_stream])
+        drawn, start_ns = np.flatnonzero(choice.quota), survey.warps["start_ns"]
+        drawn = drawn[order_by(survey.launch_of_warp[drawn], start_ns[drawn])]
+        first = drawn[changes(survey.launch_of_warp[drawn])]
+        self.warps = FlowIds(first, ids[survey.launch_of_warp[first]])
+
+        pairs = survey.pairs
+        ids = next_id + len(timed) + np.arange(len(pairs.flow_from))
+        self.keyed = FlowIds(np.append(pairs.flow_from, pairs.flow_to), np.tile(ids, 2))

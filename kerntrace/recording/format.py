@@ -1,0 +1,190 @@
+"""The recording's file format. docs/recording-format.md describes it."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+import numpy as np
+from isal import isal_zlib
+
+from kerntrace.common.arrays import Array
+from kerntrace.recording.sites import Site
+from kerntrace.ring_layout import LAP_FACTOR, RECORD_BYTES
+
+MAGIC = b"KTRACE\r\n"
+VERSION = 2
+MAX_SOURCES = MAX_SMS = 1 << 12
+FILE_HEADER = struct.Struct("<8sI4x")
+
+SYNC = b"\xd3KT\x9c"
+CHUNK_HEADER = struct.Struct("<4s4sII")  # SYNC, kind, bytes (a multiple of 8), checksum
+RECORDS_HEADER = struct.Struct("<IIqq")  # source, pieces, when the drain last looked, and now
+
+# A piece is a stretch of one ring. Positions count records since the ring was made.
+PIECE = np.dtype(
+    [
+        ("ring", "<u4"),  # slot * 32 + lane
+        ("count", "<u4"),
+        ("position", "<i8"),
+        ("overwritten", "<i8"),  # records lost just before this piece
+        ("identity", "<u4", 4),  # of the warp that was live at the piece's end
+    ]
+)
+
+
+ACTIVITY_HEADER = struct.Struct("<IIq")  # pid, rows, how many more CUPTI dropped
+
+# Something that a stream or a host thread did, on the host's clock.
+ACTIVITY = np.dtype(
+    [
+        ("kind", "<u4"),
+        ("correlation", "<u4"),  # shared by a call and its work, or by the rows of one range
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("name", "<u8"),
+        ("amount", "<i8"),  # a kernel's grid id, the bytes moved, or a stream range's error in ns
+        ("device", "<u4"),
+        ("track", "<u4"),  # the stream or the thread
+        ("grid", "<u4", 3),
+        ("block", "<u2", 3),
+        ("registers", "<u2"),
+        ("shared_bytes", "<u4"),
+        ("graph", "<u4"),
+        ("cluster", "u1", 3),
+        ("is_open", "u1"),  # a range that had not ended; a later row takes its place if it does
+    ]
+)
+
+
+class ActivityKind(IntEnum):
+    KERNEL = 1
+    COPY = 2
+    MEMSET = 3
+    STREAM_RANGE = 4
+    CALL = 5  # this and the next are on a host thread
+    HOST_RANGE = 6
+
+
+class Chunk(bytes, Enum):
+    RUN = b"RUN "
+    SOURCE = b"SRC "
+    MODULE = b"MOD "
+    RECORDS = b"RECS"
+    ANCHOR = b"ANCH"
+    ACTIVITY = b"ACTS"
+    NAMES = b"NAME"
+    CHECKPOINT = b"SEEN"
+    PROCESS = b"PROC"
+    CUT = b"CUT "
+    NOTE = b"NOTE"
+    END = b"END "
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    """One process's rings on one device."""
+
+    id: int
+    pid: int
+    device: int
+    device_name: str
+    sms: int
+    slots_per_sm: int
+    main_bytes: int
+    side_bytes: int
+    timer_step_ns: int
+    clock_khz: int
+    timer_origin_ns: int  # what %globaltimer read when the recording began
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str = ""
+    boot: str = ""  # recordings that share this share a host clock
+    origin_ns: int = 0  # what that clock read when the recording began
+    wall_error_ns: int | None = None  # how far its time of day can be off, if that is known
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    host: str
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    untraced_registers: int
+    traced_registers: int
+    side_effects: list[str]
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    first_kernel_id: int
+    kernels: list[KernelInfo]
+    sites: list[Site]
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """One moment on the host's clock and on a source's, both counted from the recording's start."""
+
+    source: int
+    host_ns: int
+    timer_ns: int
+    error_ns: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """When a source's rings had all been read, so that a warp with no exit was live."""
+
+    source: int
+    host_ns: int
+    fault: str = ""  # the error that had ended its kernels some time before, if one is known
+
+
+@dataclass(frozen=True)
+class Name:
+    """What an activity is called and, for a range, where in the script it is."""
+
+    id: int
+    text: str
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True)
+class Cut:
+    """All that the size cap has let go."""
+
+    records: int = 0
+    activities: int = 0
+    until_ns: int = 0
+    until_offset: int = 0  # where the last such chunk ended, had nothing been let go
+    shift: int = 0  # how much further on the chunks that follow would otherwise lie
+
+
+def thread_name_id(pid: int, thread: int) -> int:
+    return pid << 32 | thread
+
+
+def checksum(kind: bytes, *parts: bytes | memoryview) -> int:
+    crc = isal_zlib.crc32(kind)
+    for part in parts:
+        crc = isal_zlib.crc32(part, crc)
+    return crc
+
+
+def remove_lap_tags(records: Array, positions: Array) -> Array:
+    """Return the records' high words, with the top bits set in those not written there this lap."""
+    words = records.view("<u4")
+    tags = positions.astype(np.uint32)
+    tags *= np.uint32(RECORD_BYTES * LAP_FACTOR & 0xFFFFFFFF)
+    fields: Array = words[1::2] - tags
+    fields[records == 0] = 0xFFFFFFFF
+    return fields

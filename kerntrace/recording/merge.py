@@ -1,0 +1,157 @@
+"""Joins recordings into one, by the wall clock or, on one machine, by its own clock."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kerntrace.common.arrays import Array
+from kerntrace.common.units import format_time
+from kerntrace.config import ProbeConfig
+from kerntrace.errors import RecordingError
+from kerntrace.recording.format import MAX_SOURCES, Cut, ModuleInfo, thread_name_id
+from kerntrace.recording.reader import Recording, read_recording
+from kerntrace.ring_layout import MAX_KERNEL_ID
+
+_PID_BITS = 22  # Linux's limit; the bits above tell two machines' processes apart
+
+
+def read_recordings(paths: Sequence[Path]) -> Recording:
+    recordings = list(map(read_recording, paths))
+    if len(recordings) == 1:
+        return recordings[0]
+    if len({(each.unix_ns, each.machine.name, *each.command) for each in recordings}) < len(paths):
+        raise RecordingError("the same recording is given twice; name each once")
+    starts = _starts(recordings)
+    merged = Recording(
+        words=np.concatenate([each.words for each in recordings]),
+        pieces=recordings[0].pieces[:0],
+        activity=recordings[0].activity[:0],
+        unix_ns=min(starts),
+        config=_common_filter([each.config for each in recordings]),
+    )
+    first_word, modules = 0, dict[str, ModuleInfo]()
+    for path, recording, start in zip(paths, recordings, starts, strict=True):
+        _add(merged, recording, start - merged.unix_ns, first_word, modules)
+        merged.notes += (f"{os.path.basename(path)}: {note}" for note in recording.notes)
+        first_word += len(recording.words)
+    merged.notes.append(_describe_alignment(merged, recordings))
+    return merged
+
+
+def _starts(recordings: list[Recording]) -> list[int]:
+    """In Unix time. Those from one boot of one machine keep their exact distance."""
+    leads: dict[str, int] = {}
+    for each in recordings:
+        leads.setdefault(each.machine.boot, each.unix_ns - each.machine.origin_ns)
+    return [
+        each.machine.origin_ns + leads[each.machine.boot] if each.machine.boot else each.unix_ns
+        for each in recordings
+    ]
+
+
+def _common_filter(filters: list[ProbeConfig]) -> ProbeConfig:
+    """One that left blocks or SMs out, if any did: launches are then marked as partial."""
+    return max(filters, key=lambda config: config.cuts_launches)
+
+
+def _describe_alignment(merged: Recording, recordings: list[Recording]) -> str:
+    machines = {each.machine.boot or id(each): each.machine for each in recordings}.values()
+    what = f"{len(recordings):,} recordings are merged"
+    if len(machines) == 1:
+        return f"{what} by their one machine's clock, which adds no error"
+    if unsure := [each.name or "a machine" for each in machines if each.wall_error_ns is None]:
+        return (
+            f"{what} by the wall clock, with an unknown error: the clock of {unsure[0]} was not "
+            "known to be synchronised"
+        )
+    merged.merge_error_ns = sum(sorted(each.wall_error_ns or 0 for each in machines)[-2:])
+    return (
+        f"{what} by the wall clock. By their time services' own bounds, two machines may be up to "
+        f"{format_time(merged.merge_error_ns)} apart"
+    )
+
+
+def _add(
+    merged: Recording, one: Recording, shift: int, first_word: int, modules: dict[str, ModuleInfo]
+) -> None:
+    first_source = max(merged.sources, default=-1) + 1
+    if first_source + max(one.sources, default=0) >= MAX_SOURCES:
+        raise RecordingError(f"a trace holds at most {MAX_SOURCES:,} processes and devices")
+    pids, kernel_ids = _add_processes(merged, one), _add_modules(merged, one, modules)
+    for source in one.sources.values():
+        number, origin_ns = first_source + source.id, source.timer_origin_ns - shift
+        merged.sources[number] = replace(
+            source, id=number, pid=pids[source.pid], timer_origin_ns=origin_ns
+        )
+        merged.kernel_ids[number] = kernel_ids
+        if seen := one.checkpoints.get(source.id):
+            merged.checkpoints[number] = replace(seen, source=number, host_ns=seen.host_ns + shift)
+    merged.anchors += (
+        replace(
+            each,
+            source=first_source + each.source,
+            host_ns=each.host_ns + shift,
+            timer_ns=each.timer_ns + shift,
+        )
+        for each in one.anchors
+        if each.source in one.sources
+    )
+    pieces, activity = one.pieces.copy(), one.activity.copy()
+    pieces["source"] += first_source
+    pieces["first_word"] += first_word
+    pieces["drained_ns"] += shift
+    activity["start_ns"] += shift
+    activity["end_ns"] += shift
+    for old, new in pids.items():
+        activity["pid"][one.activity["pid"] == old] = new
+    merged.pieces = np.concatenate([merged.pieces, pieces])
+    merged.activity = np.concatenate([merged.activity, activity])
+    for number, name in one.names.items():
+        pid, thread = divmod(number, 1 << 32)
+        number = thread_name_id(pids[pid], thread) if pid in pids else number
+        merged.names[number] = replace(name, id=number)
+    until_ns = one.cut.until_ns + shift if one.cut.until_ns else 0
+    merged.cut = Cut(merged.cut.records + one.cut.records, 0, max(merged.cut.until_ns, until_ns))
+
+
+def _add_processes(merged: Recording, one: Recording) -> dict[int, int]:
+    """Return each pid's key in the merged recording."""
+    keys = {}
+    for pid in sorted(one.pids):
+        key = pid
+        while key in merged.processes:
+            key += 1 << _PID_BITS
+        if key >= 1 << 31:
+            raise RecordingError("too many of the recordings' processes have the same pid")
+        keys[pid] = key
+        merged.processes[key] = one.process(pid)
+    return keys
+
+
+def _add_modules(merged: Recording, one: Recording, modules: dict[str, ModuleInfo]) -> Array:
+    """Return each kernel's id in the merged recording. Ranks that ran one module share it."""
+    ids = np.zeros(
+        max((each.first_kernel_id + len(each.kernels) for each in one.modules), default=0) + 1,
+        np.uint32,
+    )
+    seen: Counter[str] = Counter()
+    for module in one.modules:
+        key = ascii(dataclasses.astuple(module)[1:])
+        seen[key] += 1
+        key += str(seen[key])  # two builds may have the same names and sites
+        if key not in modules:
+            last = merged.modules[-1] if merged.modules else ModuleInfo(1, [], [])
+            modules[key] = replace(module, first_kernel_id=last.first_kernel_id + len(last.kernels))
+            merged.modules.append(modules[key])
+        first, count = modules[key].first_kernel_id, len(module.kernels)
+        if first + count > MAX_KERNEL_ID + 1:
+            raise RecordingError(f"a trace holds at most {MAX_KERNEL_ID:,} kernels")
+        ids[module.first_kernel_id :][:count] = np.arange(first, first + count)
+    return ids

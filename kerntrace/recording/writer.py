@@ -1,0 +1,232 @@
+"""Appends chunks to a recording."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerntrace import __version__
+from kerntrace.common.arrays import Array, changes
+from kerntrace.common.host_clock import host_clock_ns
+from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
+from kerntrace.errors import InstrumentError
+from kerntrace.recording import format
+from kerntrace.recording.chunk_file import ChunkFile, Data, as_json
+from kerntrace.recording.format import (
+    Anchor,
+    Checkpoint,
+    Chunk,
+    KernelInfo,
+    ModuleInfo,
+    Name,
+    Process,
+    SourceInfo,
+)
+from kerntrace.recording.machine import this_machine
+from kerntrace.recording.sites import Site
+from kerntrace.ring_layout import MAX_KERNEL_ID, RECORD_BYTES
+
+_MAX_BACKLOG_BYTES = 128 << 20
+_Waiting = tuple[Chunk, tuple[bytes | memoryview, ...], Data]
+
+
+class ModuleTable:
+    """Gives kernels their ids. A cubin that is loaded again keeps the ones it has."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, ModuleInfo] = {}
+        self._next_id = 1
+        self._lock = threading.Lock()
+
+    def add(self, table: dict[str, Any], to: RecordingWriter | None) -> int:
+        """Return the first kernel's id."""
+        digest, kernels = table["digest"], [KernelInfo(**kernel) for kernel in table["kernels"]]
+        sites = [Site.from_fields(site) for site in table["sites"]]
+        with self._lock:
+            if digest not in self._modules:
+                if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
+                    raise InstrumentError(f"a recording holds at most {MAX_KERNEL_ID:,} kernels")
+                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites)
+                self._next_id += len(kernels)
+                if to:
+                    to.add_module(self._modules[digest])
+            return self._modules[digest].first_kernel_id
+
+    def modules(self) -> list[ModuleInfo]:
+        with self._lock:
+            return list(self._modules.values())
+
+
+class RecordingWriter:
+    """Safe to share between threads. The file is made only once there is something to put in it.
+
+    A failed write, as on a full disk, ends the recording but raises nothing: the traced program
+    must go on. `failure` then says what happened.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        command: Sequence[str] = (),
+        config: ProbeConfig = DEFAULT_CONFIG,
+        max_bytes: int | None = None,
+        origin_ns: int | None = None,
+    ) -> None:
+        self.path, self._max_bytes = path, max_bytes
+        self.has_records = self.has_activity = False
+        self.failure: OSError | None = None
+        self.origin_ns = origin_ns or host_clock_ns()
+        self._run = {
+            "kerntrace": __version__,
+            "unix_ns": time.time_ns() - self.now(),
+            "command": command,
+            "machine": dataclasses.asdict(this_machine(self.origin_ns)),
+            "filter": dataclasses.astuple(config),
+        }
+        self._file: ChunkFile | None = None
+        self._is_closed = False
+        self._source_ids = itertools.count()
+        self._lock = threading.RLock()
+        self._early: list[tuple[Chunk, bytes]] = []  # what alone is not worth a file
+        self._backlog: deque[_Waiting | None] = deque()
+        self._backlog_bytes = 0
+        self._backlog_changed = threading.Condition()
+        self._scribe: threading.Thread | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return self.has_records or self.has_activity
+
+    def now(self) -> int:
+        return host_clock_ns() - self.origin_ns
+
+    def new_source_id(self) -> int:
+        return next(self._source_ids)
+
+    def add_source(self, source: SourceInfo) -> None:
+        self._append(Chunk.SOURCE, as_json(dataclasses.asdict(source)))
+
+    def add_module(self, module: ModuleInfo) -> None:
+        self._append(Chunk.MODULE, as_json(dataclasses.asdict(module)))
+
+    def add_anchor(self, anchor: Anchor) -> None:
+        self._append(Chunk.ANCHOR, as_json(dataclasses.asdict(anchor)))
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._append(Chunk.CHECKPOINT, as_json(dataclasses.asdict(checkpoint)))
+
+    def add_note(self, text: str) -> None:
+        self._append_aside(Chunk.NOTE, {"text": text})
+
+    def add_process(self, process: Process) -> None:
+        self._append_aside(Chunk.PROCESS, dataclasses.asdict(process))
+
+    def add_names(self, names: Sequence[Name]) -> None:
+        self._append_aside(Chunk.NAMES, {"names": list(map(dataclasses.astuple, names))})
+
+    def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None:
+        now, starts = self.now(), np.append(0, np.cumsum(pieces["count"], dtype=np.int64))
+        # The cap lets go of whole chunks, so each has to be a small share of it.
+        share = self._max_bytes // 16 if self._max_bytes else 1 << 62
+        sizes = starts[:-1] * RECORD_BYTES + np.arange(len(pieces)) * pieces.itemsize
+        bounds = [*np.flatnonzero(changes(sizes // share)).tolist(), len(pieces)]
+        for first, end in itertools.pairwise(bounds):
+            some, words = pieces[first:end], records[starts[first] : starts[end]]
+            header = format.RECORDS_HEADER.pack(source, len(some), since_ns, now)
+            data = Data(records=len(words) + int(some["overwritten"].sum()), until_ns=now)
+            self._queue(Chunk.RECORDS, (header, some.tobytes(), words.data.cast("B")), data)
+
+    def add_activity(self, pid: int, rows: Array, dropped: int = 0) -> None:
+        """The rows' times are readings of `host_clock_ns`."""
+        rows = rows.copy()
+        rows["start_ns"] -= self.origin_ns
+        rows["end_ns"] -= self.origin_ns
+        header = format.ACTIVITY_HEADER.pack(pid, len(rows), dropped)
+        data = Data(activities=len(rows) + dropped, until_ns=self.now())
+        self._queue(Chunk.ACTIVITY, (header, rows.tobytes()), data)
+
+    def flush(self) -> int:
+        """Wait for all that has been added to be in the file, and return how much was written."""
+        with self._backlog_changed:
+            self._backlog_changed.wait_for(lambda: not self._backlog_bytes)
+        with self._lock:
+            return self._file.written if self._file else 0
+
+    def start(self) -> None:
+        """Make the file now, if it has not been made yet."""
+        with self._lock:
+            if self._file or self.failure:
+                return
+            try:
+                self._file = ChunkFile(self.path, self._max_bytes)
+            except OSError as error:
+                self.failure = error
+            for kind, text in [(Chunk.RUN, as_json(self._run)), *self._early]:
+                self._append(kind, text)
+
+    def close(self, exit_status: int | None = None) -> None:
+        if self._scribe:
+            with self._backlog_changed:
+                self._backlog.append(None)
+                self._backlog_changed.notify_all()
+            self._scribe.join()
+        with self._lock:
+            if self._file:
+                self._append(Chunk.END, as_json({"exit_status": exit_status}))
+                self._file.close()
+            self._is_closed = True
+
+    def _queue(self, kind: Chunk, parts: tuple[bytes | memoryview, ...], data: Data) -> None:
+        """Leave the writing to another thread, unless that is too far behind."""
+        with self._backlog_changed:
+            self._backlog_changed.wait_for(lambda: self._backlog_bytes < _MAX_BACKLOG_BYTES)
+            self._backlog.append((kind, parts, data))
+            self._backlog_bytes += sum(map(len, parts))
+            if self._scribe is None:
+                self._scribe = threading.Thread(
+                    target=self._write_backlog, name="kerntrace-writer", daemon=True
+                )
+                self._scribe.start()
+            self._backlog_changed.notify_all()
+
+    def _write_backlog(self) -> None:
+        while True:
+            with self._backlog_changed:
+                self._backlog_changed.wait_for(lambda: self._backlog)
+                waiting = self._backlog.popleft()
+            if waiting is None:
+                return
+            kind, parts, data = waiting
+            self._append(kind, *parts, data=data)
+            if not self.failure:
+                self.has_records |= kind is Chunk.RECORDS
+                self.has_activity |= kind is Chunk.ACTIVITY
+            with self._backlog_changed:
+                self._backlog_bytes -= sum(map(len, parts))
+                self._backlog_changed.notify_all()
+
+    def _append_aside(self, kind: Chunk, fields: dict[str, Any]) -> None:
+        with self._lock:
+            if self._file:
+                self._append(kind, as_json(fields))
+            else:
+                self._early.append((kind, as_json(fields)))
+
+    def _append(self, kind: Chunk, *parts: bytes | memoryview, data: Data | None = None) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self.start()
+            if self._file and not self.failure:
+                try:
+                    self._file.append(kind, *parts, data=data)
+                except OSError as error:
+                    self.failure = error

@@ -1,0 +1,1 @@
+"""Internal: figures as text, JSON, plots and table files. Needs no CUDA."""

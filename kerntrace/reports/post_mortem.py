@@ -1,0 +1,70 @@
+"""The report on launches that did not finish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kerntrace.analysis.unfinished import Group, Level, Unfinished, unfinished_launches
+from kerntrace.common.spans import as_spans, format_spans
+from kerntrace.common.units import counted, format_time
+from kerntrace.decode.catalog import label_of, place_of
+from kerntrace.decode.survey import Survey
+from kerntrace.recording.sites import Kind, Site
+from kerntrace.ring_layout import LANES
+
+_MOST_LAUNCHES, _MOST_GROUPS, _MOST_NAMED_BLOCKS = 8, 12, 3
+
+
+def post_mortem(survey: Survey) -> Iterator[str]:
+    """Each launch has a heading, and an indented line for each group of its warps."""
+    launches = list(unfinished_launches(survey))
+    for launch in launches[:_MOST_LAUNCHES]:
+        whose = survey.recording.name_process(launch.pid)
+        ending = f"faulted with {launch.fault}" if launch.fault else "had not finished"
+        yield (
+            f"Launch {launch.launch} ({launch.kernel}{whose and f', {whose}'}) {ending}, with "
+            f"{counted(launch.warps, 'warp')} left:"
+        )
+        yield from (f"  {_describe(group, launch)}" for group in launch.groups[:_MOST_GROUPS])
+        if rest := launch.groups[_MOST_GROUPS:]:
+            warps = sum(len(group.blocks) * len(group.warps) for group in rest)
+            yield f"  and {counted(warps, 'warp')} in {counted(len(rest), 'more group')}"
+    if len(launches) > _MOST_LAUNCHES:
+        yield f"{counted(len(launches) - _MOST_LAUNCHES, 'more launch')} had not finished."
+
+
+def name_block(block: tuple[int, ...]) -> str:
+    x, y, z = block
+    return f"({x},{y},{z})" if y or z else str(x)
+
+
+def _describe(group: Group, launch: Unfinished) -> str:
+    state, blocks = group.state, counted(len(group.blocks), "block")
+    if len(group.blocks) <= _MOST_NAMED_BLOCKS:
+        *names, last = map(name_block, group.blocks)
+        blocks = f"blocks {', '.join(names)} and {last}" if names else f"block {last}"
+    role = f" ({state.role})" * bool(state.role)
+    who = (
+        f"{blocks}, warp{'s' * (len(group.warps) > 1)} {format_spans(as_spans(group.warps))}{role}"
+    )
+    if state.has_exited:
+        return f"{who}: exited"
+    where = [f"after {_name(state.after)}"] if state.after else []
+    for level in state.inside:
+        # The end of a wait is written a little after it happens.
+        is_unsure = launch.fault and level.site.kind is Kind.WAIT
+        where.append(f"{'in or just past' if is_unsure else 'in'} {_with_details(level)}")
+    where = where or ["before any marker or wait"]
+    where += ["payloads vary"] * group.payloads_vary
+    where += [f"for {format_time(group.ns)}"] * (not launch.fault)
+    return f"{who}: {', '.join(where)}"
+
+
+def _name(site: Site) -> str:
+    return label_of(site) if site.kind is Kind.WAIT else f"`{site.name}` ({place_of(site)})"
+
+
+def _with_details(level: Level) -> str:
+    payload = [f"payload {level.payload}"] * (level.payload is not None)
+    lanes = [counted(level.lanes, "lane")] * (level.lanes < LANES)
+    return ", ".join([_name(level.site), *payload, *lanes])

@@ -1,1 +1,0 @@
-"""Internal: who owns the rings. That is `kerntrace run`, or the traced process itself."""

@@ -1,0 +1,1 @@
+"""Internal: the `kerntrace run` process, which owns the rings and writes the recording."""

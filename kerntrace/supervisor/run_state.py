@@ -1,0 +1,58 @@
+"""What all of a run's processes share: the recording, the drain, and the warnings so far."""
+
+from __future__ import annotations
+
+import socket
+from collections import defaultdict
+
+from kerntrace.common.messages import print_warning
+from kerntrace.config import RunSettings
+from kerntrace.device import driver
+from kerntrace.device.collector import WATCHFUL_NS, Collector
+from kerntrace.device.drain import RESCUE_NS
+from kerntrace.device.rings import Rings
+from kerntrace.errors import DeviceError
+from kerntrace.recording.format import Process
+from kerntrace.recording.writer import ModuleTable, RecordingWriter
+from kerntrace.supervisor import processes
+
+
+class RunState:
+    def __init__(self, writer: RecordingWriter, settings: RunSettings) -> None:
+        self.writer, self.settings, self.modules = writer, settings, ModuleTable()
+        rescue_ns = WATCHFUL_NS if settings.hang_after else RESCUE_NS
+        self.collector = Collector(writer, settings.ring_size, rescue_ns)
+        self.warnings: set[str] = set()
+        self.left_out: set[str] = set()  # kernels that the filter did not match
+        self.has_paused = self.has_resumed = self.is_stopping = False
+        # Their table and host buffers are never freed, so the next process gets them.
+        self.spare_rings: dict[int, list[Rings]] = defaultdict(list)
+        self._notes: set[str] = set()
+
+    def introduce(self, pid: int, rank: int | None) -> None:
+        rank = processes.rank_of(pid) if rank is None else int(rank)
+        self.writer.add_process(Process(pid, socket.gethostname(), rank))
+
+    def note(self, text: str) -> None:
+        """Put something in the recording, once. The summary will show it."""
+        if text not in self._notes:
+            self._notes.add(text)
+            self.writer.add_note(text)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.add(text)
+            self.note(text)
+            print_warning(text)
+
+    def make_rings(self, uuid: str) -> Rings:
+        if self.settings.in_process:
+            raise DeviceError("--in-process was given")
+        device = driver.find_device(uuid)
+        if obstacle := driver.why_no_sharing(device):
+            raise DeviceError(obstacle)
+        try:
+            return self.spare_rings[device].pop()
+        except IndexError:
+            with driver.on_device(device):
+                return Rings(device, shareable=True)

@@ -1,0 +1,101 @@
+"""Owns the rings of every process under `kerntrace run`, and writes the recording."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections import Counter
+
+from kerntrace import protocol
+from kerntrace.errors import KerntraceError
+from kerntrace.recording.reader import Recording, Window, read_recording
+from kerntrace.supervisor.activity_feed import read_feed
+from kerntrace.supervisor.run_state import RunState
+from kerntrace.supervisor.traced_process import TracedProcess
+
+
+class Supervisor:
+    def __init__(self, listener: socket.socket, run: RunState) -> None:
+        self.run, self._listener = run, listener
+        self._links: list[tuple[socket.socket, threading.Thread]] = []
+        # A process has one link from Python, and one from what nvcc built.
+        self._processes: dict[int, TracedProcess] = {}
+        self._link_counts: Counter[int] = Counter()
+        self._lock = threading.Lock()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def stop(self, exit_status: int) -> None:
+        """Drain the last records and end the recording, once the script has exited."""
+        self.run.is_stopping = True
+        with socket.socket(socket.AF_UNIX) as wake_up:
+            wake_up.connect(self._listener.getsockname())
+            self._acceptor.join()
+        for link, _ in self._links:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        for _, thread in self._links:
+            thread.join()
+        self.run.collector.stop()
+        self.run.writer.close(exit_status)
+
+    def snapshot(self) -> int:
+        """Bring the recording up to date, and return its size."""
+        self.run.collector.snapshot()
+        for process in list(self._processes.values()):
+            process.note_alive(self.run.writer.now())
+        return self.run.writer.flush()
+
+    def read(self, size: int) -> Recording | None:
+        writer = self.run.writer
+        return read_recording(writer.path, Window(0, size)) if writer.has_data else None
+
+    def _accept(self) -> None:
+        while not self.run.is_stopping:
+            link, _ = self._listener.accept()
+            if self.run.is_stopping or protocol.peer_uid(link) not in (0, os.geteuid()):
+                link.close()
+                continue
+            thread = threading.Thread(target=self._serve, args=(link,), daemon=True)
+            self._links.append((link, thread))
+            thread.start()
+
+    def _serve(self, link: socket.socket) -> None:
+        process = None
+        try:
+            with link, contextlib.suppress(OSError):
+                request, received = protocol.receive(link)
+                pid = int(request["pid"])
+                self.run.introduce(pid, request.get("rank"))
+                if request["do"] == "activity":
+                    read_feed(link, pid, self.run.writer, self.run.note)
+                    return
+                process = self._join(pid)
+                while True:
+                    lent: list[int] = []
+                    try:
+                        protocol.send(link, process.answer(request, received, lent), lent)
+                    except KerntraceError as error:
+                        protocol.send(link, {"error": str(error)})
+                    finally:
+                        for descriptor in (*received, *lent):
+                            os.close(descriptor)
+                    request, received = protocol.receive(link)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            self.run.warn("a process sent what this kerntrace does not understand, and was cut off")
+        finally:
+            if process and self._leave(process.pid):
+                process.release()
+
+    def _join(self, pid: int) -> TracedProcess:
+        with self._lock:
+            self._link_counts[pid] += 1
+            return self._processes.setdefault(pid, TracedProcess(pid, self.run))
+
+    def _leave(self, pid: int) -> bool:
+        """Return whether that was its last link."""
+        with self._lock:
+            self._link_counts[pid] -= 1
+            return not self._link_counts[pid] and bool(self._processes.pop(pid))

@@ -1,0 +1,178 @@
+"""The supervisor's answers to one process, and what it keeps for it."""
+
+from __future__ import annotations
+
+import base64
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from kerntrace.common.symbols import matches
+from kerntrace.config import ProbeConfig
+from kerntrace.device import driver
+from kerntrace.device.rings import Rings
+from kerntrace.errors import DeviceError, KerntraceError
+from kerntrace.recording import format
+from kerntrace.recording.format import Anchor, Checkpoint, Name, SourceInfo
+from kerntrace.ring_layout import LAYOUT_VERSION
+from kerntrace.supervisor import processes
+from kerntrace.supervisor.processes import Life
+from kerntrace.supervisor.run_state import RunState
+
+Message = dict[str, Any]
+
+_EXIT_WAIT_SECONDS = 2
+_TEARDOWN_WAIT_SECONDS = 30  # a hung kernel takes the driver a while to stop
+
+
+class TracedProcess:
+    def __init__(self, pid: int, run: RunState) -> None:
+        self.pid, self._run, self._writer = pid, run, run.writer
+        self._rings: dict[int, Rings] = {}  # by the number that the process gives the device
+        self._relayed: dict[int, int] = {}  # the device of each source that it drains by itself
+        self._faults: dict[int, str] = {}
+        self._is_paused = run.settings.paused
+        self._lock = threading.Lock()
+        self._received: list[int] = []
+        self._lent: list[int] = []
+
+    def answer(self, request: Message, received: list[int], lent: list[int]) -> Message:
+        """The file descriptors that are to go with the answer are added to `lent`."""
+        with self._lock:
+            self._received, self._lent = received, lent
+            return getattr(self, f"_on_{request['do']}")(request) or {}
+
+    def note_alive(self, ns: int) -> None:
+        for source, device in list(self._relayed.items()):
+            self._writer.add_checkpoint(Checkpoint(source, ns, self._faults.get(device, "")))
+
+    def release(self) -> None:
+        ended_ns = self._writer.now()
+        self.note_alive(ended_ns)
+        has_exited = bool(self._rings) and self._await_exit()
+        for device, rings in self._rings.items():
+            self._run.collector.close(rings, ended_ns, self._faults.get(device, ""))
+            if has_exited:
+                self._run.spare_rings[rings.device].append(rings)
+
+    def _await_exit(self) -> bool:
+        """A process's kernels can run on for a moment after its socket has closed."""
+        began = time.monotonic()
+        while (life := processes.life_of(self.pid)) is not Life.GONE:
+            patience = 0 if self._run.is_stopping else _EXIT_WAIT_SECONDS
+            patience = _TEARDOWN_WAIT_SECONDS if life is Life.EXITING else patience
+            if time.monotonic() - began >= patience:
+                self._run.warn(
+                    f"process {self.pid} is still running; what it does from now on is not traced"
+                )
+                return False
+            time.sleep(0.002)
+        return True
+
+    def _on_attach(self, request: Message) -> Message:
+        device = request["device"]
+        self._is_paused = request.get("paused", self._is_paused)
+        if device not in self._rings:
+            try:
+                rings = self._run.make_rings(request["uuid"])
+            except DeviceError as error:
+                return {"cannot_share": str(error)}
+            try:
+                self._run.collector.open(rings, self.pid, device, on=not self._is_paused)
+            except KerntraceError:
+                self._run.spare_rings[rings.device].append(rings)
+                raise
+            self._rings[device] = rings
+        rings = self._rings[device]
+        with driver.on_device(rings.device):
+            self._lent += [mapping.share() for mapping in rings.mappings]
+        return {"sizes": [each.size for each in rings.mappings], "slots": rings.geometry.slots}
+
+    def _on_add_module(self, request: Message) -> Message:
+        return {"first_id": self._run.modules.add(request, self._writer)}
+
+    def _on_link_built(self, request: Message) -> Message:
+        """From client/helper/attach.c, with the table that `kerntrace nvcc` has put in a module."""
+        table, config = request["table"], self._run.settings.config
+        for text in table["warnings"]:
+            self._run.warn(text)
+        self._run.left_out.update(table["left_out"])
+        names = [kernel["name"] for kernel in table["kernels"]]
+        if not any(matches(config.kernels, name) for name in names):
+            self._run.left_out.update(names)
+            return {}
+        try:
+            if table["layout"] != LAYOUT_VERSION:
+                raise KerntraceError("a later kerntrace has built it; upgrade this one")
+            reply = self._on_attach(request)
+            if "cannot_share" in reply:
+                raise KerntraceError(
+                    f"it needs rings that it can share, and {reply['cannot_share']}"
+                )
+            reply |= self._on_add_module(table)
+        except KerntraceError as error:
+            self._run.warn(f"{names[0]} runs untraced: {error}")
+            return {}
+        built = ProbeConfig.from_fields(table["only"])
+        is_whole = all(matches(config.kernels, name) for name in names)
+        if not is_whole or (built.blocks, built.sms) != (config.blocks, config.sms):
+            self._run.warn(
+                f"{names[0]} and its module record what they were built to "
+                f"({str(built) or 'every warp'}), whatever this run's filter says"
+            )
+        return reply
+
+    def _on_flush(self, request: Message) -> Message:
+        self._writer.start()
+        for rings in self._rings.values() if request["is_idle"] else ():
+            self._run.collector.compare_clocks(rings)
+        return {"path": str(self._writer.path.absolute()), "size": self._run.collector.flush()}
+
+    def _on_add_activity(self, request: Message) -> None:
+        rows = np.frombuffer(base64.b64decode(request["rows"]), format.ACTIVITY)
+        if request["names"]:
+            self._writer.add_names([Name(*name) for name in request["names"]])
+        self._writer.add_activity(self.pid, rows, request["dropped"])
+
+    def _on_set_paused(self, request: Message) -> None:
+        self._is_paused = request["paused"]
+        self._run.has_paused = True
+        self._run.has_resumed |= not self._is_paused
+        for rings in self._rings.values():
+            self._run.collector.switch(rings, on=not self._is_paused)
+
+    def _on_leave_out(self, request: Message) -> None:
+        self._run.left_out.update(request["kernels"])
+
+    def _on_faults(self, request: Message) -> None:
+        self._faults = dict(request["faults"])
+
+    def _on_warn(self, request: Message) -> None:
+        self._run.warn(request["text"])
+
+    # The rest come from client/relay.py.
+
+    def _on_describe(self, _: Message) -> Message:
+        return {"origin_ns": self._writer.origin_ns, "ring_size": self._run.settings.ring_size}
+
+    def _on_new_source_id(self, _: Message) -> Message:
+        return {"id": self._writer.new_source_id()}
+
+    def _on_add_source(self, request: Message) -> None:
+        self._writer.add_source(source := SourceInfo(**request["fields"]))
+        self._relayed[source.id] = source.device
+
+    def _on_add_anchor(self, request: Message) -> None:
+        self._writer.add_anchor(Anchor(**request["fields"]))
+
+    def _on_add_records(self, request: Message) -> None:
+        with open(self._received[0], "rb", closefd=False) as file:
+            file.seek(0)
+            table = file.read(request["pieces"] * format.PIECE.itemsize)
+            pieces, records = np.frombuffer(table, format.PIECE), np.frombuffer(file.read(), "<u8")
+        self._writer.add_records(request["source"], request["since_ns"], pieces, records)
+
+    def _on_note(self, request: Message) -> None:
+        self._run.note(request["text"])

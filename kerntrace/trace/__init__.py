@@ -1,1 +1,0 @@
-"""Internal: the recording file, and its decoder. Needs no CUDA."""
