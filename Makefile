@@ -4,18 +4,34 @@ CUDA ?= cu13
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench screenshots
+.PHONY: demo test test-libraries lint bench screenshots
+
+# What the front ends hook into. Keep OLDEST in step with docs/limits.md.
+OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0
+NEWEST := torch cupy-cuda13x numba-cuda
+FRONT_END_TOOLS := --editable ".[cu13]" pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
+FRONT_END_TESTS := -m front_ends tests/test_front_ends.py tests/test_launch_hooks.py tests/test_auto.py
+BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard kerntrace/client/helper/*.[ch] kerntrace/compiler/*.cpp)
 
 demo: $(VENV)/.installed-$(CUDA)
 	$(BIN)/kerntrace demo
 
 test: $(VENV)/.installed-dev $(VENV)/.node
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --dist worksteal
+
+# PyTorch pins a Triton that is older than the newest, so the newest is installed after it.
+test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python
+	$(VENV)-oldest/bin/python -m pip install --quiet $(FRONT_END_TOOLS) $(OLDEST)
+	$(VENV)-oldest/bin/python -m pytest -n auto $(FRONT_END_TESTS)
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade $(FRONT_END_TOOLS) $(NEWEST)
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts triton
+	$(VENV)-newest/bin/python -m pytest -n auto $(FRONT_END_TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-$(CUDA)
 	$(BIN)/python -m benchmarks
@@ -23,10 +39,10 @@ bench: $(VENV)/.installed-$(CUDA)
 screenshots: $(VENV)/.installed-dev
 	$(BIN)/python -m screenshots.take
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(VENV)-oldest/bin/python $(VENV)-newest/bin/python: %/bin/python:
+	$(PYTHON) -m venv $*
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+$(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

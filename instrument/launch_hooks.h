@@ -2,7 +2,7 @@
 // to kerntrace/client/helper/attach.c before launching it. Otherwise a launch only tests one pointer more.
 //
 // It includes nothing, and gives every function a name of its own, as the code that follows has had
-// its headers expanded already.
+// its headers expanded already. KT_ABOUT_ and KT_CUDA_MAJOR_ are defined for each file.
 
 #pragma GCC system_header
 
@@ -30,14 +30,21 @@ KT_OURS_ int kerntrace_find(void** function, const void* kernel) {
     return status;
 }
 
-KT_OURS_ kerntrace_hook* kerntrace_load_hook() {
+KT_OURS_ void* kerntrace_in_helper(const char* name) {
     const char* path = kerntrace_dlopen ? kerntrace_getenv("KERNTRACE_HELPER") : 0;
     void* library = path ? kerntrace_dlopen(path, 2) : 0;
-    return library ? (kerntrace_hook*)kerntrace_dlsym(library, "kerntrace_before_launch") : 0;
+    return library ? kerntrace_dlsym(library, name) : 0;
+}
+
+// Names this file's kernels as it is loaded, so that launches that bypass the hooks get counted.
+__attribute__((constructor)) static void kerntrace_announce_file() {
+    void* const announce = kerntrace_in_helper("kerntrace_announce");
+    if (announce) ((void (*)(const char*))announce)(KT_ABOUT_);
 }
 
 KT_OURS_ void kerntrace_show(const void* kernel) {
-    static kerntrace_hook* const hook = kerntrace_load_hook();
+    static kerntrace_hook* const hook =
+        (kerntrace_hook*)kerntrace_in_helper("kerntrace_before_launch");
     if (hook && kernel) hook(kernel, kerntrace_find);
 }
 
@@ -60,7 +67,29 @@ KT_HOOK_LAUNCH_(cudaLaunchCooperativeKernel)
 KT_HOOK_LAUNCH_(cudaLaunchCooperativeKernel_ptsz)
 KT_HOOK_EXTENDED_(cudaLaunchKernelExC)
 KT_HOOK_EXTENDED_(cudaLaunchKernelExC_ptsz)
-KT_HOOK_(cudaGraphAddKernelNode, (void* n, void* g, void* d, long c, const void* const* p),
-         (n, g, d, c, p), p ? *p : 0)
+
+// A kernel node's parameters begin with its kernel. Those of any node have its type before that.
+typedef const void* const* kerntrace_kernel_node;
+struct kerntrace_node { int type, reserved[3]; const void* kernel; };
+#define KT_OF_KERNEL_NODE_ (p ? *p : 0)
+#define KT_OF_NODE_ (p && p->type == 0 ? p->kernel : 0)
+#define KT_HOOK_ADD_NODE_(name)                                             \
+    KT_HOOK_(name, (void* n, void* g, void* d, void* e, long c, kerntrace_node* p), \
+             (n, g, d, e, c, p), KT_OF_NODE_)
+
+KT_HOOK_(cudaGraphAddKernelNode, (void* n, void* g, void* d, long c, kerntrace_kernel_node p),
+         (n, g, d, c, p), KT_OF_KERNEL_NODE_)
+KT_HOOK_(cudaGraphKernelNodeSetParams, (void* n, kerntrace_kernel_node p), (n, p), KT_OF_KERNEL_NODE_)
+KT_HOOK_(cudaGraphExecKernelNodeSetParams, (void* g, void* n, kerntrace_kernel_node p), (g, n, p),
+         KT_OF_KERNEL_NODE_)
+KT_HOOK_(cudaGraphNodeSetParams, (void* n, kerntrace_node* p), (n, p), KT_OF_NODE_)
+KT_HOOK_(cudaGraphExecNodeSetParams, (void* g, void* n, kerntrace_node* p), (g, n, p), KT_OF_NODE_)
+#if KT_CUDA_MAJOR_ >= 13
+KT_HOOK_ADD_NODE_(cudaGraphAddNode)
+#else
+KT_HOOK_ADD_NODE_(cudaGraphAddNode_v2)
+KT_HOOK_(cudaGraphAddNode, (void* n, void* g, void* d, long c, kerntrace_node* p), (n, g, d, c, p),
+         KT_OF_NODE_)
+#endif
 
 }

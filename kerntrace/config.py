@@ -13,6 +13,7 @@ from kerntrace.errors import KerntraceError
 
 DEFAULT_MAX_SLICES, FEWEST_SLICES = 1_000_000, 100
 DEFAULT_CAP = 1 << 30
+TIMED_OUT = 124  # the exit status at --timeout, as for timeout(1)
 
 
 class Auto(str, Enum):

@@ -1,5 +1,7 @@
 """What kerntrace raises and warns."""
 
+import errno
+
 INSTALL_HINT = "install kerntrace with the extra for your CUDA version, cu12 or cu13"
 
 
@@ -29,3 +31,18 @@ class RecordingError(KerntraceError):
 
 class DeviceError(KerntraceError):
     """There is no usable GPU, or the driver refused a request."""
+
+
+def explain(error: KerntraceError | OSError | MemoryError) -> str:
+    """One line on what went wrong, with the file and the remedy where there is one."""
+    if isinstance(error, KerntraceError):
+        return str(error)
+    if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+        return (
+            "there is not enough memory; use a machine with more, or record less with --kernel, "
+            "--blocks or --max-size"
+        )
+    reason = error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write {error.filename or 'the output'}: {reason}; make room there"
+    return f"{error.filename}: {reason}" if error.filename else reason

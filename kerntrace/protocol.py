@@ -12,6 +12,7 @@ import os
 import socket
 import struct
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 from kerntrace.config import ProbeConfig
@@ -26,7 +27,31 @@ CHILD_VARIABLE = "KERNTRACE_CHILD"
 # For `kerntrace overhead`.
 RESULTS_VARIABLE, BUDGET_VARIABLE = "KERNTRACE_RESULTS", "KERNTRACE_MAX_PERCENT"
 
+HELPER_LIBRARY = "client/helper/libkerntrace_helper.so"  # within the package
+
+# The C helper gets this in place of JSON: the two mappings' sizes, the slots, and a kernel's id.
+GRANT = struct.Struct("<2QII")
+# On a second connection, it sends CUPTI's records. Each message has a type, a size and a number.
+FEED_HEADER = struct.Struct("<IIQ")
+
 _MAX_DESCRIPTORS = 4
+
+
+class ProtocolError(Exception):
+    """A process has sent what is not one of this version's requests."""
+
+
+class Feed(IntEnum):
+    ROWS = 1
+    NAME = 2
+    NOTE = 3
+    SYNC = 4
+    DROPPED = 5
+    DONE = 6
+
+
+def is_helper(path: str) -> bool:
+    return os.path.basename(path) == os.path.basename(HELPER_LIBRARY)
 
 
 def config_as_variable(config: ProbeConfig) -> dict[str, str]:
@@ -44,7 +69,19 @@ def peer_uid(link: socket.socket) -> int:
 
 
 def send(link: socket.socket, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-    data = json.dumps(message).encode() + b"\n"
+    _send_bytes(link, json.dumps(message).encode() + b"\n", descriptors)
+
+
+def send_grant(
+    link: socket.socket, answer: dict[str, Any], descriptors: Sequence[int] = ()
+) -> None:
+    numbers = [0] * 4
+    if "first_id" in answer:
+        numbers = [*answer["sizes"], answer["slots"], answer["first_id"]]
+    _send_bytes(link, GRANT.pack(*numbers), descriptors)
+
+
+def _send_bytes(link: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
     sent = socket.send_fds(link, [data], descriptors) if descriptors else 0
     link.sendall(data[sent:], socket.MSG_NOSIGNAL)
 
@@ -61,3 +98,13 @@ def receive(link: socket.socket) -> tuple[dict[str, Any], list[int]]:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return json.loads(data), descriptors
+
+
+def receive_request(link: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    try:
+        request, descriptors = receive(link)
+    except ValueError as error:
+        raise ProtocolError from error
+    if not isinstance(request, dict) or "do" not in request or type(request.get("pid")) is not int:
+        raise ProtocolError
+    return request, descriptors

@@ -5,8 +5,8 @@ import pytest
 
 import kerntrace
 from kerntrace.decode.activity import find_kernels
+from kerntrace.recording.contents import STORED_ACTIVITY
 from kerntrace.recording.format import ActivityKind
-from kerntrace.recording.reader import STORED_ACTIVITY
 from tests.support.exported import check_export
 from tests.support.scene_checks import misalignment, on_streams, spans
 from tests.support.synthetic import Rings

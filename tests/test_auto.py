@@ -87,6 +87,7 @@ def test_nvccs_ptx_comes_back_without_its_probes(name, arch, flag, tmp_path):
     check_only_probes_were_added(result, ptx)
 
 
+@pytest.mark.front_ends
 @pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize("name", TRITON)
 def test_tritons_ptx_comes_back_without_its_probes(name, capability):
@@ -201,3 +202,23 @@ def test_a_scripts_own_auto_is_left_alone(tmp_path):
     write(tmp_path / "s.py", "import sys; print(sys.argv[1:])")
     done = cli("run", "--kernel", "k", "--auto", "s.py", "--auto", cwd=tmp_path)
     assert done.stdout == "['--auto']\n"
+
+
+@pytest.mark.parametrize(
+    ("arch", "assembly", "kind"),
+    [
+        (
+            "sm_90a",
+            "{.reg .pred p, q; mbarrier.try_wait.parity.phase_type::primary.acquire.cta.shared::cta"
+            ".b64 p|q, [%0], 0; selp.b32 %0, 1, %0, p; selp.b32 %0, 2, %0, q;}",
+            "mbarrier",
+        ),
+        ("sm_100", "fabric.wait.sync_restrict::reads; // %0", "fabric"),
+    ],
+    ids=["two predicates", "fabric"],
+)
+def test_the_waits_of_ptx_9_4(arch, assembly, kind):
+    if tools.nvrtc_version() < (13, 4):
+        pytest.skip("needs CUDA 13.4")
+    text = kernel(f'asm volatile("{assembly}" : "+r"(n));\n*p = n;')
+    assert [found for found, _ in waits_of(with_auto(text, arch=arch))] == [kind]

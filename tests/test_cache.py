@@ -174,11 +174,20 @@ def test_a_kernel_in_a_string_gets_the_scripts_own_lines(tmp_path, monkeypatch):
     assert places("ASSEMBLED", 1) == [("<source>", 1)]
 
 
-def test_an_extensions_folder_goes_after_a_month_unused(tmp_path):
-    ages = {"own": 40, "old": 31, "recent": 29}
-    folders = {name: tmp_path / f"{name}-{'0' * 16}" for name in ages} | {"mine": tmp_path / "mine"}
+def test_extensions_are_bounded_in_bytes_but_none_goes_while_it_may_be_built(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNTRACE_CACHE_SIZE", "350K")
+    hours = {"own": 900, "building": 0.1, "recent": 5, "old": 6}
+    folders = {name: tmp_path / f"{name}-{'0' * 16}" for name in hours} | {
+        "mine": tmp_path / "mine"
+    }
     for name, folder in folders.items():
-        write(folder / "module.so", "")
-        os.utime(folder, (time.time() - ages.get(name, 99) * 86400,) * 2)
-    claim_folder(folders["own"])
-    assert {name for name in folders if folders[name].exists()} == {"own", "recent", "mine"}
+        write(folder / "objects" / "module.o", "x" * 100_000)
+        os.utime(folder, (time.time() - hours.get(name, 999) * 3600,) * 2)
+
+    def left():
+        claim_folder(folders["own"])
+        return {name for name in folders if folders[name].exists()}
+
+    assert left() == {"own", "building", "recent", "mine"}
+    monkeypatch.setenv("KERNTRACE_CACHE_SIZE", "1K")
+    assert left() == {"own", "building", "mine"}

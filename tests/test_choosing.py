@@ -171,7 +171,8 @@ def test_at_the_size_cap_the_newest_data_stays_and_the_rest_is_counted(tmp_path)
     grids = trace.launches["grid_id"].to_pylist()
     assert grids == list(range(200 - len(grids), 200))
     assert set(list(count(trace.marks, "launch").values())[1:]) == {160}
-    (note,) = trace.notes
+    note, silent = trace.notes
+    assert "may have lost them all" in silent
     assert re.search(f"size cap, and let go of {trace.lost:,} records.*--max-size", note)
 
     # A capture under `kerntrace run` still finds its own part.

@@ -85,6 +85,11 @@ def test_names_cannot_steer_the_terminal(tmp_path):
         (["compile", "k.ptx", "-o", "link.ptx"], 1, "also the input"),
         (["compile", "k.cu", "-o", "k.txt"], 1, "ends in .ptx or .cubin"),
         (["compile", "k.cu", "--arch", "hopper"], 1, "write one like sm_90a"),
+        (["compile", "k.cu", "--arch", "hopper", "-o", "k.ptx"], 1, "write one like sm_90a"),
+        (["compile", "k.cu", "--arch", "sm_999", "-o", "k.ptx"], 1, "does not know sm_999"),
+        (["compile", "k.cu", "--auto", "--off", "-o", "k.ptx"], 1, "leave out either"),
+        (["compile", "k.txt", "-o", "k.ptx"], 1, "ends in .cu or .ptx"),
+        (["compile", "missing.cu", "-o", "k.ptx"], 1, "No such file"),
         (["overhead", "k.cu"], 1, "only be measured on a GPU"),
         (["overhead", "k.cu", "--max-percent", "few"], 2, "takes a number"),
     ],
@@ -120,12 +125,11 @@ def test_compile_reports_and_writes(tmp_path):
     assert "already instrumented" in cli("compile", "k.ptx", cwd=tmp_path, status=1).stderr
 
 
-@pytest.mark.parametrize("file", ["k.cu", "missing.cu"])
-def test_a_failed_compile_leaves_no_stale_output(tmp_path, file):
+def test_a_failed_compile_leaves_no_stale_output(tmp_path):
     write(tmp_path / "k.cu", saxpy.SOURCE.replace("return;", "retrun;"))
     write(tmp_path / "k.cubin", "stale")
-    errors = cli("compile", file, "-o", "k.cubin", cwd=tmp_path, status=1).stderr
-    assert ("k.cu(6): error" if file == "k.cu" else "No such file") in errors
+    errors = cli("compile", "k.cu", "-o", "k.cubin", cwd=tmp_path, status=1).stderr
+    assert ("k.cu(6): error" in errors, "kerntrace nvcc" in errors) == (True, False)
     assert os.listdir(tmp_path) == ["k.cu"]
 
 

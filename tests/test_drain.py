@@ -1,7 +1,6 @@
 """The drain's bookkeeping, over plain host memory laid out like the rings. No GPU is involved."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +13,8 @@ from kerntrace.errors import DeviceError
 from kerntrace.recording.format import SourceInfo
 from kerntrace.recording.reader import read_recording
 from kerntrace.recording.writer import RecordingWriter
-from kerntrace.ring_layout import Geometry
+from kerntrace.ring_layout import CONTROL_BYTES, Geometry
+from tests.support.host_rings import MAIN_AT, HostRings
 
 GEOMETRY = Geometry(sms=2, slots_per_sm=4, main_bytes=1024, side_bytes=256)
 
@@ -23,41 +23,19 @@ def word(ring, position):
     return ring << 20 | position & 0xFFFFF | ((16 << 18) + position * 8 * 0x55555400) % 2**32 << 32
 
 
-class HostRings:
-    """Addresses are offsets into one array. `during_copy` runs before each copy from a ring."""
-
+class WrittenRings(HostRings):
     def __init__(self, staging_records):
-        self.geometry, self.copier, self.during_copy = GEOMETRY, self, lambda: None
-        self.table_bytes, self.table_address, self.main_address = GEOMETRY.slots * 160, 0, 4096
-        self.memory = np.zeros(1 << 20, np.uint8)
-        self.table_copy = self._buffer(1 << 18, self.table_bytes)
-        self.staging = self._buffer(1 << 19, 8 * staging_records)
+        super().__init__(GEOMETRY, staging_records)
         self.written = np.zeros(GEOMETRY.slots * 32, int)
 
-    def _buffer(self, address, size):
-        return SimpleNamespace(address=address, bytes=self.memory[address : address + size])
-
-    def read(self, host, device, size):
-        self.memory[host : host + size] = self.memory[device : device + size]
-
-    def read_rows(self, host, device, width, height, pitch):
-        assert host + width * height <= self.staging.address + len(self.staging.bytes)
-        if device >= self.main_address:
-            self.during_copy()
-        for row in range(height):
-            self.read(host + row * width, device + row * pitch, width)
-
-    def wait(self):
-        pass
-
-    def write(self, ring, count, publish=True):
+    def record(self, ring, count, publish=True):
         slot, lane = divmod(ring, 32)
         size = GEOMETRY.side_bytes if lane else GEOMETRY.main_bytes
-        base = self.main_address + (GEOMETRY.side_offset + ring * size if lane else slot * size)
+        base = MAIN_AT + (GEOMETRY.side_offset + ring * size if lane else slot * size)
         end = self.written[ring] = int(self.written[ring]) + count
         for position in range(max(end - count, end - size // 8), end):
             self.memory.view("<u8")[(base + position * 8 % size) // 8] = word(ring, position)
-        row = self.memory.view("<u4")[slot * 40 :]
+        row = self.memory.view("<u4")[CONTROL_BYTES // 4 + slot * 40 :]
         row[3] = 1 << 5
         if publish:
             row[4 + lane] = end * 8 % 2**32
@@ -66,7 +44,7 @@ class HostRings:
 @pytest.fixture
 def setup(tmp_path):
     def make(staging_records=4096):
-        rings, writer = HostRings(staging_records), RecordingWriter(tmp_path / "r")
+        rings, writer = WrittenRings(staging_records), RecordingWriter(tmp_path / "r")
         source = SourceInfo(0, 1, 0, "none", 2, 4, 1024, 256, 32, 1, 0)
         writer.add_source(source)
         drain = Drain(rings, writer, source)
@@ -77,7 +55,8 @@ def setup(tmp_path):
             drain.finish()
             writer.close()
             recording, accounted = read_recording(writer.path), np.zeros_like(rings.written)
-            for _, ring, count, position, overwritten, _, first, _ in recording.pieces.tolist():
+            columns = ["ring", "count", "position", "overwritten", "first_word"]
+            for ring, count, position, overwritten, first in recording.pieces[columns].tolist():
                 found = recording.words[first : first + count].tolist()
                 assert found == [word(ring, position + index) for index in range(count)]
                 accounted[ring] += count + overwritten
@@ -92,7 +71,7 @@ def setup(tmp_path):
 @pytest.mark.parametrize(("count", "lost"), [(127, 0), (128, 0), (129, 1), (12_800, 12_672)])
 def test_around_capacity(setup, count, lost):
     rings, _, finish = setup()
-    rings.write(32, count)
+    rings.record(32, count)
     assert finish() == lost
 
 
@@ -104,8 +83,8 @@ def test_a_drain_that_keeps_up_loses_nothing(setup, seed):
     )
     for _ in range(60):
         for slot in rng.sample(range(8), 4):
-            rings.write(32 * slot, rng.randint(1, 100))
-            rings.write(32 * slot + rng.choice([1, 2, 31]), rng.randint(0, 25))
+            rings.record(32 * slot, rng.randint(1, 100))
+            rings.record(32 * slot + rng.choice([1, 2, 31]), rng.randint(0, 25))
         drain.poll()
     assert rings.written.max() > 5 * 128
     assert finish() == 0
@@ -116,7 +95,7 @@ def test_records_overwritten_during_the_copy_are_not_kept(setup, seed):
     rng, (rings, drain, finish) = random.Random(seed), setup(256)
 
     def write_some():
-        rings.write(32 * rng.randrange(3) + rng.choice([0, 0, 7]), rng.choice([5, 60, 128, 513]))
+        rings.record(32 * rng.randrange(3) + rng.choice([0, 0, 7]), rng.choice([5, 60, 128, 513]))
 
     rings.during_copy = write_some
     for _ in range(40):
@@ -128,7 +107,7 @@ def test_records_overwritten_during_the_copy_are_not_kept(setup, seed):
 def test_cursors_wrap_at_four_gibibytes(setup):
     rings, drain, finish = setup()
     for _ in range(5):
-        rings.write(0, 400_000_001)
+        rings.record(0, 400_000_001)
         drain.flush()
     assert finish() == 5 * (400_000_001 - 128)
 
@@ -138,20 +117,20 @@ def test_unpublished_records_are_found_at_the_end(setup, published):
     rings, drain, finish = setup()
     for ring in (64, 69):
         for _ in range(published):
-            rings.write(ring, 1)
+            rings.record(ring, 1)
             drain.flush()
-        rings.write(ring, 7, publish=False)
+        rings.record(ring, 7, publish=False)
     assert finish() == 0
 
 
 def test_a_stuck_warps_records_are_drained_before_their_times_wrap(setup, tmp_path, monkeypatch):
     rings, drain, finish = setup()
-    rings.write(0, 3)
-    rings.write(0, 4, publish=False)
+    rings.record(0, 3)
+    rings.record(0, 4, publish=False)
     for seconds in (11, 22):
         monkeypatch.setattr(RecordingWriter, "now", lambda _, now=seconds * 10**9: now)
         drain.poll()
-    rings.write(0, 5)
+    rings.record(0, 5)
     assert finish() == 0
     pieces = read_recording(tmp_path / "r").pieces
     assert (pieces["count"].tolist(), (pieces["drained_ns"] // 10**9).tolist()) == (

@@ -20,6 +20,8 @@ from tests.support.compiling import instructions
 from tests.support.libraries import numba_library, triton_kernel, triton_source
 from tests.unedited import numba_sums
 
+pytestmark = pytest.mark.front_ends
+
 PAYLOADS = {"bool": "bool", "long": "s64", "byte": "u32", "half": "f32", "double": "f64"}
 HOPPER = (9, 0, "a")
 

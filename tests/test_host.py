@@ -158,14 +158,10 @@ def test_it_steps_aside_for_the_scripts_profiler(run, start_cupti, tmp_path, pro
         ("TAKEN", "--paused", "another tool has it"),
         ("CUDA_INJECTION64_PATH", "--paused", "another tool has it, through"),
         ("UNUSED", "--no-cupti", "--no-cupti was given"),
-        ("PATH", "--paused", "its helper needs a C compiler"),
     ],
 )
-def test_without_cupti_it_says_why_once(
-    run, start_cupti, monkeypatch, tmp_path, variable, option, reason
-):
+def test_without_cupti_it_says_why_once(run, start_cupti, monkeypatch, variable, option, reason):
     monkeypatch.setenv(variable, "nothing")
-    monkeypatch.setenv("KERNTRACE_CACHE_DIR", str(tmp_path))
     start = start_cupti if variable == "TAKEN" else "import kerntrace\n"
     done, trace = run(f"{start}kerntrace.resume()\nwith kerntrace.range('step'): pass", option)
     assert done.stderr.count(f"{STAYS_AWAY}, as {reason}") == 1
@@ -176,3 +172,13 @@ def test_an_abrupt_end_is_noted(run, start_cupti):
     _, trace = run(f"{start_cupti}work(); import time; time.sleep(1); os._exit(0)")
     assert len(trace.activity) == 5
     assert any("ended abruptly" in note for note in trace.notes)
+
+
+@pytest.mark.parametrize("ending", ["pool.terminate()", "pool.close(); pool.join()"])
+def test_a_fork_pools_activity_survives(run, start_cupti, tmp_path, ending):
+    write(tmp_path / "cupy.py", "")  # the library whose import brings kerntrace in
+    task = f"def task(_):\n import cupy\n {start_cupti} work()\n"
+    pool = "import multiprocessing; pool = multiprocessing.get_context('fork').Pool(2)"
+    _, trace = run(f"{task}{pool}\npool.map(task, range(4), 1); {ending}")
+    assert count(trace.activity, "name")["memset"] == 4
+    assert "join" not in ending or not any("abruptly" in note for note in trace.notes)

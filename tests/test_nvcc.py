@@ -58,22 +58,55 @@ def test_objects_link_into_a_shared_library_and_launch_through_the_hook(tmp_path
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("words", "appended"),
     [
-        ["-MD"],
-        ["-MMD", "-MT", "made.o", "-MF", "own.d"],
-        ["--generate-dependencies-with-compile", "--dependency-output", "own.d"],
+        ("-MD -c k.cu -o out.o", ""),
+        ("-MMD -MT made.o -MF own.d -MP -ptx k.cu -o out.o", ""),
+        ("--generate-dependencies-with-compile --dependency-output own.d -cubin k.cu -o out.o", ""),
+        ("-Xptxas -v -MD -MT t.o -MF t.d -c k.cu -o out.o", ""),
+        ("-Xlinker -o -Xlinker -t -MD -c k.cu -o out.o", ""),
+        ("--options-file dependencies -c k.cu -o=out.o", ""),
+        ("-fatbin k.cu -o out.o", "-MD -t 2 -arch=compute_80 -code=sm_80,sm_86"),
+        ("-MD -cubin k.cu other.cu -odir .", ""),
     ],
 )
-def test_dependency_files_are_nvccs_own(tmp_path, flags):
-    write(tmp_path / "k.cu", kernels.TICKS)
-    arguments = [*flags, "-c", "k.cu", "-o", "out.o"]
-    cli("nvcc", *arguments, cwd=tmp_path)
-    (file,) = tmp_path.glob("*.d")
-    ours = file.read_text()
-    file.unlink()
-    subprocess.run(["nvcc", *arguments, f"-I{kerntrace.get_include()}"], cwd=tmp_path, check=True)
-    assert ours == file.read_text()
+def test_dependency_files_are_nvccs_own(tmp_path, monkeypatch, words, appended):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", appended)
+    for name in ("k.cu", "other.cu"):
+        write(tmp_path / name, kernels.TICKS)
+    write(tmp_path / "dependencies", '-MMD\r\n-MF "my own.d"')
+    arguments = [*words.split(), "-no-compress", f"-I{kerntrace.get_include()}"]
+
+    def take_files():
+        files = {file.name: file.read_text() for file in tmp_path.glob("*.d")}
+        for name in files:
+            (tmp_path / name).unlink()
+        return files
+
+    assert "untraced" not in cli("nvcc", *arguments, cwd=tmp_path).stderr
+    assert tables_in(tmp_path / ("out.o" if "out.o" in words else "k.cubin"))
+    ours = take_files()
+    subprocess.run(["nvcc", *arguments], cwd=tmp_path, check=True, capture_output=True)
+    assert ours == take_files() != {}
+
+
+@pytest.mark.parametrize("place", ["file", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS"])
+@pytest.mark.parametrize(
+    ("flags", "tables"),
+    [
+        ("--threads 2 -gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90", 2),
+        ("-G -Werror all-warnings -gencode arch=compute_90,code=sm_90", 1),
+    ],
+    ids=["threads", "debug"],
+)
+def test_options_count_wherever_they_are_given(tmp_path, monkeypatch, place, flags, tables):
+    write(tmp_path / "k.cu", kernels.TICKS + "static_assert(SUM == 3);")
+    flags += ' -DSUM="1 + 2"' if place == "file" else " -DSUM=3"
+    write(tmp_path / "inner", flags)
+    write(tmp_path / "outer", "-optf inner" if place == "file" else "-DUNUSED")
+    monkeypatch.setenv(place, flags)
+    assert not cli("nvcc", "-optf=outer", "-no-compress", "-fatbin", "k.cu", cwd=tmp_path).stderr
+    assert len(tables_in(tmp_path / "k.fatbin")) == tables
 
 
 def test_a_file_with_nothing_to_trace_gets_nvccs_own_machine_code(tmp_path):
@@ -173,3 +206,13 @@ def test_a_modules_table_reaches_the_supervisor_once(tmp_path, option, message):
     done = cli("run", option, write(tmp_path / "s.py", text), cwd=tmp_path)
     assert (done.stdout, done.stderr.count(message)) == ("[2, 0]\n", 1)
     assert ("runs untraced" in done.stderr) == (option == "--no-cupti")
+
+
+def test_every_way_into_a_graph_goes_through_a_hook(tmp_path):
+    calls = ("AddNode", "AddKernelNode", "NodeSetParams", "KernelNodeSetParams")
+    calls += ("ExecNodeSetParams", "ExecKernelNodeSetParams")
+    uses = ", ".join(f"(void*)(cudaError_t (*)(...))&cudaGraph{name}" for name in calls)
+    write(tmp_path / "k.cu", f"{kernels.TICKS} void* uses[] = {{{uses}}};")
+    cli("nvcc", "-c", "k.cu", cwd=tmp_path)
+    relocations = subprocess.check_output(["objdump", "-r", "k.o"], cwd=tmp_path, text=True)
+    assert [name for name in calls if f"kerntrace_cudaGraph{name}\n" not in relocations] == []

@@ -253,14 +253,6 @@ def test_launch_bounds_lift_the_ceiling():
     assert (report.traced.registers > 64, report.traced.spill_bytes) == (True, 0)
 
 
-def test_a_cooperative_kernel_keeps_its_occupancy():
-    described = source(kernels.register_hog(22))
-    (free,) = build.build_source(described).kernels
-    (held,) = build.build_source(dataclasses.replace(described, cooperative=True)).kernels
-    assert free.lost_occupancy() == "tracing leaves registers for 48 warps on an SM instead of 64"
-    assert held.lost_occupancy() is None
-
-
 def test_linking_patches_only_the_link():
     cubin = built(saxpy.SOURCE).traced.cubin
     linked = link(cubin, 0x7F1122334400, 8448, 77)

@@ -146,3 +146,17 @@ def test_ptx_beyond_the_limits_is_refused(body, message, monkeypatch):
     monkeypatch.setattr(ptx_module, "MAX_PTX_BYTES", 4096)
     with pytest.raises(InstrumentError, match=message):
         read_ptx(f"{HEADER}.entry k() {{{body}}}")
+
+
+def test_a_loc_inside_inline_assembly_moves_only_the_assemblers_line():
+    ptx = """.version 8.0 .target sm_90 .address_size 64 .entry k() {
+        .loc 1 30 1
+        // begin inline asm
+        // a remark, which LLVM counts as a line
+        .loc 1 31 1
+        wgmma.wait_group.sync.aligned 1;
+        // end inline asm
+        bar.sync 0;
+    }"""
+    found = [(each.loc, each.table_loc) for each in read_ptx(ptx).kernels[0].instructions]
+    assert found == [((1, 30), (1, 31))] * 2

@@ -48,6 +48,8 @@ idle as (select grid, stop - max(ts + dur) as ns, stop - start as whole
          from warp join launch using (grid) group by grid, sm)
 select (select avg(ns) from (select max(ns) as ns from idle group by grid)) as a,
   1.0 * sum(ns) / sum(whole) as b, (select avg(stop - start) from launch) as c from idle"""
+ON_STREAMS = """select avg(dur) as ns from slice s join track t on s.track_id = t.id
+where t.name glob 'Stream *' and s.name = '{kernel}'"""
 OVERLAP = """
 with chosen as (select sm, ts, dur, name = '{0}' as a, name = '{1}' as b from place),
 edges as (select sm, ts, a, b from chosen union all select sm, ts + dur, -a, -b from chosen),
@@ -94,7 +96,10 @@ def test_the_figures_are_those_that_sql_gives(tmp_path, recording, pair):
             assert [each["duration_ns"] for each in kernel["slowest_blocks"]] == blocks[::-1][:3]
             assert kernel["median_block_ns"] == blocks[(len(blocks) - 1) // 2]
             ours = kernel["tail"]["mean_ns"], kernel["tail"]["idle_share"], kernel["mean_launch_ns"]
-            assert processor.rows(TAIL.format(kernel=name)) == [pytest.approx(ours)]
+            ((*tail, span_ns),) = processor.rows(TAIL.format(kernel=name))
+            if kernel["tail"]["is_partial"]:  # then a launch's length is CUPTI's
+                ((span_ns,),) = processor.rows(ON_STREAMS.format(kernel=name))
+            assert (*tail, span_ns) == pytest.approx(ours)
             if pair:
                 (overlap,) = kernel["overlaps"]
                 ours = overlap["first_ns"], overlap["second_ns"], overlap["both_ns"]
@@ -121,18 +126,6 @@ def test_waits_are_ranked_by_line_whatever_their_kinds(tmp_path):
         ("k.cu:60", "async copy, barrier", "2", "40"),
         ("k.cu:61", "mbarrier", "1", "30"),
     ]
-
-
-def test_the_tracers_share_follows_the_cost_per_event(tmp_path):
-    rings = Rings()
-    for slot in range(4):  # one SM, at 2 GHz
-        warp = rings.warp(0, slot=slot, warp=slot)
-        for step in range(94):
-            warp.mark("a", 32 * step)
-        warp.exit(7008)
-    rings.save(tmp_path / "r")
-    (kernel,) = summary("r", tmp_path)["kernels"]
-    assert kernel["tracer_share"] == pytest.approx([0.025, 0.1], rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))

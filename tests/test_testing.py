@@ -5,7 +5,7 @@ import pytest
 
 import kerntrace
 from kerntrace.common.files import PACKAGE_DIR
-from kerntrace.compiler.resources import KernelReport, Resources, read_resources
+from kerntrace.compiler.resources import KernelReport, read_resources
 from kerntrace.testing import assert_resources
 from kerntrace.testing.statistics import median_interval
 from tests.support import kernels
@@ -27,7 +27,7 @@ def test_resources_within_their_limits_pass():
     [
         (kernels.TICKS, {"max_extra_registers": 1}, r"ticks: tracing adds \d+ registers"),
         (kernels.register_hog(54), {}, "hog: tracing makes it spill"),
-        (kernels.register_hog(22), {"block": 256}, "48 warps on an SM instead of 64"),
+        (kernels.register_hog(22), {"block": 256}, "6 blocks of 256 threads on an SM instead of 8"),
     ],
     ids=["registers", "spills", "occupancy"],
 )
@@ -48,21 +48,6 @@ def test_a_source_with_no_traced_kernel_is_an_error():
     with pytest.raises(kerntrace.KerntraceError, match="name_expressions"):
         assert_resources(template)
     assert_resources(template, name_expressions=["k<1>"])
-
-
-@pytest.mark.parametrize(
-    ("arch", "registers", "threads", "shared", "warps"),
-    [
-        ("sm_90a", 32, 256, 0, 64),
-        ("sm_90a", 33, 256, 0, 48),
-        ("sm_90a", 168, 384, 0, 12),
-        ("sm_90a", 16, 32, 0, 32),
-        ("sm_80", 32, 128, 48 << 10, 12),
-        ("sm_86", 32, 1024, 0, 32),
-    ],
-)
-def test_occupancy(arch, registers, threads, shared, warps):
-    assert Resources(registers, 0, shared, ()).resident_warps(arch, threads) == warps
 
 
 def test_shared_memory_is_read_from_the_log():

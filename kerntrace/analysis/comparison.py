@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array
 from kerntrace.decode.tables import Tables
 from kerntrace.errors import KerntraceError
@@ -33,6 +35,7 @@ class Sample:
     means: Array  # one for each launch or, with only one launch, for each SM
     is_per_launch: bool
     share: float
+    is_partial: bool = False  # records are missing, so that it may be too low
 
     @property
     def mean(self) -> float:
@@ -44,6 +47,7 @@ class Change:
     key: Key
     before: Sample | None
     after: Sample | None
+    may_be_lost: bool = False  # on the side that has none
 
     @property
     def percent(self) -> float | None:
@@ -67,25 +71,58 @@ class Change:
     @property
     def verdict(self) -> str:
         if not self.before or not self.after:
+            if self.may_be_lost:
+                return "may be lost"
             return "gone" if self.before else "new"
+        if self.before.is_partial or self.after.is_partial:
+            return "partial"
         if self.percent is None or self.noise is None:
             return "noise unknown"
         if abs(self.percent) <= self.noise:
             return "within noise"
         return "slower" if self.percent > 0 else "faster"
 
-    def exceeds(self, percent: float) -> bool:
-        """By more than the noise. Waits and minor ranges only follow the rest."""
+    @property
+    def matters(self) -> bool:
+        """Waits and minor ranges only follow the rest."""
         share = max(each.share if each else 0 for each in (self.before, self.after))
-        is_judged = self.key.kind != WAIT and share >= _LEAST_JUDGED_SHARE
-        return is_judged and (self.percent or 0) - (self.noise or 0) > percent
+        return self.key.kind != WAIT and share >= _LEAST_JUDGED_SHARE
+
+    def doubt(self, percent: float) -> str:
+        """Why nobody can say whether it is that much slower, or nothing."""
+        if not self.before or not self.after:
+            return "one recording has none of it, and lacks warps" if self.may_be_lost else ""
+        if self.before.is_partial or self.after.is_partial:
+            return "some of its warps are missing; record less, so that nothing is lost"
+        if self.noise is None or not (self.before.is_per_launch and self.after.is_per_launch):
+            return "the noise is unknown; launch it more than once"
+        if round(self.percent or 0, 1) > percent and not self.exceeds(percent):
+            return "it is over the limit, but by less than the noise; launch it more"
+        return ""
+
+    def exceeds(self, percent: float) -> bool:
+        """By more than the noise."""
+        return (self.percent or 0) - (self.noise or 0) > percent
+
+
+class NothingInCommonError(KerntraceError):
+    pass
 
 
 def compare(before: Tables, after: Tables) -> list[Change]:
-    old, new = dict(_samples(before)), dict(_samples(after))
-    if {key.kernel for key in old}.isdisjoint(key.kernel for key in new):
-        raise KerntraceError("the recordings have no kernel in common; kernels are matched by name")
-    changes = [Change(key, old.get(key), new.get(key)) for key in {**old, **new}]
+    sides = _Side(before), _Side(after)
+    if sides[0].launches.keys().isdisjoint(sides[1].launches):
+        raise NothingInCommonError(
+            "the recordings have no kernel in common that left warps; kernels are matched by name"
+        )
+    old, new = (
+        {**dict(side.launch_samples(other)), **dict(side.samples())}
+        for side, other in (sides, sides[::-1])
+    )
+    changes = [
+        Change(key, old.get(key), new.get(key), sides[key in old].may_have_lost(key.kernel))
+        for key in {**old, **new}
+    ]
     kinds = [LAUNCH, RANGE, WAIT]
 
     def rank(change: Change) -> tuple[str, int, float]:
@@ -108,45 +145,76 @@ def _rows(table: pa.Table, keys: list[str], *aggregates: tuple[str, str]) -> lis
     return found
 
 
-def _cold_launches(tables: Tables) -> Array:
+def _cold(whose: Array) -> Array:
     """A kernel's first launch in each process finds the caches cold, and would swamp the noise."""
-    launches = tables.survey.launches[["source", "kernel"]]
-    _, first, counts = np.unique(launches, return_index=True, return_counts=True)
+    _, first, counts = np.unique(whose, return_index=True, return_counts=True)
     found: Array = first[counts >= LEAST_TO_SPARE_ONE]
     return found
 
 
-def _samples(tables: Tables) -> Iterator[tuple[Key, Sample]]:
-    """Waits go by their kind, since their lines move when the source is edited."""
-    is_warm = ~pc.field("launch").isin(pa.array(_cold_launches(tables), pa.int64()))
-    totals = _rows(tables.warps.filter(is_warm), ["kernel"], ("duration_ns", "sum"))
-    warp_ns = {row["kernel"]: row["duration_ns_sum"] for row in totals}
-    whole = tables.launches.filter(is_warm & (pc.field("partial_warps") == 0))
-    for row in _rows(whole, ["kernel"], ("duration_ns", "list")):
-        yield (
-            Key(row["kernel"], LAUNCH, "launch"),
-            Sample(np.array(row["duration_ns_list"], float), True, 1),
-        )
-    counts = _rows(tables.launches, ["kernel"], ("duration_ns", "count"))
-    repeated = [row["kernel"] for row in counts if row["duration_ns_count"] > 1]
-    for kind, table, column in (
-        (RANGE, tables.ranges, "name"),
-        (RANGE, tables.async_ranges, "name"),
-        (WAIT, tables.waits, "kind"),
-    ):
-        table = table.filter(is_warm & pc.field("status").isin(["complete", "split"]))
-        is_repeated = pc.is_in(table["kernel"].cast(pa.string()), pa.array(repeated, pa.string()))
-        table = table.append_column("sample", pc.if_else(is_repeated, table["launch"], table["sm"]))
-        groups: dict[Key, list[dict[str, Any]]] = {}
-        for row in _rows(
-            table,
-            ["kernel", "role", column, "sample"],
-            ("duration_ns", "mean"),
-            ("duration_ns", "sum"),
+class _Side:
+    """One of the two recordings. Builds of one name count as one kernel."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables, survey = tables, tables.survey
+        self._coverage, builds = Coverage(survey), defaultdict(list)
+        for kernel in np.unique(survey.launches["kernel"]).tolist():
+            builds[survey.catalog.kernels[kernel].name].append(kernel)
+        self.launches = {name: self._coverage.launches_of(ids) for name, ids in builds.items()}
+        self._unseen = {each.name for each in self._coverage.unseen_kernels()}
+        # Unlike a filter's, what survives a loss is no fair sample: long ranges lose their ends.
+        is_damaged = (survey.warps["lost"] > 0) | ~survey.warps["has_start"]
+        damaged = np.unique(survey.warps["kernel"][is_damaged | ~survey.warps["has_exit"]])
+        self._lossy = {survey.catalog.kernels[each].name for each in damaged.tolist()}
+
+    def may_have_lost(self, kernel: str) -> bool:
+        if kernel in self.launches:
+            return kernel in self._lossy
+        return kernel in self._unseen or self._coverage.may_lack_warps
+
+    def launch_samples(self, other: _Side) -> Iterator[tuple[Key, Sample]]:
+        """By one measure on both sides: the warps' if they are all there, and otherwise CUPTI's."""
+        for kernel, times in self.launches.items():
+            both = times, other.launches.get(kernel, times)
+            are_whole = all(each.is_whole.all() for each in both)
+            are_timed = all((each.timed_ns >= 0).all() for each in both)
+            ns = times.timed_ns if are_timed and not are_whole else times.best_ns
+            warm = np.delete(ns, _cold(times.pid)).astype(float)
+            yield Key(kernel, LAUNCH, "launch"), Sample(warm, True, 1, not (are_whole or are_timed))
+
+    def samples(self) -> Iterator[tuple[Key, Sample]]:
+        """Waits go by their kind, since their lines move when the source is edited."""
+        tables = self._tables
+        cold = _cold(tables.survey.launches[["source", "kernel"]])
+        is_warm = ~pc.field("launch").isin(pa.array(cold, pa.int64()))
+        totals = _rows(tables.warps.filter(is_warm), ["kernel"], ("duration_ns", "sum"))
+        warp_ns = {row["kernel"]: row["duration_ns_sum"] for row in totals}
+        counts = _rows(tables.launches, ["kernel"], ("duration_ns", "count"))
+        repeated = [row["kernel"] for row in counts if row["duration_ns_count"] > 1]
+        for kind, table, column in (
+            (RANGE, tables.ranges, "name"),
+            (RANGE, tables.async_ranges, "name"),
+            (WAIT, tables.waits, "kind"),
         ):
-            name = row[column] + " wait" * (kind == WAIT) + f" ({row['role']})" * bool(row["role"])
-            groups.setdefault(Key(row["kernel"], kind, name), []).append(row)
-        for key, rows in groups.items():
-            share = sum(row["duration_ns_sum"] for row in rows) / max(warp_ns[key.kernel], 1)
-            means = np.array([row["duration_ns_mean"] for row in rows])
-            yield key, Sample(means, key.kernel in repeated, share)
+            table = table.filter(is_warm & pc.field("status").isin(["complete", "split"]))
+            is_repeated = pc.is_in(
+                table["kernel"].cast(pa.string()), pa.array(repeated, pa.string())
+            )
+            table = table.append_column(
+                "sample", pc.if_else(is_repeated, table["launch"], table["sm"])
+            )
+            groups: dict[Key, list[dict[str, Any]]] = {}
+            for row in _rows(
+                table,
+                ["kernel", "role", column, "sample"],
+                ("duration_ns", "mean"),
+                ("duration_ns", "sum"),
+            ):
+                name = (
+                    row[column] + " wait" * (kind == WAIT) + f" ({row['role']})" * bool(row["role"])
+                )
+                groups.setdefault(Key(row["kernel"], kind, name), []).append(row)
+            for key, rows in groups.items():
+                share = sum(row["duration_ns_sum"] for row in rows) / max(warp_ns[key.kernel], 1)
+                means = np.array([row["duration_ns_mean"] for row in rows])
+                yield key, Sample(means, key.kernel in repeated, share, key.kernel in self._lossy)

@@ -1,4 +1,4 @@
-"""What `kerntrace summary` adds to the figures: slow blocks, tails, overlaps, and its own cost."""
+"""What `kerntrace summary` adds to the figures: slow blocks, tails and overlaps."""
 
 from __future__ import annotations
 
@@ -22,12 +22,9 @@ from kerntrace.decode.pairing import Status
 from kerntrace.decode.parts import Markers, Outline
 from kerntrace.decode.survey import Survey, distinct_sm
 from kerntrace.errors import KerntraceError
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
 
 _SLOWEST_BLOCKS = 3
-# What an event costs an H100 (docs/performance.md), and how many a warp's start and exit are worth.
-_LONE_CYCLES, _ISSUE_CYCLES, _EVENTS_PER_WARP = 3.5, 14.0, 6
-_SCHEDULERS = 4
 _SPAN = np.dtype([("warp", "i8"), ("name", "i4"), ("start_ns", "i8"), ("end_ns", "i8")])
 
 
@@ -47,6 +44,7 @@ class Tail:
     idle_share: float  # of those SMs' time during the launches
     sms: int  # the most that a launch ran on
     device_sms: int
+    is_partial: bool  # no launch is whole, so this is only about the warps that were recorded
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,6 @@ class Details:
     slowest_blocks: list[BlockTime]
     tail: Tail
     overlaps: list[Overlap]
-    tracer_share: tuple[float, float]  # if SMs have issue slots to spare, and if they have none
 
 
 class Analysis:
@@ -105,7 +102,6 @@ class Analysis:
             *self._blocks(own),
             self._tail(own),
             [each for each in overlaps if each.first_ns or each.second_ns],
-            self._tracer_share(kernel, own),
         )
 
     def _blocks(self, own: Array) -> tuple[int | None, list[BlockTime]]:
@@ -132,6 +128,8 @@ class Analysis:
 
     def _tail(self, own: Array) -> Tail:
         survey = self.survey
+        in_whole = own[self.figures.coverage.is_whole[survey.launch_of_warp[own]]]
+        own = in_whole if len(in_whole) else own
         launch, sm = survey.launch_of_warp[own], survey.sm_of_warp[own]
         order = order_by(launch, sm)
         starts = np.flatnonzero(changes(launch[order], sm[order]))
@@ -144,20 +142,8 @@ class Analysis:
             / max(int((launches["end_ns"] - launches["start_ns"]).sum()), 1),
             sms=int(np.diff(firsts, append=len(starts)).max()),
             device_sms=int(survey.of_source(launches, "sms").max()),
+            is_partial=not len(in_whole),
         )
-
-    def _tracer_share(self, kernel: KernelFigures, own: Array) -> tuple[float, float]:
-        warps = self.survey.warps[own]
-        events = sum(
-            row.count * (1 if row.total_ns is None else 2) for row in (*kernel.rows, *kernel.waits)
-        )
-        events += _EVENTS_PER_WARP * len(warps)
-        cycles_per_ns = float(self.survey.of_source(warps, "clock_khz").mean()) / 1e6
-        lifetimes = int((warps["end_ns"] - warps["start_ns"]).sum())
-        busy_ns = self._time_on_sms(own, warps) * kernel.warp_ns / max(lifetimes, 1)
-        low = events * _LONE_CYCLES / max(kernel.warp_ns * cycles_per_ns, 1)
-        high = events * _ISSUE_CYCLES / max(_SCHEDULERS * busy_ns * cycles_per_ns, 1)
-        return min(low, 1), min(max(low, high), 1)
 
     def _overlap(self, kernel: int, first: str, second: str) -> Overlap:
         spans = self._spans[self.survey.warps["kernel"][self._spans["warp"]] == kernel]

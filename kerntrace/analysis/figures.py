@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kerntrace.analysis import nesting
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array, alike
 from kerntrace.common.units import counted
 from kerntrace.decode.catalog import Action, Catalog, place_of
@@ -52,9 +53,12 @@ class KernelFigures:
     name: str
     label: str  # which tells apart builds of one name
     launches: int
-    mean_launch_ns: float
+    launches_is_exact: bool  # or else there may have been more
+    mean_launch_ns: float  # by the warps if every launch is whole, and otherwise by CUPTI
     is_partial: bool  # so that the launches may have been longer
     warps: int
+    warps_launched: int | None  # if that is known
+    whole_warps: int  # with their start, their exit and all between
     warp_ns: int
     registers: int
     untraced_registers: int
@@ -109,6 +113,7 @@ class Figures:
         self.survey, self._catalog = survey, survey.catalog
         self._each: dict[int, dict[Key, list[Array]]] = defaultdict(lambda: defaultdict(list))
         self._self_ns: dict[Key, int] = {}
+        self.coverage = Coverage(survey)
         for part in (*parts, _async_durations(survey)):
             for key, durations in part.each.items():
                 self._each[key[0]][key].append(durations)
@@ -122,26 +127,30 @@ class Figures:
 
     def of(self, kernel: int) -> KernelFigures:
         survey, names, info = self.survey, self._catalog.names, self._catalog.kernels[kernel]
-        launches, config = (
-            survey.launches[survey.launches["kernel"] == kernel],
-            survey.recording.config,
-        )
+        times, launches = self.coverage.launches_of([kernel]), survey.launches
         own = survey.warps["kernel"] == kernel
         roles, seen_ns = survey.warps["role"][own], self._seen_ns[own]
         builds = sorted(
             each for each in self.ranked if self._catalog.kernels[each].name == info.name
         )
-        partial = int(launches["partial_warps"].sum())
+        partial = int(launches["partial_warps"][launches["kernel"] == kernel].sum())
+        is_complete = survey.warps["has_start"] & survey.warps["has_exit"]
+        is_counted = not self.coverage.may_lack_warps or (
+            survey.recording.has_all_activity and bool((times.timed_ns >= 0).all())
+        )
         order = sorted(np.unique(roles).tolist(), key=lambda role: (not role, role))
         figures = KernelFigures(
             id=kernel,
             name=info.name,
             label=info.name
             + f" (build {builds.index(kernel) + 1} of {len(builds)})" * (len(builds) > 1),
-            launches=len(launches),
-            mean_launch_ns=float(np.mean(launches["end_ns"] - launches["start_ns"])),
-            is_partial=bool(partial or survey.lost or config.cuts_launches),
+            launches=len(times.pid),
+            launches_is_exact=is_counted,
+            mean_launch_ns=float(times.best_ns.mean()),
+            is_partial=times.are_lower_bounds,
             warps=len(roles),
+            warps_launched=times.warps_launched if is_counted else None,
+            whole_warps=int(np.count_nonzero(is_complete & (survey.warps["lost"] == 0) & own)),
             warp_ns=int(seen_ns.sum()),
             registers=info.traced_registers,
             untraced_registers=info.untraced_registers,
@@ -156,6 +165,10 @@ class Figures:
             figures.notes.append(
                 f"the start or the exit of {counted(partial, 'warp')} was not recorded"
             )
+        if self.coverage.may_lack_warps or len(times.pid) > np.count_nonzero(
+            launches["kernel"] == kernel
+        ):
+            figures.notes += _what_they_rest_on(figures)
         return figures
 
     def _add_role(self, figures: KernelFigures, role: int, warp_ns: int) -> None:
@@ -191,6 +204,20 @@ class Figures:
                 f'"{self._catalog.names[name]}" has {counted(count, "flow marker")} with no '
                 "partner, labelled in the trace"
             )
+
+
+def _what_they_rest_on(figures: KernelFigures) -> Iterator[str]:
+    seen, whole, launched = figures.warps, figures.whole_warps, figures.warps_launched
+    if launched is None:
+        yield (
+            f"these figures rest on an unknown share of its warps, and {whole / seen:.1%} of those "
+            "are whole"
+        )
+    elif whole < launched:
+        yield (
+            f"these figures rest on {seen / launched:.1%} of its {counted(launched, 'warp')}, and "
+            f"{whole / launched:.1%} are whole"
+        )
 
 
 def _measure(row: Row, parts: list[Array], warp_ns: int, notes: list[str]) -> Row:

@@ -11,17 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from kerntrace.common.arrays import Array, changes, run_lengths
+from kerntrace.config import TIMED_OUT
 from kerntrace.decode.batches import decode_batch, split_into_batches
 from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
 from kerntrace.decode.parts import Markers
 from kerntrace.decode.payloads import payload_values
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
 from kerntrace.recording.sites import Kind, Site
 from kerntrace.ring_layout import LANES, WARP_BITS
 
 _MOST_LEVELS = 3
 _MOST_PAYLOADS = 4  # with more, they say nothing about who is the odd one out
+_STOPPED = (TIMED_OUT, -2, -9, -15)  # from outside: also by SIGINT, SIGKILL and SIGTERM
 Block = tuple[int, int, int]
 
 
@@ -56,6 +58,7 @@ class Unfinished:
     pid: int
     warps: int
     fault: str
+    may_have_faulted: bool  # its process ended by itself, and did not say
     groups: list[Group]  # the smallest first
 
 
@@ -67,6 +70,7 @@ class _Standing(NamedTuple):
 
 def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
     warps, states = survey.warps, dict(_states(survey))
+    was_stopped = survey.recording.exit_status in _STOPPED
     for launch in np.unique(survey.launch_of_warp[warps["is_live"]]).tolist():
         own = np.flatnonzero(survey.launch_of_warp == launch)
         block = warps["block_x"][own].astype(np.int64) << 32 | warps["block_z"][own]
@@ -86,6 +90,7 @@ def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
             source.pid,
             int(is_live.sum()),
             checkpoint.fault if checkpoint else "",
+            bool(checkpoint and checkpoint.may_have_faulted) and not was_stopped,
             sorted(
                 _groups(found), key=lambda each: (len(each.blocks), len(each.warps), each.warps)
             ),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import sys
 import threading
@@ -12,18 +11,23 @@ from collections.abc import Iterator
 from types import TracebackType
 
 from kerntrace.api.results import Events, Trace
-from kerntrace.client.recorders import cupy_hook, flush, hook_libraries, host_log, recorder
+from kerntrace.client import cupti
+from kerntrace.client.hooks import watch_imports
+from kerntrace.client.recorders import cupy_hook, flush, host_log, recorder
 from kerntrace.common.units import parse_size
 from kerntrace.config import Auto
 from kerntrace.decode.live import LiveDecoder
-from kerntrace.device import cupti
 from kerntrace.device.driver import wait_for_gpus
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.frontends.cupy import COMPILER_MODULE
-from kerntrace.recording.reader import Recording, Window, read_recording
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.reader import Window, read_recording
 from kerntrace.ring_layout import RECORD_BYTES
 
 _BATCH_SECONDS = 0.02
+_RUNS_OWN_MODE = recorder.config.auto
+_asked: dict[object, Auto] = {}  # by each open capture, the oldest first
+_deciding = threading.Lock()
 
 
 class Capture:
@@ -40,15 +44,12 @@ class Capture:
     def __enter__(self) -> Capture:
         if self._start:
             raise KerntraceError("a capture is used once; call kerntrace.capture() again")
-        hook_libraries()
+        watch_imports()
         wait_for_gpus()
         with contextlib.ExitStack() as stack:
             self._is_outermost = not recorder.is_recording
             stack.enter_context(recorder.recording(self._ring_size))
-            stack.callback(setattr, recorder, "config", recorder.config)
-            recorder.config = dataclasses.replace(
-                recorder.config, auto=self._auto or recorder.config.auto
-            )
+            stack.enter_context(_asking_for(self._auto))
             self._start = self._given_until = flush(is_idle=False)[1]
             self._stack = stack.pop_all()
         return self
@@ -65,7 +66,7 @@ class Capture:
             host_log.flush(is_last=self._is_outermost)
             self._recording = recording = self._read_from(self._start, is_idle=True)
             early = cupy_hook().compiled_too_early() if COMPILER_MODULE in sys.modules else []
-        if self._auto and not cupti.is_injected():
+        if self._auto is not Auto.OFF and not cupti.is_injected():
             recording.notes.append(
                 "kernels that came only as machine code, or that CuPy or torch.compile loaded "
                 "before the first capture, ran untouched. `kerntrace run --auto` lists them"
@@ -128,8 +129,27 @@ class Capture:
     def _read_from(self, start: int, *, is_idle: bool) -> Recording:
         path, end = flush(is_idle=is_idle)
         recording = read_recording(path, Window(start, end, os.getpid()))
-        recording.config = dataclasses.replace(recording.config, auto=recorder.config.auto)
+        recording.config = recording.config.with_auto(recorder.config.auto)
         return recording
+
+
+@contextlib.contextmanager
+def _asking_for(auto: Auto) -> Iterator[None]:
+    """The newest open capture that asks for a mode decides it. Captures may end in any order."""
+
+    def decide() -> None:
+        modes = [_RUNS_OWN_MODE, *(each for each in _asked.values() if each is not Auto.OFF)]
+        recorder.config = recorder.config.with_auto(modes[-1])
+
+    with _deciding:
+        _asked[token := object()] = auto
+        decide()
+    try:
+        yield
+    finally:
+        with _deciding:
+            del _asked[token]
+            decide()
 
 
 def _wait_quietly() -> None:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from kerntrace.analysis.notes import notes_of
 from kerntrace.common.files import check_output
 from kerntrace.config import DEFAULT_MAX_SLICES, Selection
 from kerntrace.decode.tables import Tables, decode_tables
 from kerntrace.errors import KerntraceError
-from kerntrace.recording.reader import Recording, read_recording
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.reader import read_recording
 
 
 class Events:
@@ -52,9 +54,12 @@ class Events:
         return self._tables.survey.kept
 
     def __repr__(self) -> str:
-        counts = (
-            f"{len(self.ranges):,} ranges, {len(self.marks):,} marks, {self.lost:,} records lost"
+        lost = (
+            f"{self.lost:,}"
+            if self._tables.survey.recording.is_intact
+            else f"{self.lost:,} or more"
         )
+        counts = f"{len(self.ranges):,} ranges, {len(self.marks):,} marks, {lost} records lost"
         return f"<kerntrace.{type(self).__name__}: {counts}>"
 
 
@@ -102,7 +107,12 @@ class Trace(Events):
     @property
     def notes(self) -> list[str]:
         """Whatever was lost, left out or could not be traced, in words."""
-        return self._tables.survey.notes
+        return notes_of(self._tables.survey)
+
+    @property
+    def lost_is_exact(self) -> bool:
+        """False for a file that is damaged or cut short, where more may be missing than `lost`."""
+        return self._tables.survey.recording.is_intact
 
     @property
     def time_error_ns(self) -> int:

@@ -18,8 +18,9 @@ from kerntrace.cli.overhead import overhead_command
 from kerntrace.cli.plot import plot_command
 from kerntrace.cli.run import run_command
 from kerntrace.cli.summary import summary_command
+from kerntrace.common.messages import escape_what_the_locale_lacks
 from kerntrace.common.units import escaped
-from kerntrace.errors import KerntraceError
+from kerntrace.errors import KerntraceError, explain
 
 
 class _Commands(click.Group):
@@ -27,15 +28,13 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
+        escape_what_the_locale_lacks()
         try:
             return super().invoke(ctx)
-        except KerntraceError as error:
-            raise click.ClickException(escaped(str(error))) from error
         except BrokenPipeError:
             raise
-        except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(f"{place}{error.strerror or error}") from error
+        except (KerntraceError, OSError, MemoryError) as error:
+            raise click.ClickException(escaped(explain(error))) from error
 
 
 @click.group(

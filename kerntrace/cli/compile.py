@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,14 +11,20 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli import options
-from kerntrace.common.files import check_output, replace_atomically
+from kerntrace.common.files import check_output, write_file
 from kerntrace.common.text import decode, encode
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
 from kerntrace.config import Auto, ProbeConfig
-from kerntrace.errors import KerntraceError
+from kerntrace.errors import CompileError, InstrumentError, KerntraceError
+from kerntrace.ring_layout import LINK_SIGNATURE
 
 if TYPE_CHECKING:
     from kerntrace.compiler.module import Binary
+
+# In the source, or in NVRTC's complaint: it has none of the host's headers.
+_HOST_CODE = re.compile(
+    r"<<<|\bmain\s*\(|\b__host__\b|\bcudaMalloc|source file \"(\w+|std\w+\.h|math\.h)\""
+)
 
 
 @click.command(
@@ -46,42 +53,68 @@ def compile_command(
         check_output(output, file)
         if output.suffix not in (".ptx", ".cubin"):
             raise KerntraceError(f"the output's name ends in .ptx or .cubin, unlike {output}")
-        output.unlink(missing_ok=True)  # so that a failure leaves nothing stale
     flags = [*(f"-I{folder}" for folder in folders), *(f"-D{macro}" for macro in macros)]
-    if file.suffix not in (".cu", ".ptx"):
+    if file.suffix.lower() not in (".cu", ".ptx"):
         raise KerntraceError(f"the input's name ends in .cu or .ptx, unlike {file}")
-    if auto and off:
+    if auto is not Auto.OFF and off:
         raise KerntraceError("--off builds it untraced; leave out either that or --auto")
-    if flags and file.suffix == ".ptx":
+    if flags and _is_ptx(file):
         raise KerntraceError("PTX has no preprocessor; leave out -I and -D")
-    binary = compile_and_report(file, read_arch(arch), flags, off=off, auto=auto)
+    try:
+        binary = compile_and_report(file, read_arch(arch), flags, off=off, auto=auto)
+    except (CompileError, InstrumentError):
+        if output:
+            output.unlink(missing_ok=True)  # the source is at fault, so the old build is stale
+        raise
     if output:
-        with replace_atomically(output) as written:
-            written.write(encode(binary.ptx) if output.suffix == ".ptx" else binary.cubin)
-        click.echo(f"Wrote {output}, {'untraced' if off else 'with probes'}.")
+        write_file(output, encode(binary.ptx) if output.suffix == ".ptx" else binary.cubin)
+        has_probes = LINK_SIGNATURE in binary.cubin
+        click.echo(f"Wrote {output}, {'with probes' if has_probes else 'untraced'}.")
+
+
+def _is_ptx(file: Path) -> bool:
+    return file.suffix.lower() == ".ptx"
 
 
 def compile_and_report(
     file: Path, arch: str, flags: Sequence[str], *, off: bool, auto: Auto = Auto.OFF
 ) -> Binary:
+    from kerntrace.compiler import tools
+
+    text = decode(file.read_bytes())
+    if "\0" in text:
+        raise KerntraceError(f"{file} is not 8-bit text; save it as UTF-8")
+    if not tools.find_ptxas().knows(arch):
+        raise KerntraceError(f"ptxas does not know {arch}; write one like {DEFAULT_ARCH}")
+    try:
+        return _compile(text, file, arch, flags, None if off else ProbeConfig(auto=auto))
+    except CompileError as error:
+        if _is_ptx(file) or not _HOST_CODE.search(f"{text}\n{error}"):
+            raise
+        raise CompileError(
+            f"{error}\nThis command takes device code alone. For a file with host code, use "
+            "`kerntrace nvcc`"
+        ) from None
+
+
+def _compile(
+    text: str, file: Path, arch: str, flags: Sequence[str], config: ProbeConfig | None
+) -> Binary:
+    """With no configuration, it is built untraced."""
     from kerntrace.cli import compile_report
     from kerntrace.compiler import tools
     from kerntrace.compiler.module import Binary
     from kerntrace.compiler.ptx import build
     from kerntrace.compiler.resources import read_resources
 
-    text = decode(file.read_bytes())
-    if "\0" in text:
-        raise KerntraceError(f"{file} is not 8-bit text; save it as UTF-8")
-    source = None if file.suffix == ".ptx" else build.standalone_source(text, arch, flags, file)
-    if off:
+    source = None if _is_ptx(file) else build.standalone_source(text, arch, flags, file)
+    if config is None:
         if source:
             text, cubin = build.build_untraced(source)
         else:
             cubin = tools.find_ptxas().assemble(text, arch, [])
         compile_report.show_untraced(read_resources(cubin.log), arch)
         return Binary(cubin.image, text)
-    config = ProbeConfig(auto=auto)
     if source:
         built = build.build_source(dataclasses.replace(source, config=config))
     else:

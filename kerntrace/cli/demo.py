@@ -10,7 +10,7 @@ import click
 from kerntrace.cli.compile import compile_and_report
 from kerntrace.cli.export import export_and_report
 from kerntrace.cli.options import trace_option
-from kerntrace.common.files import PACKAGE_DIR, check_output, replace_atomically
+from kerntrace.common.files import PACKAGE_DIR, check_output, write_file
 from kerntrace.compiler.options import DEFAULT_ARCH
 from kerntrace.config import RunSettings, Selection
 from kerntrace.supervisor.script import exit_like
@@ -45,8 +45,7 @@ def demo_command(output: Path | None) -> None:
         done = "It was compiled here, but not run"
     except MissingToolError as error:
         done = f"It was not compiled either: {error}"
-    with replace_atomically(recording) as file:
-        file.write(bundled.read_bytes())
+    write_file(recording, bundled.read_bytes())
     export_and_report(read_recording(recording), str(recording), output, Selection())
     (source,) = read_recording(bundled).sources.values()
     click.echo(

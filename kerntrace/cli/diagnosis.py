@@ -6,17 +6,18 @@ import importlib.metadata
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+from kerntrace.common.files import native_library
 from kerntrace.compiler import tools
+from kerntrace.compiler.occupancy import resident_blocks
 from kerntrace.compiler.ptx.build import build_source, standalone_source
-from kerntrace.device import cupti, driver, helper, memory
+from kerntrace.device import cupti, driver, memory
 from kerntrace.device.calibration import Calibrator
 from kerntrace.device.memory import Copier, Mapping
 from kerntrace.errors import INSTALL_HINT, KerntraceError
+from kerntrace.protocol import HELPER_LIBRARY
 from kerntrace.ring_layout import MAX_RING_BYTES, TICK_SHIFT
 
 _SAMPLE = '#include <kerntrace.cuh>\n__global__ void sample() { KT_MARK("sample"); }'
@@ -41,7 +42,7 @@ def diagnose() -> Iterator[Finding]:
         ("ptxas", _ptxas, "FAULT", False, INSTALL_HINT),
         ("nvdisasm", _nvdisasm, "warning", False, "pip install nvidia-cuda-nvdisasm"),
         ("CuPy", _cupy, "warning", False, INSTALL_HINT),
-        ("C helper", _helper, "warning", False, "install gcc, for CUPTI and for what nvcc builds"),
+        ("libraries", _libraries, "FAULT", False, "install kerntrace again"),
         ("CUPTI", _cupti, "warning", False, f"run without the other tool, or {INSTALL_HINT}"),
         ("IPC", _sharing, "warning", True, "use the default compute mode, or accept --in-process"),
         (
@@ -129,10 +130,10 @@ def _cupy() -> str:
     return f"{version}, for CUDA {cuda}"
 
 
-def _helper() -> str:
-    with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
-        helper.build(Path(folder))
-    return "it compiles and loads"
+def _libraries() -> str:
+    _python(f"import ctypes; ctypes.CDLL({str(native_library(HELPER_LIBRARY))!r})")
+    resident_blocks("sm_80", 32, 32, 1, 0, 0)
+    return "kerntrace's own are whole, and load"
 
 
 def _cupti() -> str:
@@ -144,7 +145,7 @@ def _cupti() -> str:
 
 
 def _sharing() -> str:
-    if obstacle := driver.why_no_sharing(0):
+    if obstacle := driver.why_no_sharing(0) or driver.why_faults_spread(0):
         raise KerntraceError(obstacle)
     with driver.on_device(0):
         mapping = Mapping.allocate(

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+from kerntrace.cli.options import FAILED, INCONCLUSIVE
+
+if TYPE_CHECKING:
+    from kerntrace.analysis.comparison import Change
 
 
 @click.command("diff", epilog="Example: kerntrace diff main.ktrace branch.ktrace --fail-above 5")
@@ -15,12 +22,14 @@ import click
     "--fail-above",
     type=click.FloatRange(min=0),
     metavar="PERCENT",
-    help="Exit with 1 if a kernel or a range is this much slower, beyond the noise.",
+    help="Exit with 1 if a kernel or a range is this much slower, beyond the noise, "
+    "and with 3 if that cannot be told.",
 )
 @click.option("--launches-only", is_flag=True, help="Judge only whole kernels by --fail-above.")
 def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
-    from kerntrace.analysis.comparison import LAUNCH, compare
+    from kerntrace.analysis.comparison import LAUNCH, NothingInCommonError, compare
+    from kerntrace.analysis.notes import notes_of
     from kerntrace.decode.tables import decode_tables
     from kerntrace.recording.reader import read_recording
     from kerntrace.reports.diff import show_changes
@@ -29,12 +38,16 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
     if fail_above != fail_above:
         raise click.BadParameter("it takes a number", param_hint="'--fail-above'")
     both = [decode_tables(read_recording(path), with_progress) for path in (before, after)]
-    changes, console = compare(*both), new_console()
+    try:
+        changes, console = compare(*both), new_console()
+    except NothingInCommonError as error:
+        click.ClickException(str(error)).show()
+        sys.exit(FAILED if fail_above is None else INCONCLUSIVE)
     show_changes(console, changes)
     lines = [
         f"Note: {path}: {note}."
         for path, tables in zip((before, after), both, strict=True)
-        for note in tables.survey.notes
+        for note in notes_of(tables.survey)
     ]
     settings = [
         (each.config, {source.device_name for source in each.sources.values()})
@@ -42,12 +55,18 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
     ]
     if settings[0] != settings[1]:
         lines.append("Note: they were recorded on different GPUs, or with different options.")
-    judged = (each for each in changes if each.key.kind == LAUNCH or not launches_only)
-    failures = [] if fail_above is None else [each for each in judged if each.exceeds(fail_above)]
-    lines += (
-        f"Over {fail_above:g}%: {each.key.kernel}, {each.key.name}, by {each.percent:.1f}%."
-        for each in failures
-    )
-    for line in ["", *lines] if lines else ():
+    judged = [each for each in changes if each.key.kind == LAUNCH or not launches_only]
+    verdicts = {} if fail_above is None else dict(_judge(judged, fail_above))
+    for line in ["", *lines, *verdicts] if lines or verdicts else ():
         say(console, line)
-    sys.exit(bool(failures))
+    sys.exit(min(verdicts.values(), default=0))
+
+
+def _judge(changes: list[Change], percent: float) -> Iterator[tuple[str, int]]:
+    """A line and an exit status for each that does not pass."""
+    for each in filter(lambda change: change.matters, changes):
+        what = f"{each.key.kernel}, {each.key.name}"
+        if doubt := each.doubt(percent):
+            yield f"Cannot be judged: {what}, as {doubt}.", INCONCLUSIVE
+        elif each.exceeds(percent):
+            yield f"Over {percent:g}%: {what}, by {each.percent:.1f}%.", FAILED

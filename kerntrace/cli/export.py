@@ -14,7 +14,7 @@ from kerntrace.common.units import counted, format_size
 from kerntrace.config import Selection
 
 if TYPE_CHECKING:
-    from kerntrace.recording.reader import Recording
+    from kerntrace.recording.contents import Recording
 
 _TABLES = ("slices", "warps", "launches", "flows", "activity", "losses")
 
@@ -72,13 +72,14 @@ def export_command(
 
 
 def _export_table(recording: Recording, name: str, output: Path, selection: Selection) -> None:
+    from kerntrace.analysis.notes import notes_of
     from kerntrace.decode.tables import decode_tables
     from kerntrace.reports.table_files import write_table
     from kerntrace.reports.terminal import new_console, say, with_progress
 
     tables, console = decode_tables(recording, with_progress), new_console(stderr=True)
     rows = write_table(tables, name, output, selection)
-    for note in tables.survey.notes:
+    for note in notes_of(tables.survey):
         say(console, f"Note: {note}.")
     size = format_size(output.stat().st_size)
     say(console, f"Wrote {output} ({size}), with {counted(rows, 'row')} of {name}.")

@@ -9,8 +9,9 @@ import click
 
 from kerntrace import protocol
 from kerntrace.common.messages import print_warning
+from kerntrace.common.units import escaped
 from kerntrace.config import Auto
-from kerntrace.errors import KerntraceError
+from kerntrace.errors import KerntraceError, explain
 
 
 @click.command(
@@ -36,8 +37,8 @@ def nvcc_command(context: click.Context, arguments: tuple[str, ...]) -> None:
 def main() -> None:
     try:
         sys.exit(_build(sys.argv[1:]))
-    except (KerntraceError, OSError) as error:
-        sys.exit(f"kerntrace-nvcc: {error}")
+    except (KerntraceError, OSError, MemoryError) as error:
+        sys.exit(f"kerntrace-nvcc: {escaped(explain(error))}")
 
 
 def _build(arguments: list[str]) -> int:

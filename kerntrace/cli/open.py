@@ -30,9 +30,11 @@ def open_command(file: Path, no_browser: bool, ui: str, port: int) -> None:
     from kerntrace.cli.export import export_and_report
     from kerntrace.cli.serving import show_in_browser
     from kerntrace.config import Selection
+    from kerntrace.perfetto.check import check_trace
     from kerntrace.recording.reader import read_recording
 
     if file.suffix == ".pftrace":
+        check_trace(file)
         show_in_browser(file, ui, port, launch=not no_browser)
         return
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:

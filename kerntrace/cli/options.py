@@ -17,6 +17,7 @@ from kerntrace.errors import KerntraceError
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PERFETTO_UI, PERFETTO_PORT = "https://ui.perfetto.dev", 9001
+FAILED, INCONCLUSIVE = 1, 3  # exit statuses of the commands that judge
 _SMALLEST_CAP = 1 << 20
 
 # Everything after the script's name is the script's own.

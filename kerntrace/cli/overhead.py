@@ -12,10 +12,9 @@ import click
 
 from kerntrace import protocol
 from kerntrace.cli import options
+from kerntrace.cli.options import FAILED, INCONCLUSIVE
 from kerntrace.errors import KerntraceError
 from kerntrace.supervisor.script import exit_like, running_script
-
-FAILED, INCONCLUSIVE = 1, 3
 
 
 @click.command(

@@ -25,6 +25,7 @@ def plot_command(
     recording: Path, output: Path | None, launch: int | None, block: str | None
 ) -> None:
     """Draw one block's warps, and all SMs, for a launch. Needs the extra plot, and no GPU."""
+    from kerntrace.analysis.notes import notes_of
     from kerntrace.decode.tables import decode_tables
     from kerntrace.recording.reader import read_recording
     from kerntrace.reports.plot import plot
@@ -42,5 +43,8 @@ def plot_command(
         new_console(stderr=True),
     )
     drawn = plot(tables, output, launch, (x, y, z) if block else None)
-    for line in (*(f"Note: {note}." for note in tables.survey.notes), f"Wrote {output}: {drawn}."):
+    for line in (
+        *(f"Note: {note}." for note in notes_of(tables.survey)),
+        f"Wrote {output}: {drawn}.",
+    ):
         say(console, line)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,16 +13,16 @@ from typing import TYPE_CHECKING
 
 from kerntrace import protocol
 from kerntrace.cli.export import export_and_report
-from kerntrace.common.files import check_output
+from kerntrace.common.files import check_output, native_library
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.messages import tell
-from kerntrace.config import ProbeConfig, RunSettings, Selection
-from kerntrace.device import cupti, helper
-from kerntrace.errors import KerntraceError
+from kerntrace.config import Auto, ProbeConfig, RunSettings, Selection
+from kerntrace.device import cupti
+from kerntrace.errors import KerntraceError, explain
 from kerntrace.supervisor.script import running_script
 
 if TYPE_CHECKING:
-    from kerntrace.recording.reader import Recording
+    from kerntrace.recording.contents import Recording
     from kerntrace.supervisor.run_state import RunState
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has 107 bytes at most
@@ -40,7 +41,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
     with private as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(os.path.join(folder, "socket"))
         listener.listen()
-        variables, no_cupti = _variables(settings, listener.getsockname(), Path(folder))
+        variables, no_cupti = _variables(settings, listener.getsockname())
         origin_ns = host_clock_ns()
         with running_script(command, variables) as script, listener:
             # All this loads while the script is starting, rather than before or after it.
@@ -63,6 +64,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
                     recorded, str(recording), output, selection, frozenset(run.warnings)
                 )
 
+            run.has_python |= command[0] == sys.executable
             if no_cupti:
                 run.note(without_cupti(no_cupti))
             if settings.paused:
@@ -80,19 +82,19 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
     try:
         if has_data:
             show(read_recording(recording))
-    except (KerntraceError, OSError) as error:
-        tell(f"no trace was written: {error}. Later, try: kerntrace export {recording}")
+    except (KerntraceError, OSError, MemoryError) as error:
+        tell(f"no trace was written: {explain(error)}. Later, try: kerntrace export {recording}")
         return status or 1, False
 
     if not writer.has_records and not writer.failure:
-        reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run)
+        reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run, status)
         what = "the trace has no warps" if has_data else "no trace was written"
         earlier = f". {output} is from an earlier run" if output.exists() and not has_data else ""
         tell(f"{what}: {reason}{earlier}")
     return status, has_data
 
 
-def _variables(settings: RunSettings, address: str, folder: Path) -> tuple[dict[str, str], str]:
+def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str]:
     """What to tell the script's processes, and why they will not use CUPTI, if they will not."""
     variables = {
         protocol.SOCKET_VARIABLE: address,
@@ -102,35 +104,45 @@ def _variables(settings: RunSettings, address: str, folder: Path) -> tuple[dict[
         variables[protocol.PAUSED_VARIABLE] = "1"
     no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"
     try:
-        variables[protocol.HELPER_VARIABLE] = str(helper.build(folder))
-    except (KerntraceError, OSError) as error:
+        variables[protocol.HELPER_VARIABLE] = str(native_library(protocol.HELPER_LIBRARY))
+    except KerntraceError as error:
         return variables, no_cupti or str(error)
     if not no_cupti:
         variables[protocol.INJECTION_VARIABLE] = variables[protocol.HELPER_VARIABLE]
     return variables, no_cupti
 
 
-def _why_no_warps(run: RunState) -> str:
+def _why_no_warps(run: RunState, status: int) -> str:
     config = run.settings.config
     if run.settings.paused and not run.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
     if run.modules.modules():
         if str(config):
             return f"no warp that was launched fits {config}; widen that"
-        unless = " except during a pause" * run.has_paused
+        unless = " except during a pause" if run.has_paused else ""
         return f"kernels were instrumented, but none was launched{unless}"
+    has_refusals = any("untraced" in warning for warning in run.warnings)
+    if status and not has_refusals and not run.has_built_files:
+        return "the script failed, or was ended, before it ran a kernel with probes"
+    if run.expected_kernels and not has_refusals:
+        return "the program has kernels with probes, but launched none in a way that kerntrace sees"
     if run.left_out:
-        names = ", ".join(sorted(run.left_out)[:10])
-        asked = ProbeConfig(config.kernels)
+        names, asked = ", ".join(sorted(run.left_out)[:10]), ProbeConfig(config.kernels)
         return f"no kernel fits {asked}; those that could be traced include {names}"
-    if run.warnings:
+    if has_refusals:
         return "no kernel could be traced, for the reasons above"
-    if config.auto:
+    if run.has_built_files:
+        return "what `kerntrace nvcc` built has no markers; add some, or add --auto to that build"
+    if not run.has_python:
         return (
-            "the script compiled no kernel from source. Build what nvcc builds with "
-            "`kerntrace nvcc --auto`"
+            "no kernel has probes; build the program with `kerntrace nvcc --auto` in place of nvcc"
+        )
+    if config.auto is Auto.OFF:
+        return (
+            "it ran no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` and a "
+            'KT_RANGE("name") to a kernel'
         )
     return (
-        "it ran no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` and a "
-        'KT_RANGE("name") to a kernel. Build what nvcc builds with `kerntrace nvcc`'
+        "it ran no kernel that CuPy, Triton, torch.compile or Numba compiled. Those that come as "
+        "machine code, like JAX's and eager PyTorch's, can only be timed on their streams"
     )

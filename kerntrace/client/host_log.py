@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hashlib
 import itertools
 import os
 import sys
@@ -23,7 +22,7 @@ from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.device import driver
 from kerntrace.errors import DeviceError
 from kerntrace.frontends.streams import current_streams
-from kerntrace.recording.format import ACTIVITY, ActivityKind, Name, thread_name_id
+from kerntrace.recording.format import ACTIVITY, ActivityKind, Name, range_name_id, thread_name_id
 
 _PERIOD_SECONDS = 0.05
 _COLUMNS = [
@@ -226,8 +225,7 @@ class HostLog:
             self._names[thread] = thread_name_id(os.getpid(), thread)
             new.append(Name(self._names[thread], entry.thread.name))
         if entry.place not in self._names:
-            digest = hashlib.blake2b(ascii(entry.place).encode(), digest_size=8).digest()
-            self._names[entry.place] = number = int.from_bytes(digest, "little")
+            self._names[entry.place] = number = range_name_id(*entry.place)
             text, file, line = entry.place
             new.append(Name(number, text, short_path(file) if os.path.isabs(file) else file, line))
         return self._names[entry.place]

@@ -19,7 +19,7 @@ from kerntrace.device import driver
 from kerntrace.device.collector import Collector
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
-from kerntrace.recording.format import Name
+from kerntrace.recording.format import Name, OwnWork
 from kerntrace.recording.writer import ModuleTable, RecordingWriter
 
 
@@ -84,6 +84,9 @@ class LocalRecorder:
 
     def leave_out(self, kernels: list[str]) -> None:
         """A capture has no filter."""
+
+    def show_own_work(self, work: OwnWork, began_ns: int) -> None:
+        """A capture shows only the host ranges that the script asks for."""
 
     def add_activity(self, rows: Array, names: list[Name], dropped: int) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from kerntrace.device import cupti
+from kerntrace.client import cupti
 
 
 def make_way_for(tool: str) -> None:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kerntrace import protocol
-from kerntrace.client import state
-from kerntrace.client.boot.sitecustomize import FRONT_ENDS, Watcher
+from kerntrace.client import cupti, state
 from kerntrace.client.host_log import HostLog
 from kerntrace.client.remote import RemoteRecorder
-from kerntrace.device import cupti, driver
+from kerntrace.device import driver
 from kerntrace.errors import INSTALL_HINT, InstrumentError, MissingToolError
 from kerntrace.frontends import cupy
 from kerntrace.frontends.streams import current_streams
@@ -37,21 +35,16 @@ host_log = HostLog(recorder)
 
 @functools.cache
 def start_in_child(front_end: str) -> None:
-    """Hook a library, once. The bootstrap calls this in the middle of its import."""
+    """Hook a library, once. This is called in the middle of its import."""
     try:
         importlib.import_module(f"kerntrace.frontends.{front_end}").install(recorder)
     except InstrumentError as error:
         recorder.warn(str(error))
 
 
-@functools.cache
-def hook_libraries() -> None:
-    """Hook those that have been imported, and the others when they are."""
-    for module, front_end in FRONT_ENDS.items():
-        if module in sys.modules:
-            start_in_child(front_end)
-    if not isinstance(recorder, RemoteRecorder):
-        sys.meta_path.insert(0, Watcher(FRONT_ENDS))
+def at_exit() -> None:
+    if isinstance(recorder, RemoteRecorder):
+        recorder.at_exit()
 
 
 @functools.cache

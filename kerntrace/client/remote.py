@@ -20,7 +20,7 @@ from kerntrace.common.ranks import read_rank
 from kerntrace.device import driver, memory
 from kerntrace.device.memory import Mapping
 from kerntrace.errors import DeviceError
-from kerntrace.recording.format import Name
+from kerntrace.recording.format import Name, OwnWork
 
 if TYPE_CHECKING:
     from kerntrace.client.relay import Relay
@@ -71,7 +71,7 @@ class RemoteRecorder:
             if self._relay:
                 self._relay.finish()
             if self._controls:
-                self._ask("faults", faults=list(driver.faults().items()))
+                self._ask("faults", faults=list(driver.fault_states().items()))
 
     def add_module(self, table: dict[str, Any]) -> int:
         return int(self._ask("add_module", **table)[0]["first_id"])
@@ -92,6 +92,10 @@ class RemoteRecorder:
             self._relay.switch(on=not paused)
         with contextlib.suppress(DeviceError):  # with no supervisor, there is nothing to pause
             self._ask("set_paused", paused=paused)
+
+    def show_own_work(self, work: OwnWork, began_ns: int) -> None:
+        with contextlib.suppress(DeviceError):
+            self._ask(work.name.lower(), thread=threading.get_native_id(), start_ns=began_ns)
 
     def warn(self, text: str) -> None:
         # Not warnings.warn: the script's own filters could hide that, or make it an error.

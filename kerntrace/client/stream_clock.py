@@ -7,8 +7,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from kerntrace.client import cupti
 from kerntrace.common.host_clock import host_clock_ns
-from kerntrace.device import cupti, driver
+from kerntrace.device import driver
 from kerntrace.device.driver import call, cuda
 
 _DEFAULT_STREAMS = (0, 1)  # the null and the legacy handle

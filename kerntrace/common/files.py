@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from kerntrace.errors import KerntraceError
+from kerntrace.errors import KerntraceError, MissingToolError
 
 PACKAGE_DIR = Path(__file__).resolve().parents[1]
 # A wheel has instrument/ inside the package, and a checkout has it alongside.
@@ -17,6 +18,7 @@ INSTRUMENT_DIR = next(
     for folder in (PACKAGE_DIR / "instrument", PACKAGE_DIR.parent / "instrument")
     if folder.is_dir()
 )
+_ELF_SECTION_TABLE = struct.Struct("<40xQ10xHH")
 
 
 def get_include() -> str:
@@ -57,5 +59,31 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
         with partial.open("xb") as file:
             yield file
         partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def native_library(name: str) -> Path:
+    """One that was built with the package. Loading a truncated one would end the process."""
+    path = PACKAGE_DIR / name
+    if not path.is_file() or not is_whole_elf(path.read_bytes()):
+        raise MissingToolError(f"{path} is missing or damaged; install kerntrace again")
+    return path
+
+
+def is_whole_elf(data: bytes) -> bool:
+    """Whether a library or a cubin reaches to the end of its section table, which comes last."""
+    if len(data) < _ELF_SECTION_TABLE.size:
+        return False
+    table_at, entry_bytes, entries = _ELF_SECTION_TABLE.unpack_from(data)
+    return bool(len(data) >= table_at + entry_bytes * entries > 0)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Unlike `Path.write_bytes`, this names the file when the disk is full."""
+    with replace_atomically(path) as file:
+        file.write(data)

@@ -1,5 +1,6 @@
 """kerntrace's own lines on stderr, among those of the program that it runs."""
 
+import io
 import sys
 
 from kerntrace.common.units import escaped
@@ -11,3 +12,9 @@ def tell(text: str) -> None:
 
 def print_warning(text: str) -> None:
     print(f"kerntrace: warning: {escaped(text)}", file=sys.stderr, flush=True)
+
+
+def escape_what_the_locale_lacks() -> None:
+    """Python does so on stderr, but raises an error on stdout."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

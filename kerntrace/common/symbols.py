@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -39,8 +39,23 @@ def demangle(symbol: str) -> str:
 
 
 def matches(patterns: Sequence[str], *names: str) -> bool:
-    """Whether a kernel fits a shell pattern, with or without its namespace and template part."""
-    whole = {*names, *map(demangle, names)}
-    bare = {name.partition("<")[0] for name in whole}
-    spellings = whole | bare | {name.rpartition("::")[2] for name in bare}
-    return not patterns or any(fnmatchcase(name, each) for name in spellings for each in patterns)
+    """Whether a kernel fits a shell pattern, with or without its namespaces and template part."""
+    if not patterns:
+        return True
+    spellings = {each for name in names for each in _spellings(demangle(name))} | set(names)
+    wanted = [each.replace(" ", "") for each in patterns]
+    return any(name == each or fnmatchcase(name, each) for name in spellings for each in wanted)
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """People leave out the spaces that a demangler puts in, so none are compared."""
+    depth, starts, end = 0, [0], None
+    for index, character in enumerate(name := name.replace(" ", "")):
+        if not depth and character == "<":
+            end = index
+        elif not depth and name.startswith("::", index):
+            starts.append(index + 2)
+            end = None
+        depth += (character in "<(") - (character in ">)")
+    for start in starts:
+        yield from (name[start:], name[start:end])

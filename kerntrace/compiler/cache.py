@@ -10,8 +10,10 @@ import gzip
 import hashlib
 import json
 import os
+import shutil
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,6 @@ def cached_build(source: Source | PtxSource) -> InstrumentedModule:
     if key is None:
         return _build(source)
     entry = cache_folder() / f"{key}{_SUFFIX}"
-    limit = parse_size(os.environ.get("KERNTRACE_CACHE_SIZE") or DEFAULT_SIZE)
     if build := _read(entry):
         return build
     build = _build(source)
@@ -41,7 +42,7 @@ def cached_build(source: Source | PtxSource) -> InstrumentedModule:
     if not build.rounding_unchecked and _key(source) == key:
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             _write(entry, build)
-            _evict(entry.parent, limit)
+            evict(entry.parent.glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"))
     return build
 
 
@@ -64,7 +65,7 @@ def _key(source: Source | PtxSource) -> str | None:
 def own_digest() -> str:
     files = [*INSTRUMENT_DIR.glob("*.*"), *PACKAGE_DIR.glob("compiler/**/*.py")]
     files += [*PACKAGE_DIR.glob("*.py"), *PACKAGE_DIR.glob("common/*.py")]
-    files.append(PACKAGE_DIR / "recording" / "sites.py")
+    files += [PACKAGE_DIR / "recording" / "sites.py", *PACKAGE_DIR.glob("compiler/*.so")]
     contents = (file.read_bytes() for file in sorted(files))
     return hashlib.sha256(b"".join(contents)).hexdigest()
 
@@ -108,14 +109,21 @@ def _restore(fields: dict[str, Any]) -> InstrumentedModule:
     return InstrumentedModule(**fields)
 
 
-def _evict(folder: Path, limit: int) -> None:
-    """Remove the entries used longest ago, until the rest fit."""
-    entries = []
-    for path in folder.glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"):
+def _size_limit() -> int:
+    return parse_size(os.environ.get("KERNTRACE_CACHE_SIZE") or DEFAULT_SIZE)
+
+
+def evict(paths: Iterable[Path], spare_seconds: float = 0) -> None:
+    """Remove the files or folders used longest ago, until the rest fit the cache's size."""
+    entries, room = [], _size_limit()
+    for path in paths:
         with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
-            status = path.stat()
-            entries.append((status.st_mtime_ns, status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        limit -= size
-        if limit < 0:
-            path.unlink(missing_ok=True)
+            size = sum(each.lstat().st_size for each in (path, *path.rglob("*")))
+            entries.append((path.stat().st_mtime_ns, size, path))
+    for used_ns, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0 and time.time_ns() - used_ns >= spare_seconds * 1e9:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)

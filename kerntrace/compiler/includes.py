@@ -5,6 +5,7 @@ Conditions are ignored and every folder on the path is tried, so this errs only 
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import re
@@ -27,6 +28,7 @@ class Headers:
     digest: str  # of every header's path and content
     mention_kerntrace: bool
     complete: bool  # false if a macro names a header, which could then be any file
+    without_bom: dict[str, bytes]  # those that begin with one, which NVRTC cannot read, by name
 
     @property
     def may_have_markers(self) -> bool:
@@ -58,6 +60,7 @@ class _Scan:
         waiting = [(self._folder, encode(text), False)]
         digest, seen = hashlib.sha256(), set()
         mention, complete = False, True
+        without_bom: dict[str, bytes] = {}
         while waiting:
             folder, content, in_library = waiting.pop()
             for name in _INCLUDE.findall(content):
@@ -72,12 +75,20 @@ class _Scan:
                             header = file.read()
                     except OSError:
                         continue  # the compiler will say so if it needs this one
+                    if header.startswith(codecs.BOM_UTF8):
+                        without_bom.setdefault(os.fsdecode(name), _without_bom(path, header))
                     digest.update(os.fsencode(path) + hashlib.sha256(header).digest())
                     waiting.append((os.path.dirname(path), header, is_library))
-        return Headers(digest.hexdigest(), mention, complete)
+        return Headers(digest.hexdigest(), mention, complete, without_bom)
 
     def _resolve(self, name: str, folder: str, in_library: bool) -> Iterator[tuple[str, bool]]:
         for base, is_library in (*self._path.items(), (folder, in_library)):
             path = os.path.join(base, name)
             if os.path.isfile(path):
                 yield os.path.realpath(path), is_library
+
+
+def _without_bom(path: str, header: bytes) -> bytes:
+    """The compiler will not know where this text came from, so it says."""
+    quoted = re.sub(rb'["\\]', rb"\\\g<0>", os.fsencode(path))
+    return b'#line 1 "%s"\n%s' % (quoted, header.removeprefix(codecs.BOM_UTF8))

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kerntrace.common.units import counted
+from kerntrace.compiler.occupancy import resident_blocks
 from kerntrace.ring_layout import LANES
 
 MAX_BLOCK_THREADS = 1024
-# An SM has four partitions, each with 512 registers a lane, handed out in eights.
-_PARTITIONS = 4
-_PARTITION_REGISTERS = 512
-_REGISTER_UNIT = 8
-# Per SM, by compute capability: resident warps, resident blocks, KiB of shared memory.
-_SM_LIMITS = {
-    70: (64, 32, 96),
-    75: (32, 16, 64),
-    80: (64, 32, 164),
-    86: (48, 16, 100),
-    87: (48, 16, 164),
-    89: (48, 24, 100),
-    90: (64, 32, 228),
-    110: (48, 24, 228),
-    120: (48, 24, 100),
-    121: (48, 24, 100),
-}
+MAX_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -33,29 +21,7 @@ class Resources:
     spill_bytes: int  # stores and loads together
     shared_bytes: int  # static only
     notes: tuple[str, ...]  # ptxas's C75xx performance notes, such as serialised wgmma
-
-    @property
-    def warps_by_registers(self) -> int:
-        """How many warps fit in one SM's registers."""
-        allocated = -(-max(self.registers, 1) // _REGISTER_UNIT) * _REGISTER_UNIT
-        return _PARTITIONS * (_PARTITION_REGISTERS // allocated)
-
-    def resident_warps(self, arch: str, threads: int | None, dynamic_shared: int = 0) -> int:
-        """How many warps an SM holds. Without a block size, only registers are weighed."""
-        capability = int(re.sub(r"\D", "", arch))
-        max_warps, max_blocks, shared_kib = _SM_LIMITS.get(capability, _SM_LIMITS[90])
-        warps = min(self.warps_by_registers, max_warps)
-        if threads is None:
-            return warps
-        block_warps = -(-threads // LANES)
-        reserved = 1024 if capability >= 80 else 0
-        shared = max(self.shared_bytes + dynamic_shared + reserved, 1)
-        return block_warps * min(warps // block_warps, max_blocks, shared_kib * 1024 // shared)
-
-
-def registers_for(warps: int) -> int:
-    """The most registers with which this many warps still fit on an SM."""
-    return _PARTITION_REGISTERS // -(-warps // _PARTITIONS) // _REGISTER_UNIT * _REGISTER_UNIT
+    barriers: int = 1
 
 
 def read_resources(log: str) -> dict[str, Resources]:
@@ -66,10 +32,12 @@ def read_resources(log: str) -> dict[str, Resources]:
     for name, part in zip(parts[::2], parts[1::2], strict=True):
         registers = re.search(r"Used (\d+) registers", part)
         shared = re.search(r"(\d+) bytes smem", part)
+        barriers = re.search(r"used (\d+) barriers", part)
         resources[name] = Resources(
             registers=int(registers[1]) if registers else 0,
             spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", part))),
             shared_bytes=int(shared[1]) if shared else 0,
+            barriers=int(barriers[1]) if barriers else 1,
             notes=tuple(
                 f"{code}: {text}"
                 for code, text in notes
@@ -89,22 +57,73 @@ class KernelReport:
     block_limit: int | None
     untraced: Resources
     traced: Resources
+    has_fixed_block: bool = False  # so that every launch has `block_limit` threads
+    dynamic_shared: int = 0  # where the front end knows it
+    must_stay_resident: bool = False  # as when its blocks may wait for each other
+
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        """Those that it may be launched with, the largest first."""
+        limit = self.block_limit or MAX_BLOCK_THREADS
+        return [limit] if self.has_fixed_block else range(limit, 0, -LANES)
+
+    def blocks_on_an_sm(self, registers: int, threads: int) -> int | None:
+        used = self.untraced.barriers, self.untraced.shared_bytes, self.dynamic_shared
+        return resident_blocks(self.arch, threads, registers, *used)
+
+    def most_registers(self, *, keep_occupancy: bool) -> int:
+        """The most with which every launch that works untraced still does.
+
+        Blocks that may wait for each other need as many on an SM as before. Others need just one.
+        On a card whose limits are unknown, only the untraced count is safe.
+        """
+        before, needed = self.untraced.registers, {}
+        for threads in self.block_sizes:
+            if (blocks := self.blocks_on_an_sm(before, threads)) is None:
+                return before
+            needed[threads] = (
+                blocks if keep_occupancy or self.must_stay_resident else min(blocks, 1)
+            )
+
+        def is_too_many(registers: int) -> bool:
+            fitting = {threads: self.blocks_on_an_sm(registers, threads) or 0 for threads in needed}
+            return any(fitting[threads] < blocks for threads, blocks in needed.items())
+
+        return bisect.bisect(range(MAX_REGISTERS + 1), False, before, key=is_too_many) - 1
 
     def new_spills(self) -> str | None:
         if self.traced.spill_bytes <= self.untraced.spill_bytes:
             return None
-        return (
+        text = (
             f"tracing makes it spill registers ({self.untraced.spill_bytes} -> "
             f"{self.traced.spill_bytes} bytes of stores and loads)"
         )
+        if self.must_stay_resident:
+            text += ", to keep as many blocks on an SM, which the program may rely on"
+        return text
 
-    def lost_occupancy(self, threads: int | None = None, dynamic_shared: int = 0) -> str | None:
-        threads = threads or self.block_limit
-        before = self.untraced.resident_warps(self.arch, threads, dynamic_shared)
-        after = self.traced.resident_warps(self.arch, threads, dynamic_shared)
-        if after >= before:
+    def lost_occupancy(self) -> str | None:
+        """For the block size that loses the most, where the launch's own is not known."""
+        losses = []
+        for threads in self.block_sizes:
+            before, after = (
+                self.blocks_on_an_sm(each.registers, threads)
+                for each in (self.untraced, self.traced)
+            )
+            if before is None or after is None:
+                return (
+                    f"kerntrace does not know the limits of {self.arch}, so it holds the kernel to "
+                    "its untraced registers; upgrade kerntrace"
+                )
+            if after < before:
+                losses.append((after / before, -threads, after, before))
+        if not losses:
             return None
-        return f"tracing leaves registers for {after} warps on an SM instead of {before}"
+        _, negated, after, before = min(losses)
+        loss = f"{counted(after, 'block')} of {-negated:,} threads on an SM instead of {before}"
+        if self.has_fixed_block:
+            return f"tracing leaves registers for {loss}"
+        return f"by the launch's shape, tracing may leave registers for as few as {loss}"
 
     def new_notes(self) -> list[str]:
         known = {note.partition(":")[0] for note in self.untraced.notes}
@@ -114,7 +133,7 @@ class KernelReport:
             if note.partition(":")[0] not in known
         ]
 
-    def side_effects(self, threads: int | None = None, dynamic_shared: int = 0) -> list[str]:
+    def side_effects(self) -> list[str]:
         """All the ways in which the probes slow the kernel beyond their own instructions."""
-        effects = [self.new_spills(), self.lost_occupancy(threads, dynamic_shared)]
+        effects = [self.new_spills(), self.lost_occupancy()]
         return [effect for effect in effects if effect] + self.new_notes()

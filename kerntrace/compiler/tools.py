@@ -8,13 +8,18 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cuda.pathfinder import find_nvidia_binary_utility, find_nvidia_header_directory
+
+from kerntrace.common.files import is_whole_elf, write_file
 from kerntrace.common.text import decode, encode
-from kerntrace.errors import INSTALL_HINT, CompileError, MissingToolError
+from kerntrace.errors import INSTALL_HINT, CompileError, KerntraceError, MissingToolError
+
+_FILE_NAME = re.compile(r'^\s*\.file\s.*(?="$)', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,21 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def compile_to_ptx(
-    source: str, file_name: str, options: Sequence[str], name_expressions: Sequence[str] = ()
+    source: str,
+    file_name: str,
+    options: Sequence[str],
+    name_expressions: Sequence[str] = (),
+    headers: Mapping[str, bytes] = {},
 ) -> Ptx:
+    """`headers` take the place of the files that are included under those names."""
     nvrtc = _nvrtc()
-    _, program = nvrtc.nvrtcCreateProgram(encode(source), encode(file_name), 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(
+        encode(source),
+        os.fsencode(file_name),
+        len(headers),
+        list(headers.values()),
+        list(map(os.fsencode, headers)),
+    )
 
     def read(what: str) -> str:
         _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
@@ -69,16 +85,15 @@ def compile_to_ptx(
             expression: nvrtc.nvrtcGetLoweredName(program, encode(expression))[1].decode()
             for expression in name_expressions
         }
-        return Ptx(read("PTX"), log, lowered)
+        # ptxas cannot read the escape that NVRTC writes for a quote in a file's name.
+        ptx = _FILE_NAME.sub(lambda name: name[0].replace('\\"', "\\042"), read("PTX"))
+        return Ptx(ptx, log, lowered)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def toolkit_includes() -> list[str]:
     """The options that let NVRTC find CUDA's own headers, such as cuda_fp16.h."""
-    _nvrtc()
-    from cuda.pathfinder import find_nvidia_header_directory
-
     folders = map(find_nvidia_header_directory, ("cudart", "cccl"))
     return [f"-I{folder}" for folder in dict.fromkeys(folders) if folder]
 
@@ -86,14 +101,9 @@ def toolkit_includes() -> list[str]:
 def _candidates(tool: str) -> list[str]:
     if chosen := os.environ.get(f"KERNTRACE_{tool.upper()}"):
         return [chosen]
-    try:
-        from cuda.pathfinder import find_nvidia_binary_utility
-
-        packaged = find_nvidia_binary_utility(tool)
-    except Exception:  # an older one, which came with CuPy or PyTorch, does not know ptxas
-        packaged = None
-    found = (packaged, shutil.which(tool), shutil.which(tool, path="/usr/local/cuda/bin"))
-    return list(dict.fromkeys(path for path in found if path))
+    on_path, in_toolkit = (shutil.which(tool, path=each) for each in (None, "/usr/local/cuda/bin"))
+    found = find_nvidia_binary_utility(tool), on_path, in_toolkit
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _run(command: Sequence[str], folder: str | None = None) -> tuple[bool, str]:
@@ -115,16 +125,28 @@ class Ptxas:
     path: str
     version: tuple[int, ...]
 
+    def knows(self, arch: str) -> bool:
+        return f"'{arch}'" in _run([self.path, "--help"])[1]
+
     def assemble(self, ptx: str, arch: str, options: Sequence[str]) -> Cubin:
         with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
             # ptxas accepts only ASCII, even in comments.
-            Path(folder, "module.ptx").write_bytes(ptx.encode("ascii", errors="replace"))
+            write_file(Path(folder, "module.ptx"), ptx.encode("ascii", errors="replace"))
             arguments = ["-v", f"-arch={arch}", *options, "module.ptx", "-o", "module.cubin"]
             succeeded, log = _run([self.path, *arguments], folder)
             if not succeeded:
                 lines = (line for line in log.splitlines() if not line.startswith("ptxas info"))
-                raise CompileError("\n".join(lines))
-            return Cubin(Path(folder, "module.cubin").read_bytes(), log)
+                if complaint := "\n".join(lines).strip():
+                    raise CompileError(complaint)
+                raise KerntraceError(
+                    f"ptxas failed without a word; check for free memory, and for room in "
+                    f"{tempfile.gettempdir()}"
+                )
+            if not is_whole_elf(image := Path(folder, "module.cubin").read_bytes()):
+                raise KerntraceError(
+                    f"ptxas could not write all its output; make room in {tempfile.gettempdir()}"
+                )
+            return Cubin(image, log)
 
 
 @functools.cache
@@ -151,11 +173,10 @@ def find_ptxas(match: tuple[int, int] | None = None) -> Ptxas:
 def disassemble(cubin: bytes) -> str:
     """Return a cubin's machine code, with the source line of each instruction."""
     problem = "nvdisasm was not found"
-    with tempfile.NamedTemporaryFile(prefix="kerntrace-", suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
+    with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
+        write_file(file := Path(folder, "module.cubin"), cubin)
         for path in _candidates("nvdisasm"):
-            succeeded, output = _run([path, "--print-code", "--print-line-info", file.name])
+            succeeded, output = _run([path, "--print-code", "--print-line-info", str(file)])
             if succeeded:
                 return output
             problem = f"{path} cannot read this cubin"

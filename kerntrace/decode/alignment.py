@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.common.arrays import Array
+from kerntrace.recording.contents import Recording
 from kerntrace.recording.format import Anchor
-from kerntrace.recording.reader import Recording
 
 _WINDOW_NS = 50_000_000  # knots lie about this far apart at least, so that noise gives no slope
 _MARGIN_NS = 250

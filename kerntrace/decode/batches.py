@@ -15,7 +15,7 @@ from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.pairing import pair_ranges
 from kerntrace.decode.parts import Part
 from kerntrace.decode.timeline import Timeline, read_timeline
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
 from kerntrace.ring_layout import LANES
 
 BATCH_RECORDS = 1 << 18
@@ -59,7 +59,10 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
     with ThreadPoolExecutor(threads, "kerntrace-decode") as pool:
         running: deque[Future[Result]] = deque()
         for item in items:
-            running.append(pool.submit(work, item))
+            try:
+                running.append(pool.submit(work, item))
+            except RuntimeError as error:  # no room for a thread's stack
+                raise MemoryError from error
             if len(running) > threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, spans
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Kind, PayloadType, Site
 from kerntrace.ring_layout import FIRST_SITE, MAX_KERNEL_ID, Tag
@@ -66,6 +66,10 @@ class Catalog:
         payloads = [site.payload for site in self.sites]
         self.payload_type = np.array(list(map(PAYLOAD_TYPES.index, payloads)), np.int8)
         self.payload_records = np.array([p.records if p else 0 for p in payloads], np.int8)
+
+    def sites_of(self, kernels: Array) -> Array:
+        """Those of these kernels' modules."""
+        return spans(self._first_site[kernels], self._site_count[kernels])
 
     def knows(self, kernel: Array) -> Array:
         known: Array = self._site_count.take(kernel, mode="clip") >= 0

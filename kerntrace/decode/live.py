@@ -14,8 +14,8 @@ from kerntrace.decode.parts import Part
 from kerntrace.decode.survey import Survey
 from kerntrace.decode.tables import Tables
 from kerntrace.decode.timeline import Timeline
+from kerntrace.recording.contents import STORED_PIECE, Recording
 from kerntrace.recording.format import Cut
-from kerntrace.recording.reader import STORED_PIECE, Recording
 from kerntrace.ring_layout import RECORD_BYTES, WARP_BITS
 
 

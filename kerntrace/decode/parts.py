@@ -48,7 +48,6 @@ class Outline:
     latest: Markers  # of each live warp: its unfinished ranges, and the last that is not one
     events: int
     kept: int
-    overwritten: int
     disordered_slots: int
 
 
@@ -100,7 +99,6 @@ class Part:
             latest=_latest(markers, warps["is_live"]),
             events=int(np.count_nonzero(action > Action.EXIT)),
             kept=int(events.size.sum(dtype=np.int64)),
-            overwritten=int(pieces["overwritten"].sum()),
             disordered_slots=timeline.disordered_slots,
         )
         bounds = timeline.warp_first, timeline.warp_last

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kerntrace.common.arrays import Array, changes, merge_spans, number_runs, offsets, order_by
-from kerntrace.common.symbols import matches
-from kerntrace.common.units import counted, shortened
 from kerntrace.decode.activity import find_causes, find_kernels, settle
 from kerntrace.decode.alignment import Alignment
 from kerntrace.decode.catalog import Catalog
@@ -20,11 +18,9 @@ from kerntrace.decode.launches import group_launches
 from kerntrace.decode.parts import Markers, Outline, Part
 from kerntrace.decode.payloads import as_numbers
 from kerntrace.decode.timeline import LOSS, WARP
-from kerntrace.recording.format import MAX_SMS, ActivityKind, Name
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.format import MAX_SMS, Name
 from kerntrace.ring_layout import LANES
-
-_MOST_NAMED = 8
 
 
 class Survey:
@@ -39,6 +35,7 @@ class Survey:
         self.events = sum(each.events for each in outlines)
         self.kept = sum(each.kept for each in outlines)
         self.lost = int(self.losses["records"].sum()) + recording.cut.records
+        self.disordered_slots = sum(each.disordered_slots for each in outlines)
         self.time_error_ns = max(map(time_error_ns, recording.sources.values()), default=0)
 
         self.activity = settle(recording.activity)
@@ -118,25 +115,6 @@ class Survey:
         error_ns = int(max(self._alignment.error_ns, too_early.max(initial=0)))
         return error_ns + self.recording.merge_error_ns
 
-    @property
-    def notes(self) -> list[str]:
-        return [*self.recording.notes, *self._caveats()]
-
-    def untouched_kernels(self) -> list[str]:
-        """Those that `--auto` should have traced but did not, by their time on the GPU."""
-        config = self.recording.config
-        if not config.auto:
-            return []
-        is_kernel = self.activity["kind"] == ActivityKind.KERNEL
-        rows = self.activity[is_kernel]
-        names, which = self.activity_names(rows)
-        matched = self.activity[self.launches["activity"][self.launches["activity"] >= 0]]
-        traced = {name.text for name in self.activity_names(matched)[0]}
-        traced |= {kernel.name for kernel in self.catalog.kernels.values()}
-        ns = np.bincount(which, rows["end_ns"] - rows["start_ns"], len(names))
-        ranked = dict.fromkeys(names[index].text for index in np.argsort(-ns, kind="stable"))
-        return [name for name in ranked if name not in traced and matches(config.kernels, name)]
-
     def _align(self) -> None:
         launches, activity, alignment = self.launches, self.activity, self._alignment
         sources = np.unique(launches["source"]).tolist()
@@ -200,42 +178,6 @@ class Survey:
     def _gaps(self) -> tuple[Array, Array, Array]:
         losses = self.losses
         return distinct_sm(losses["source"], self.sm_of_loss), losses["start_ns"], losses["end_ns"]
-
-    def _caveats(self) -> Iterator[str]:
-        if overwritten := sum(each.overwritten for each in self._outlines):
-            yield (
-                f"{counted(overwritten, 'record')} did not reach the recording, as happens "
-                "when a ring fills faster than it is drained. Use a larger ring size, or fewer "
-                "markers in inner loops"
-            )
-        if unusable := int(self.losses["records"].sum()) - overwritten:
-            yield (
-                f"{counted(unusable, 'record')} could not be used: damaged, "
-                "or cut off from their event or their warp"
-            )
-        if disordered := sum(each.disordered_slots for each in self._outlines):
-            yield (
-                f"{counted(disordered, 'slot')} seem to have had two writers, as when "
-                "a preempted warp moves. Events there may be missing, or under the wrong warp"
-            )
-        if live := len(np.unique(self.launch_of_warp[self.warps["is_live"]])):
-            yield f"{counted(live, 'launch')} had not finished"
-        if untouched := self.untouched_kernels():
-            more = f" and {len(untouched) - _MOST_NAMED:,} more" * (len(untouched) > _MOST_NAMED)
-            names = ", ".join(shortened(name) for name in untouched[:_MOST_NAMED])
-            yield (
-                f"{counted(len(untouched), 'kernel')} came only as machine code, or could not be "
-                f"traced, and ran untouched: {names}{more}"
-            )
-        watched = self.activity["pid"][self.activity["kind"] == ActivityKind.KERNEL]
-        is_expected = ~self.launches["is_cut"]
-        is_expected[self.launch_of_warp[self.warps["is_live"]]] = False
-        unmatched = self.launches[(self.launches["activity"] < 0) & is_expected]
-        if count := int(np.isin(self.of_source(unmatched, "pid"), watched).sum()):
-            yield (
-                f"the streams' tracks lack {counted(count, 'traced launch')}, and may lack other "
-                "work from that time"
-            )
 
 
 def distinct_sm(source: Array, sm: Array) -> Array:

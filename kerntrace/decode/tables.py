@@ -24,11 +24,12 @@ from kerntrace.decode.parts import Markers, Part
 from kerntrace.decode.payloads import as_numbers
 from kerntrace.decode.survey import Survey
 from kerntrace.decode.timeline import WARP_STATUSES, warp_status
-from kerntrace.recording.format import ActivityKind
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.format import ActivityKind, OwnWork
 from kerntrace.ring_layout import LANES
 
 _CONTEXT = ["kernel", "launch", "block_x", "block_y", "block_z", "warp", "role", "sm", "warp_id"]
+_ACTIVITY_KINDS = [*(each.name.lower() for each in ActivityKind), "own_range"]
 _STATUSES = STATUSES[: Status.UNFINISHED]
 _NO_MARKERS = Markers(*(np.zeros(0, kind) for kind in "iiiiqqb?bbQ"))
 
@@ -194,11 +195,14 @@ class Tables:
         kind, track = rows["kind"].astype(np.int8), rows["track"].astype(np.int64)
         on_host, not_kernel = kind >= ActivityKind.CALL, kind != ActivityKind.KERNEL
         moves_nothing = (kind != ActivityKind.COPY) & (kind != ActivityKind.MEMSET)
+        is_own = np.isin(rows["name"], np.array([each.name_id for each in OwnWork], np.uint64))
         lines = np.array([name.line for name in names], np.int32)[which]
         return _table(
             {
                 "activity_id": np.arange(len(rows)),
-                "kind": _labels(kind - 1, [each.name.lower() for each in ActivityKind]),
+                "kind": _labels(
+                    np.where(is_own, len(ActivityKind), kind - 1).astype(np.int8), _ACTIVITY_KINDS
+                ),
                 "name": _text([name.text for name in names]).take(which),
                 **_span(rows),
                 "status": _labels(np.sign(rows["is_open"]).astype("i1"), ["complete", "no_end"]),

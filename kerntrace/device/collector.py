@@ -87,10 +87,11 @@ class Collector:
                 rings.calibrate()
                 self._add_anchor(rings)
 
-    def close(self, rings: Rings, ended_ns: int | None = None, fault: str = "") -> None:
+    def close(self, rings: Rings, ended_ns: int | None = None, fault: str | None = None) -> None:
         """Switch the rings off, drain the last of them, and free their memory.
 
-        Their process's kernels ran until `ended_ns` at the latest.
+        Their process's kernels ran until `ended_ns` at the latest. `fault` is what it said of
+        its context, if it said anything.
         """
         self.compare_clocks(rings)
         with self._lock:
@@ -103,7 +104,7 @@ class Collector:
                     drain.finish()
                     if ended_ns is not None:
                         self._writer.add_checkpoint(
-                            Checkpoint(self._sources[rings].id, ended_ns, fault)
+                            Checkpoint.at_exit(self._sources[rings].id, ended_ns, fault)
                         )
                 rings.close()
         except DeviceError as error:

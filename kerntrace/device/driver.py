@@ -83,9 +83,19 @@ def find_device(uuid: str) -> int:
 def has_started() -> bool:
     """Whether this process has initialised CUDA. Asking does not."""
     try:
-        return bool(call("cuDeviceGetCount"))
+        return _is_installed() and bool(call("cuDeviceGetCount"))
     except DeviceError:
         return False
+
+
+@functools.cache
+def _is_installed() -> bool:
+    """Looking for a driver that is not there takes a millisecond each time."""
+    try:
+        call("cuDriverGetVersion")
+    except DeviceError:
+        return False
+    return True
 
 
 def is_active(device: int) -> bool:
@@ -125,9 +135,10 @@ def becomes_idle(seconds: float) -> bool:
     return not _default_streams()
 
 
-def faults() -> dict[int, str]:
-    """By device, the error that has ended this process's work there. It never waits."""
-    return {key: name for key, name in _default_streams().items() if name != "CUDA_ERROR_NOT_READY"}
+def fault_states() -> dict[int, str]:
+    """For each device in use, the error that has ended its work, or nothing. It never waits."""
+    faults = {key: name for key, name in _default_streams().items() if "NOT_READY" not in name}
+    return dict.fromkeys(_active_devices(), "") | faults
 
 
 def _default_streams() -> dict[int, str]:
@@ -144,6 +155,17 @@ def _default_streams() -> dict[int, str]:
 
 def _active_devices() -> Iterator[int]:
     return filter(is_active, range(call("cuDeviceGetCount") if has_started() else 0))
+
+
+def why_faults_spread(device: int) -> str | None:
+    """Whether a fault in one process can end another's context too."""
+    with contextlib.suppress(DeviceError):  # a driver before CUDA 12.3 cannot tell
+        if attribute(device, "MPS_ENABLED"):
+            return (
+                "the GPU is shared through MPS, where a fault in the script can end kerntrace's "
+                "context too, and take the records not yet drained; to study a fault, stop MPS"
+            )
+    return None
 
 
 def why_no_sharing(device: int) -> str | None:

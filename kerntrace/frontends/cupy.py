@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerntrace.common.files import get_include
+from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.includes import scan_headers, scan_own_headers
 from kerntrace.compiler.module import UNNAMED_SOURCE, InstrumentedModule
@@ -19,8 +20,9 @@ from kerntrace.compiler.nvcc.build import build_text
 from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.compiler.ptx.build import Source
 from kerntrace.config import Auto, ProbeConfig
-from kerntrace.errors import CompileError, InstrumentError, KerntraceError
+from kerntrace.errors import CompileError, InstrumentError, KerntraceError, explain
 from kerntrace.frontends.linking import Recorder, link_build
+from kerntrace.recording.format import OwnWork
 
 COMPILER_MODULE = "cupy.cuda.compiler"
 # Options that choose one build, whether or not anything is being recorded. The macros are unused.
@@ -74,13 +76,14 @@ class Hook:
 
         if UNTRACED in choice:
             return load_untraced()
-        reason = ""
+        reason, began_ns = "", host_clock_ns()
         try:
             build = self._build(source, options, keywords, config)
             if build.left_out:
                 self.recorder.leave_out(build.left_out)
             if build.kernels:
                 traced = self._load(build, origin, keywords)
+                self.recorder.show_own_work(OwnWork.SET_UP, began_ns)
                 return self.choose(Loaded(build, traced, load_untraced))
             if config.auto or not headers.mention_kerntrace:
                 return load_untraced()
@@ -89,7 +92,7 @@ class Hook:
         except CompileError as error:
             reason = f"kerntrace could not compile it:\n{origin.translate_log(str(error))}"
         except (KerntraceError, OSError) as error:
-            reason = origin.translate_log(str(error))
+            reason = origin.translate_log(explain(error))
         module = load_untraced()  # which raises instead, if the source is at fault
         self._variables[module.ptr] = {}
         if reason:

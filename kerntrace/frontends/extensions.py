@@ -8,27 +8,27 @@ import hashlib
 import inspect
 import os
 import shlex
-import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kerntrace.common.files import cache_folder, get_include
 from kerntrace.common.text import decode
-from kerntrace.compiler.cache import own_digest
+from kerntrace.compiler.cache import evict, own_digest
 from kerntrace.compiler.includes import scan_own_headers
 from kerntrace.compiler.nvcc.steps import NVCC_VARIABLE
 from kerntrace.frontends.linking import Recorder
 from kerntrace.frontends.twins import require
 
-_KEPT_SECONDS = 30 * 24 * 3600
+_BUILD_SECONDS = 3600  # in a folder used more recently, another process may still be building
 
 
 def install(recorder: Recorder) -> None:
     module: Any = sys.modules["torch.utils.cpp_extension"]
-    require("PyTorch", "2.11", (module, "load"), (module, "load_inline"), (module, "CUDA_HOME"))
+    require(
+        "PyTorch", "2.11 to 2.16", (module, "load"), (module, "load_inline"), (module, "CUDA_HOME")
+    )
     for name in ("load", "load_inline"):
         setattr(module, name, _traced(getattr(module, name), module, recorder))
 
@@ -67,13 +67,10 @@ def _traced(load: Callable[..., Any], module: Any, recorder: Recorder) -> Callab
 
 
 def claim_folder(own: Path) -> None:
-    """Its siblings go by age, and not by size, since another process may be building in one."""
+    """Make it, and remove the siblings used longest ago until the rest fit the cache's size."""
     own.mkdir(parents=True, exist_ok=True)
     os.utime(own)
-    for other in own.parent.glob(f"*-{'[0-9a-f]' * 16}"):
-        with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                shutil.rmtree(other)
+    evict(own.parent.glob(f"*-{'[0-9a-f]' * 16}"), spare_seconds=_BUILD_SECONDS)
 
 
 def _is_to_be_traced(given: Mapping[str, Any], recorder: Recorder) -> bool:

@@ -10,11 +10,13 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from kerntrace.config import ProbeConfig
+from kerntrace.common.files import write_file
+from kerntrace.common.text import decode
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.triton import describe
-from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
+from kerntrace.frontends.twins import Twins, keep_untraced, require, unloaded_copy
 
 _RUNTIME = "torch._inductor.runtime"
 
@@ -22,47 +24,65 @@ _RUNTIME = "torch._inductor.runtime"
 def install(recorder: Recorder) -> None:
     heuristics = sys.modules[f"{_RUNTIME}.triton_heuristics"]
     static: Any = getattr(heuristics, "StaticallyLaunchedCudaKernel", None)
-    tuner = getattr(heuristics, "CachingAutotuner", None)
-    require("PyTorch", "2.11", (static, "load_kernel"), (static, "run"), (tuner, "bench"))
+    tuner: Any = getattr(heuristics, "CachingAutotuner", None)
+    require("PyTorch", "2.11 to 2.16", (static, "load_kernel"), (static, "run"), (tuner, "bench"))
     load, run = static.load_kernel, static.run
     # Not kept on the kernels, which PyTorch pickles into its cache.
-    twins: weakref.WeakKeyDictionary[Any, Twins[Any]] = weakref.WeakKeyDictionary()
-
-    def make_twin(unloaded: Any, device: int, config: ProbeConfig) -> Any:
-        cubin = (
-            _instrument(recorder, Path(unloaded.cubin_path), device, config)
-            if config.auto
-            else None
-        )
-        if cubin is None:
-            return None
-        twin = plain_copy(unloaded)
-        with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
-            twin.cubin_path = f"{folder}/traced.cubin"
-            Path(twin.cubin_path).write_bytes(cubin)
-            load(twin, device)
-        return twin
+    choosers: weakref.WeakKeyDictionary[Any, _Chooser] = weakref.WeakKeyDictionary()
 
     def load_kernel(kernel: Any, device: int) -> None:
-        if kernel.function is None:
-            make = functools.partial(make_twin, plain_copy(kernel), device)
-            twins[kernel] = Twins(recorder, kernel.name, make)
+        if kernel not in choosers and kernel.function is None:
+            choosers[kernel] = _Chooser(recorder, kernel, device, load)
         load(kernel, device)
 
-    def launch(kernel: Any, *arguments: Any) -> None:
-        own = twins.get(kernel)
-        run((own and own.current()) or kernel, *arguments)
+    def launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        chooser = choosers.get(kernel)
+        run((chooser and chooser.twin_of(kernel)) or kernel, *arguments, **keywords)
 
     static.load_kernel, static.run = load_kernel, launch
-    keep_untraced(tuner, "bench")
+    if hasattr(tuner, "_build_fast_launcher"):
+        # From the second launch on, that would call the untraced function straight from C.
+        tuner._build_fast_launcher = lambda *_: None
+    keep_untraced(recorder, tuner, "bench")
     for name in ("TritonBenchmarker", "InductorBenchmarker"):  # these choose among templates
         if timer := getattr(sys.modules.get(f"{_RUNTIME}.benchmarking"), name, None):
-            keep_untraced(timer, "benchmark_gpu")
+            keep_untraced(recorder, timer, "benchmark_gpu")
+
+
+class _Chooser:
+    """One kernel's twins, on each device that it is launched on."""
+
+    def __init__(self, recorder: Recorder, kernel: Any, device: int, load: Any) -> None:
+        self._recorder, self._device, self._load = recorder, device, load
+        self._unloaded = unloaded_copy(kernel, device_agnostic=False)  # loading forgets the cubin
+        self._twins: dict[int, Twins[Any]] = {}
+
+    def twin_of(self, kernel: Any) -> Any:
+        is_agnostic = getattr(kernel, "device_agnostic", False)
+        device = kernel._current_device() if is_agnostic else self._device
+        if device not in self._twins:
+            make = functools.partial(self._make_twin, device)
+            self._twins[device] = Twins(self._recorder, kernel.name, make)
+        return self._twins[device].current()
+
+    def _make_twin(self, device: int, config: ProbeConfig) -> Any:
+        if config.auto is Auto.OFF:
+            return None
+        cubin = _instrument(self._recorder, Path(self._unloaded.cubin_path), device, config)
+        if cubin is None:
+            return None
+        with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
+            write_file(path := Path(folder, "traced.cubin"), cubin)
+            twin = unloaded_copy(self._unloaded, cubin_path=str(path))
+            self._load(twin, device)
+        return twin
 
 
 def _instrument(recorder: Recorder, cubin: Path, device: int, config: ProbeConfig) -> bytes | None:
     try:
-        ptx, metadata = (cubin.with_suffix(ending).read_text() for ending in (".ptx", ".json"))
+        ptx, metadata = (
+            decode(cubin.with_suffix(ending).read_bytes()) for ending in (".ptx", ".json")
+        )
     except FileNotFoundError:
         raise InstrumentError(
             "torch.compile's cache holds only its machine code; point TORCHINDUCTOR_CACHE_DIR at "

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any, Protocol
 
+from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.module import InstrumentedModule, link
 from kerntrace.compiler.origin import Origin
@@ -13,6 +13,7 @@ from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.table import describe_module
 from kerntrace.config import ProbeConfig
+from kerntrace.recording.format import OwnWork
 
 
 class Recorder(Protocol):
@@ -33,6 +34,9 @@ class Recorder(Protocol):
     def leave_out(self, kernels: list[str]) -> None:
         """Note kernels that have markers, but that the filter does not match."""
 
+    def show_own_work(self, work: OwnWork, began_ns: int) -> None:
+        """Put a range that ends now on the calling thread's track."""
+
     def warn(self, text: str) -> None:
         """Tell the user, once, and put it in the recording."""
 
@@ -48,7 +52,7 @@ def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "")
     if not build.kernels:
         return None
     first = re.search(r'\.file\s+1\s+(".*?")', source.marked)
-    renamed = {os.fsdecode(unquote(first[1])): file} if first and file else {}
+    renamed = {decode(unquote(first[1])): file} if first and file else {}
     return link_build(recorder, build, Origin(renamed=renamed), device)
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
+import re
+import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from kerntrace import __version__
@@ -17,9 +22,18 @@ from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_mar
 from kerntrace.config import ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends.linking import Recorder, link_ptx
-from kerntrace.frontends.twins import Twins, keep_untraced, plain_copy, require
+from kerntrace.frontends.twins import (
+    Twins,
+    keep_untraced,
+    plain_copy,
+    require,
+    unknown_version,
+    unloaded_copy,
+)
 from kerntrace.recording.sites import Kind
 
+_OLDEST, _TESTED = (3, 6), "3.6 to 3.9"
+_NOT_ABOUT_THE_CODE = ("-v", "-o", "-suppress-debug-info")
 _FUNCTION = 4  # among a launcher's arguments, after the grid and the stream; the metadata is next
 # The markers seen so far, while a kernel is compiled with them. Otherwise they compile to nothing.
 _emitted: ContextVar[list[str] | None] = ContextVar("kerntrace_emitted", default=None)
@@ -33,7 +47,8 @@ def install(recorder: Recorder) -> None:
     )
     run = getattr(compiled, "run", None)
     needs = (compiled, "_init_handles"), (run, "fget"), (tuner, "_bench"), (triton, "knobs")
-    require("Triton", "3.6", *needs)
+    require("Triton", _TESTED, *needs)
+    _check_version()
     untraced: Any = run
 
     def launcher(kernel: Any) -> _Launcher:
@@ -43,7 +58,12 @@ def install(recorder: Recorder) -> None:
         return found
 
     setattr(compiled, "run", property(launcher))  # noqa: B010
-    keep_untraced(tuner, "_bench")
+    keep_untraced(recorder, tuner, "_bench")
+
+
+def _check_version() -> None:
+    if tuple(map(int, re.findall(r"\d+", sys.modules["triton"].__version__)[:2])) < _OLDEST:
+        raise unknown_version("Triton", _TESTED)
 
 
 class _Launcher:
@@ -73,7 +93,7 @@ class _Launcher:
         marked = compile_with_markers(kernel)
         if not marked and not config.auto:
             return None
-        twin = plain_copy(marked or kernel)
+        twin = unloaded_copy(marked or kernel, _run=None)
         if "ptx" not in kernel.asm:
             raise InstrumentError("Triton kept no PTX for it; unset TRITON_STORE_BINARY_ONLY")
         source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), config)
@@ -81,7 +101,6 @@ class _Launcher:
         twin.kernel = link_ptx(self._recorder, source, device, _file_of(kernel))
         if twin.kernel is None:
             return None
-        twin.module = twin.function = twin._run = None
         twin._init_handles()
         return twin
 
@@ -90,20 +109,55 @@ def describe(
     plain: str, marked: str, metadata: Mapping[str, Any], config: ProbeConfig
 ) -> PtxSource:
     """With the assembler and the options that Triton itself uses."""
+    _check_version()
     backend = importlib.import_module("triton.backends.nvidia.compiler")
     capability = int(metadata["arch"].removeprefix("sm"))
-    ptxas = _assembler_of(plain, backend, capability)
-    flags = ["-lineinfo", *["--fmad=false"] * (not metadata["enable_fp_fusion"])]
-    flags += ["--opt-level=0"] * bool(backend.knobs.nvidia.disable_ptxas_opt)
-    flags += (metadata.get("ptx_options") or "").split()
-    arch = backend.sm_arch_from_capability(capability)
-    cooperative = bool(metadata.get("launch_cooperative_grid"))
-    return PtxSource(plain, marked, arch, ptxas, tuple(flags), cooperative, config)
+    program, *flags = _assembler_command(backend, capability, metadata)
+    return PtxSource(
+        plain,
+        marked,
+        backend.sm_arch_from_capability(capability),
+        _assembler_of(plain, backend, program),
+        tuple(flags),
+        cooperative=bool(metadata.get("launch_cooperative_grid")),
+        config=config,
+        dynamic_shared=metadata["shared"],
+    )
 
 
-def _assembler_of(ptx: str, backend: Any, capability: int) -> tools.Ptxas:
+class _WouldRunError(Exception):
+    pass
+
+
+def _assembler_command(backend: Any, capability: int, metadata: Mapping[str, Any]) -> list[str]:
+    """ptxas and its flags. They change with each Triton, so its own code is asked for them.
+
+    A copy of the function that assembles is run with a `subprocess` that only reports its command.
+    """
+
+    def report(command: list[str], **_: Any) -> None:
+        raise _WouldRunError(*command)
+
+    make_cubin = backend.CUDABackend.make_cubin
+    with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
+        in_folder = functools.partial(tempfile.NamedTemporaryFile, dir=folder)
+        stand_ins = {
+            "subprocess": SimpleNamespace(**{**vars(subprocess), "run": report}),
+            "tempfile": SimpleNamespace(**{**vars(tempfile), "NamedTemporaryFile": in_folder}),
+        }
+        dry_run = FunctionType(make_cubin.__code__, {**make_cubin.__globals__, **stand_ins})
+        owner = backend.CUDABackend(backend.GPUTarget("cuda", capability, 32))
+        try:
+            dry_run(owner, "", {}, SimpleNamespace(**metadata), capability)
+        except _WouldRunError as command:
+            words = (word for word in command.args if word not in _NOT_ABOUT_THE_CODE)
+            return [word for word in words if not word.startswith(("--gpu-name=", folder))]
+    raise unknown_version("Triton", _TESTED)
+
+
+def _assembler_of(ptx: str, backend: Any, program: str) -> tools.Ptxas:
     """torch.compile swaps in PyTorch's own, though not when it loads a kernel from its cache."""
-    paths = [backend.get_ptxas(capability).path, Path(backend.__file__).parent / "bin" / "ptxas"]
+    paths = [Path(program), Path(backend.__file__).parent / "bin" / "ptxas"]
     if torch := sys.modules.get("torch"):
         paths.append(Path(torch.__path__[0], "bin", "ptxas"))
     found = [each for path in paths if os.path.isfile(path) and (each := tools.ptxas_at(str(path)))]

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
+from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError, KerntraceError
 from kerntrace.frontends.linking import Recorder
+from kerntrace.recording.format import OwnWork
 
 Twin = TypeVar("Twin")
 
@@ -34,14 +36,19 @@ def current_mode(recorder: Recorder) -> Auto | None:
     return recorder.config.auto if recorder.is_recording else None
 
 
-def keep_untraced(owner: Any, method: str) -> None:
+def keep_untraced(recorder: Recorder, owner: Any, method: str) -> None:
     """An autotuner must time the untraced builds, or it could choose, and keep, another one."""
     original = getattr(owner, method)
 
     @functools.wraps(original)
     def untraced(*arguments: Any, **keywords: Any) -> Any:
-        with forced(None):
-            return original(*arguments, **keywords)
+        began_ns, was_tracing = host_clock_ns(), current_mode(recorder) is not None
+        try:
+            with forced(None):
+                return original(*arguments, **keywords)
+        finally:
+            if was_tracing:  # so that these launches are not taken for lost ones
+                recorder.show_own_work(OwnWork.TUNING, began_ns)
 
     setattr(owner, method, untraced)
 
@@ -53,13 +60,25 @@ def plain_copy(original: Any) -> Any:
     return copy
 
 
+def unloaded_copy(kernel: Any, **changes: Any) -> Any:
+    """A copy that shares no loaded module, which the library would unload along with it."""
+    copy = plain_copy(kernel)
+    handles: dict[str, Any] = {"module": None, "function": None, "modules": {}, "functions": {}}
+    vars(copy).update({name: handles[name] for name in handles if name in vars(copy)}, **changes)
+    return copy
+
+
 def require(library: str, tested: str, *needs: tuple[Any, str]) -> None:
     """Check, before anything is changed, that each object has an attribute."""
     if not all(hasattr(owner, name) for owner, name in needs):
-        raise InstrumentError(
-            f"kerntrace does not understand this version of {library}, so its kernels run "
-            f"untraced; use {library} {tested}"
-        )
+        raise unknown_version(library, tested)
+
+
+def unknown_version(library: str, tested: str) -> InstrumentError:
+    return InstrumentError(
+        f"kerntrace does not understand this version of {library}, so its kernels run "
+        f"untraced; use {library} {tested}"
+    )
 
 
 class Twins(Generic[Twin]):
@@ -82,9 +101,13 @@ class Twins(Generic[Twin]):
         return self._made[auto]
 
     def _try(self, config: ProbeConfig) -> Twin | None:
+        began_ns = host_clock_ns()
         try:
-            return self._make(config)
+            twin = self._make(config)
         except Exception as error:  # the library's own too: the untraced build still works
             reason = error if isinstance(error, KerntraceError) else repr(error)
             self._recorder.warn(f"{self._name} runs untraced: {reason}")
             return None
+        if twin is not None:
+            self._recorder.show_own_work(OwnWork.SET_UP, began_ns)
+        return twin

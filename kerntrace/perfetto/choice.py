@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.selection import is_asked_for, name_launches, within
 from kerntrace.common.arrays import Array, changes, number_runs, offsets, order_by
 from kerntrace.common.units import counted
@@ -26,7 +27,8 @@ class Choice:
     def __init__(self, survey: Survey, selection: Selection) -> None:
         self._survey, self._selection = survey, selection
         self.report = [line.strip() for line in post_mortem(survey)]
-        notes = len(survey.notes) + len(self.report) + _OWN_NOTES
+        self.recordings_notes = notes_of(survey)
+        notes = len(self.recordings_notes) + len(self.report) + _OWN_NOTES
         room = max(selection.max_slices - notes, selection.max_slices // 2)
         self._asked = asked = np.where(is_asked_for(survey, selection), survey.warps["slices"], 0)
         losses = np.flatnonzero(within(survey.sm_of_loss, selection.sms))

@@ -8,6 +8,7 @@ import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
 from kerntrace.analysis import residency
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array, alike
 from kerntrace.common.units import counted
 from kerntrace.decode.pairing import STATUSES
@@ -32,6 +33,7 @@ class Overview:
     ) -> None:
         self._survey, self._choice, self._arrows, self._sequence = survey, choice, arrows, sequence
         self._sources = survey.recording.sources.values()
+        self._is_partial = Coverage(survey).is_partial
 
     def encode(self) -> None:
         """Of slices that start together, the one that is drawn first is where an arrow starts."""
@@ -76,10 +78,9 @@ class Overview:
         survey, sequence, flows = self._survey, self._sequence, self._arrows.launches
         numbers = self._choice.launches
         numbers = numbers[survey.launches["source"][numbers] == source.id]
-        launches, config = survey.launches[numbers], survey.recording.config
+        launches = survey.launches[numbers]
         slices = tracks.side_by_side(Track.LAUNCHES, 0, launches["start_ns"], launches["end_ns"])
-        is_partial = (launches["partial_warps"] > 0) | launches["is_cut"]
-        is_partial |= config.cuts_launches
+        is_partial = self._is_partial[numbers]
         is_whole = self._choice.is_whole[numbers]
         names = np.empty(len(launches), int)
         is_live = np.isin(numbers, survey.launch_of_warp[survey.warps["is_live"]])
@@ -142,11 +143,16 @@ class Overview:
             survey.recording.unix_ns // 10**9, datetime.timezone.utc
         )
         clocks = f"{describe_clocks(survey)} The recording began at {began:%Y-%m-%d %H:%M:%S} UTC."
-        notes = [*choice.report, *survey.notes, *choice.notes, *[clocks] * bool(len(times))]
+        notes = [
+            *choice.report,
+            *choice.recordings_notes,
+            *choice.notes,
+            *[clocks] * bool(len(times)),
+        ]
         span = (times.min(), times.max()) if len(times) else (0, 0)
         tracks = Tracks(self._sequence, MAX_SOURCES)
         if notes:
-            caveats = len(survey.notes) + len(choice.notes)
+            caveats = len(choice.recordings_notes) + len(choice.notes)
             tracks.add_group("About this trace" + f": {counted(caveats, 'note')}" * bool(caveats))
         slices = tracks.side_by_side(Track.NOTES, 0, *(np.full(len(notes), ns) for ns in span))
         names = np.array([self._sequence.name(note) for note in notes], int)

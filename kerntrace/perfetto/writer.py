@@ -26,7 +26,7 @@ from kerntrace.perfetto.overview import Overview, add_async_ranges
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.view import MOST_SMS, View
 from kerntrace.perfetto.warp_slices import PartEncoder, grid_dimensions
-from kerntrace.recording.reader import Recording
+from kerntrace.recording.contents import Recording
 
 MAX_HELD_SLICES = 16_000_000  # 43 bytes each
 _VIEW_SEQUENCE = 1 << 30

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
 import numpy as np
@@ -67,6 +68,17 @@ class ActivityKind(IntEnum):
     HOST_RANGE = 6
 
 
+class OwnWork(str, Enum):
+    """Host ranges that kerntrace adds by itself, by their names."""
+
+    SET_UP = "kerntrace set-up"  # which holds up a kernel's first launch
+    TUNING = "autotuning, untraced"
+
+    @property
+    def name_id(self) -> int:
+        return range_name_id(self.value)
+
+
 class Chunk(bytes, Enum):
     RUN = b"RUN "
     SOURCE = b"SRC "
@@ -77,6 +89,7 @@ class Chunk(bytes, Enum):
     NAMES = b"NAME"
     CHECKPOINT = b"SEEN"
     PROCESS = b"PROC"
+    EXPECTED = b"EXPT"
     CUT = b"CUT "
     NOTE = b"NOTE"
     END = b"END "
@@ -112,6 +125,7 @@ class Process:
     pid: int
     host: str
     rank: int | None
+    has_lost_activity: bool = field(default=False, compare=False)  # it ended with CUPTI on
 
 
 @dataclass(frozen=True)
@@ -146,6 +160,11 @@ class Checkpoint:
     source: int
     host_ns: int
     fault: str = ""  # the error that had ended its kernels some time before, if one is known
+    may_have_faulted: bool = False  # its process ended without saying
+
+    @classmethod
+    def at_exit(cls, source: int, host_ns: int, fault: str | None) -> Checkpoint:
+        return cls(source, host_ns, fault or "", may_have_faulted=fault is None)
 
 
 @dataclass(frozen=True)
@@ -171,6 +190,11 @@ class Cut:
 
 def thread_name_id(pid: int, thread: int) -> int:
     return pid << 32 | thread
+
+
+def range_name_id(text: str, file: str = "", line: int = 0) -> int:
+    digest = hashlib.blake2b(ascii((text, file, line)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
 def checksum(kind: bytes, *parts: bytes | memoryview) -> int:

@@ -13,10 +13,11 @@ import numpy as np
 
 from kerntrace.common.arrays import Array
 from kerntrace.common.units import format_time
-from kerntrace.config import ProbeConfig
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import RecordingError
+from kerntrace.recording.contents import Recording
 from kerntrace.recording.format import MAX_SOURCES, Cut, ModuleInfo, thread_name_id
-from kerntrace.recording.reader import Recording, read_recording
+from kerntrace.recording.reader import read_recording
 from kerntrace.ring_layout import MAX_KERNEL_ID
 
 _PID_BITS = 22  # Linux's limit; the bits above tell two machines' processes apart
@@ -28,13 +29,19 @@ def read_recordings(paths: Sequence[Path]) -> Recording:
         return recordings[0]
     if len({(each.unix_ns, each.machine.name, *each.command) for each in recordings}) < len(paths):
         raise RecordingError("the same recording is given twice; name each once")
+    # The order of the arguments must not matter.
+    both = sorted(zip(paths, recordings, strict=True), key=lambda pair: (pair[1].unix_ns, pair[0]))
+    paths, recordings = [path for path, _ in both], [recording for _, recording in both]
     starts = _starts(recordings)
     merged = Recording(
         words=np.concatenate([each.words for each in recordings]),
         pieces=recordings[0].pieces[:0],
         activity=recordings[0].activity[:0],
         unix_ns=min(starts),
-        config=_common_filter([each.config for each in recordings]),
+        config=_common_config([each.config for each in recordings]),
+        expected_kernels=set().union(*(each.expected_kernels for each in recordings)),
+        is_intact=all(each.is_intact for each in recordings),
+        has_all_activity=all(each.has_all_activity for each in recordings),
     )
     first_word, modules = 0, dict[str, ModuleInfo]()
     for path, recording, start in zip(paths, recordings, starts, strict=True):
@@ -56,9 +63,13 @@ def _starts(recordings: list[Recording]) -> list[int]:
     ]
 
 
-def _common_filter(filters: list[ProbeConfig]) -> ProbeConfig:
-    """One that left blocks or SMs out, if any did: launches are then marked as partial."""
-    return max(filters, key=lambda config: config.cuts_launches)
+def _common_config(configs: list[ProbeConfig]) -> ProbeConfig:
+    """It leaves blocks or SMs out if any did, and asks for every kernel that any asked for."""
+    narrowest = max(configs, key=lambda each: each.cuts_launches)
+    automatic = [each for each in configs if each.auto is not Auto.OFF] or configs
+    kernels = {pattern for each in automatic for pattern in each.kernels or ["*"]}
+    patterns = () if "*" in kernels else tuple(sorted(kernels))
+    return replace(narrowest, kernels=patterns, auto=automatic[0].auto)
 
 
 def _describe_alignment(merged: Recording, recordings: list[Recording]) -> str:

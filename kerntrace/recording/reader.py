@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import errno
 import json
 import mmap
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, offsets, order_by
+from kerntrace.common.arrays import changes, offsets, order_by
 from kerntrace.common.units import counted, format_size, format_time
-from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
+from kerntrace.config import ProbeConfig
 from kerntrace.errors import RecordingError
 from kerntrace.recording import format
+from kerntrace.recording.contents import STORED_ACTIVITY, STORED_PIECE, Recording
 from kerntrace.recording.fields import (
     LATEST_NS,
     read_bounded,
@@ -33,10 +34,8 @@ from kerntrace.recording.format import (
     Chunk,
     Cut,
     Machine,
-    ModuleInfo,
     Name,
     Process,
-    SourceInfo,
 )
 from kerntrace.ring_layout import LANES, RECORD_BYTES
 
@@ -47,70 +46,8 @@ _LONGEST_STALL_NS = 100 * 10**9
 # No ring fills faster than 5 ns a record, so a cursor takes at least this long to wrap.
 _CURSOR_WRAP_NS = 2 * 10**9
 
-# A piece, with what the decoder needs to know about its place in the file.
-STORED_PIECE = np.dtype(
-    [
-        ("source", "i4"),
-        ("ring", "i4"),
-        ("count", "i8"),
-        ("position", "i8"),
-        ("overwritten", "i8"),
-        ("identity", "u4", 4),
-        ("first_word", "i8"),
-        ("drained_ns", "i8"),
-    ]
-)
-STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
 # Of no use to a window that starts later.
 _PASSING = Chunk.RECORDS, Chunk.ACTIVITY, Chunk.NOTE, Chunk.CHECKPOINT
-
-
-@dataclass
-class Recording:
-    words: Array  # the whole file, as 64-bit words
-    pieces: Array  # in order of source, ring and position
-    activity: Array  # in the order in which it was written
-    end: int = 0  # the offset after the last whole chunk, had nothing been let go
-    command: list[str] = field(default_factory=list)
-    unix_ns: int = 0  # when it began
-    config: ProbeConfig = DEFAULT_CONFIG
-    cut: Cut = field(default_factory=Cut)
-    anchors: list[Anchor] = field(default_factory=list)
-    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # each source's last
-    names: dict[int, Name] = field(default_factory=dict)
-    sources: dict[int, SourceInfo] = field(default_factory=dict)
-    modules: list[ModuleInfo] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    machine: Machine = field(default_factory=Machine)
-    processes: dict[int, Process] = field(default_factory=dict)
-    # In a merged one: by source, the ids of the kernels that its records name; the clocks' error.
-    kernel_ids: dict[int, Array] = field(default_factory=dict)
-    merge_error_ns: int = 0
-
-    def process(self, pid: int) -> Process:
-        return self.processes.get(pid) or Process(pid, self.machine.name, None)
-
-    def name_process(self, pid: int) -> str:
-        """Nothing, if it is the only one."""
-        process = self.process(pid)
-        if len(self.pids) < 2 and process.rank is None:
-            return ""
-        everyone = list(map(self.process, self.pids))
-        is_unique = sum(each.rank == process.rank for each in everyone) == 1
-        words = [f"rank {process.rank}"] * (process.rank is not None)
-        words += [f"process {process.pid}"] * (not words or not is_unique)
-        has_hosts = len({each.host for each in everyone}) > 1
-        # Merged recordings may hold several that are alike in all of this.
-        twins = sorted(each for each in self.pids if self.process(each) == process)
-        which = f" (#{twins.index(pid) + 1})" if len(twins) > 1 and pid in twins else ""
-        return ", ".join(words) + f" on {process.host}" * has_hosts + which
-
-    @functools.cached_property
-    def pids(self) -> set[int]:
-        return {
-            *np.unique(self.activity["pid"]).tolist(),
-            *(each.pid for each in self.sources.values()),
-        }
 
 
 @dataclass(frozen=True)
@@ -153,6 +90,8 @@ def _map(path: Path) -> mmap.mmap:
                 )
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError from error
         raise RecordingError(f"cannot read {path}: {error.strerror}") from None
 
 
@@ -208,6 +147,12 @@ class _ChunkReader:
             self._read_records(start, end)
         elif kind == Chunk.END:
             self._is_complete = True
+            status = json.loads(self._data[start:end])["exit_status"]
+            recording.exit_status = None if status is None else int(status)
+        elif kind == Chunk.EXPECTED:
+            recording.expected_kernels.update(
+                map(str, json.loads(self._data[start:end])["kernels"])
+            )
         elif kind == Chunk.RUN:
             fields = json.loads(self._data[start:end])
             recording.command = list(map(str, fields["command"]))
@@ -220,7 +165,10 @@ class _ChunkReader:
             fields = json.loads(self._data[start:end])
             pid, rank = read_bounded(fields["pid"], 0, 1 << 31), fields["rank"]
             rank = recording.process(pid).rank if rank is None else read_bounded(rank, 0, 1 << 31)
-            recording.processes[pid] = Process(pid, str(fields["host"]), rank)
+            has_lost = (
+                bool(fields.get("has_lost_activity")) or recording.process(pid).has_lost_activity
+            )
+            recording.processes[pid] = Process(pid, str(fields["host"]), rank, has_lost)
         elif kind == Chunk.ACTIVITY:
             self._read_activity(start, end)
         elif kind == Chunk.NAMES:
@@ -232,7 +180,9 @@ class _ChunkReader:
         elif kind == Chunk.CHECKPOINT:
             fields = json.loads(self._data[start:end])
             seen = int(fields["source"]), read_bounded(fields["host_ns"], 0, LATEST_NS)
-            recording.checkpoints[seen[0]] = Checkpoint(*seen, str(fields["fault"]))
+            recording.checkpoints[seen[0]] = Checkpoint(
+                *seen, str(fields["fault"]), bool(fields.get("may_have_faulted"))
+            )
         elif kind == Chunk.CUT:
             recording.cut = Cut(**read_counts(self._data[start:end], 0))
         elif kind == Chunk.NOTE:
@@ -307,11 +257,17 @@ class _ChunkReader:
         expected = np.roll(pieces["position"] + pieces["count"], 1)
         is_tail = self._window or recording.cut.records
         expected[first] = (pieces["position"] - pieces["overwritten"])[first] if is_tail else 0
-        pieces["overwritten"] = np.maximum(pieces["position"] - expected, 0)
+        missing = np.maximum(pieces["position"] - expected, 0)
+        pieces["damaged"] = np.maximum(missing - pieces["overwritten"], 0)
+        pieces["overwritten"] = missing
         recording.pieces = pieces
         if self._window and self._window.start >= recording.cut.until_offset:
             # What was let go came before the window.
             recording.cut = dataclasses.replace(recording.cut, records=0, activities=0, until_ns=0)
+        recording.is_intact = self._is_complete and not self.damaged_bytes
+        recording.has_all_activity = recording.is_intact and not (
+            recording.cut.activities or self._dropped_activities
+        )
         recording.notes += self._caveats()
         return recording
 
@@ -332,7 +288,10 @@ class _ChunkReader:
                 "as happens to work that is unfinished when its process ends"
             )
         if self.damaged_bytes:
-            yield f"{format_size(self.damaged_bytes)} of the recording is damaged, and was skipped"
+            yield (
+                f"{format_size(self.damaged_bytes)} of the recording is damaged, and was skipped. "
+                "Not all of its records can be counted; if you have another copy, use that"
+            )
         if not self._is_complete:
             yield "the recording is cut short: what came after is neither shown nor counted as lost"
         if self._stall_ns > _LONGEST_STALL_NS:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kerntrace.analysis import residency
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.unfinished import Block
 from kerntrace.common.arrays import Array, alike
 from kerntrace.common.files import replace_atomically
@@ -43,10 +44,10 @@ def plot(tables: Tables, path: Path, launch: int | None, block: Block | None) ->
     launch = _choose_launch(tables, launch)
     own = np.flatnonzero(tables.survey.launch_of_warp == launch)
     chosen, which = _choose_block(tables.survey.warps[own], block)
-    row, config = tables.survey.launches[launch], tables.survey.recording.config
+    row = tables.survey.launches[launch]
     kernel = escaped(shortened(tables.survey.catalog.kernels[row["kernel"]].name))
     length = row["end_ns"] - row["start_ns"]
-    is_partial = row["partial_warps"] or row["is_cut"] or config.cuts_launches
+    is_partial = Coverage(tables.survey).is_partial[launch]
     style = {
         "text.parse_math": False,
         "font.size": 9,

@@ -29,6 +29,8 @@ def post_mortem(survey: Survey) -> Iterator[str]:
         if rest := launch.groups[_MOST_GROUPS:]:
             warps = sum(len(group.blocks) * len(group.warps) for group in rest)
             yield f"  and {counted(warps, 'warp')} in {counted(len(rest), 'more group')}"
+        if launch.may_have_faulted:
+            yield "  This may be a fault and not a hang: its process ended before it could say."
     if len(launches) > _MOST_LAUNCHES:
         yield f"{counted(len(launches) - _MOST_LAUNCHES, 'more launch')} had not finished."
 

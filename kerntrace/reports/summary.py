@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.text import Text
 
+from kerntrace.analysis.coverage import own_work
 from kerntrace.analysis.details import Analysis, Details
 from kerntrace.analysis.figures import Figures, KernelFigures, Row
+from kerntrace.analysis.notes import notes_of
 from kerntrace.common.units import counted, format_time
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.format import ActivityKind
+from kerntrace.recording.format import ActivityKind, OwnWork
 from kerntrace.reports.post_mortem import name_block, post_mortem
-from kerntrace.reports.terminal import new_table, plain, say
+from kerntrace.reports.terminal import Table, say, show_title
 
 _MOST_SHOWN = 20  # kernels, and rows of a table, in the short summary
 _NOUNS = {
@@ -51,39 +52,60 @@ def show_short(
         _show_kernel(console, figures.of(kernel), None)
     if more := len(figures.ranked[_MOST_SHOWN:]):
         console.print(f"\n{counted(more, 'more kernel')} in `kerntrace summary`")
-    notes = [note for note in (*figures.survey.notes, *left_out) if note not in set(already_said)]
+    notes = [
+        note for note in (*notes_of(figures.survey), *left_out) if note not in set(already_said)
+    ]
     _show_run(console, figures.survey, notes)
 
 
 def show_in_full(console: Console, analysis: Analysis) -> None:
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         _show_kernel(console, kernel, analysis.details(kernel))
-    _show_run(console, analysis.survey, analysis.survey.notes)
+    if analysis.figures.ranked:
+        say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
+    _show_run(console, analysis.survey, notes_of(analysis.survey))
 
 
 def as_json(analysis: Analysis) -> dict[str, Any]:
     survey, kernels = analysis.survey, []
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         fields = dataclasses.asdict(kernel) | dataclasses.asdict(analysis.details(kernel))
-        kernels.append({name: fields[name] for name in fields if name != "id"})
-    totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns", "notes")
-    report = [line.strip() for line in post_mortem(survey)]
+        del fields["id"]
+        # Scripts may read this. Only a measurement can narrow it, so it claims nothing.
+        kernels.append(fields | {"tracer_share": [0.0, 1.0]})
+    totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns")
     return {
         "kernels": kernels,
         **{name: getattr(survey, name) for name in totals},
-        "unfinished": report,
+        "lost_is_exact": survey.recording.is_intact,
+        "unseen": list(map(dataclasses.asdict, analysis.figures.coverage.unseen_kernels())),
+        "notes": notes_of(survey),
+        "unfinished": [line.strip() for line in post_mortem(survey)],
     }
+
+
+def _describe_loss(survey: Survey) -> str:
+    if survey.recording.is_intact:
+        return counted(survey.lost, "record")
+    return f"at least {counted(survey.lost, 'record')}" if survey.lost else "an unknown number"
 
 
 def _show_run(console: Console, survey: Survey, notes: Sequence[str]) -> None:
     lines = [
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
-        f"lost {counted(survey.lost, 'record')}."
+        f"lost {_describe_loss(survey)}."
     ]
     counts = np.bincount(survey.activity["kind"], minlength=max(ActivityKind) + 1)
+    counts[ActivityKind.HOST_RANGE] -= sum(len(own_work(survey.activity, each)) for each in OwnWork)
     if timed := [counted(counts[kind], noun) for kind, noun in _NOUNS.items() if counts[kind]]:
         lines[0] += f" Timed {', '.join(timed)}."
     lines += filter(None, [describe_clocks(survey)])
+    if len(set_up := own_work(survey.activity, OwnWork.SET_UP)):
+        ns = (set_up["end_ns"] - set_up["start_ns"]).sum()
+        lines.append(
+            f"kerntrace's set-up held up {counted(len(set_up), 'first launch')} for "
+            f"{format_time(ns)} in all, which the program's own timers include."
+        )
     lines += (f"Note: {note}." for note in notes)
     lines += (line if line[0] == " " else f"\n{line}" for line in post_mortem(survey))
     for line in lines:
@@ -91,40 +113,43 @@ def _show_run(console: Console, survey: Survey, notes: Sequence[str]) -> None:
 
 
 def _show_kernel(console: Console, kernel: KernelFigures, details: Details | None) -> None:
-    name = plain(kernel.label)
-    name.stylize("bold")
+    more = "" if kernel.launches_is_exact else "at least "
+    longer = "at least " if kernel.is_partial else ""
+    warps = counted(kernel.warps, "warp")
+    if kernel.warps_launched and kernel.warps < kernel.warps_launched:
+        warps = f"{kernel.warps:,} of {counted(kernel.warps_launched, 'warp')}"
     facts = (
-        f": {counted(kernel.launches, 'launch')} of {'at least ' * kernel.is_partial}"
-        f"{format_time(kernel.mean_launch_ns)}, {counted(kernel.warps, 'warp')}, "
+        f": {more}{counted(kernel.launches, 'launch')} of {longer}"
+        f"{format_time(kernel.mean_launch_ns)}, {warps}, "
         f"{kernel.registers} registers ({kernel.untraced_registers} untraced)"
     )
-    console.print(Text.assemble("\n", name, facts))
+    show_title(console, kernel.label, facts)
     times: Sequence[str] = _FULL if details else _SHORT
     most, notes = None if details else _MOST_SHOWN, []
     has_roles = any(kernel.roles)
 
-    table = new_table(["range"], ["count", *times, "warp time"])
-    for role, warps in kernel.roles.items():
+    table = Table(["range"], ["count", *times, "warp time"])
+    for role, count in kernel.roles.items():
         if has_roles:
-            table.add_row(plain(f"{role or 'no role'}: {counted(warps, 'warp')}"), style="bold")
+            table.add_heading(f"{role or 'no role'}: {counted(count, 'warp')}")
         rows = [row for row in kernel.rows if row.role == role]
         for row in rows[:most]:
-            label = "  " * has_roles + row.name + f" ({row.kind})" * (row.kind != "range")
-            table.add_row(plain(label), *_cells(row, times))
-        if more := len(rows) - len(rows[:most]):
-            notes.append(f"{counted(more, 'more name')} in `kerntrace summary`")
-    if table.rows:
-        console.print(table, soft_wrap=False)
+            label = row.name if row.kind == "range" else f"{row.name} ({row.kind})"
+            table.add_row(f"  {label}" if has_roles else label, *_cells(row, times))
+        if hidden := len(rows) - len(rows[:most]):
+            notes.append(f"{counted(hidden, 'more name')} in `kerntrace summary`")
+    table.show(console)
 
     times = [each for each in times if each != "self"]
-    table = new_table(["waits at", "for"], ["count", *times, "warp time"])
+    table = Table(["waits at", "for"], ["count", *times, "warp time"])
     for row in kernel.waits[:most]:
-        place = row.name + f" ({row.role or 'no role'})" * has_roles
-        table.add_row(plain(place), plain(row.kind), *_cells(row, times))
-    if table.rows:
-        console.print(*[""] * bool(kernel.rows), table, soft_wrap=False)
-    if more := len(kernel.waits) - len(table.rows):
-        notes.append(f"{counted(more, 'more line')} with waits in `kerntrace summary`")
+        place = f"{row.name} ({row.role or 'no role'})" if has_roles else row.name
+        table.add_row(place, row.kind, *_cells(row, times))
+    if kernel.rows and kernel.waits:
+        console.print()
+    table.show(console)
+    if hidden := len(kernel.waits) - len(kernel.waits[:most]):
+        notes.append(f"{counted(hidden, 'more line')} with waits in `kerntrace summary`")
 
     lines = [
         *(_describe(details) if details else ()),
@@ -150,15 +175,17 @@ def _describe(details: Details) -> Iterator[str]:
         median = format_time(details.median_block_ns)
         yield f"The median block takes {median}, and the slowest:{';'.join(slowest)}"
     tail = details.tail
-    yield (
-        f"A launch runs on {tail.sms} of {counted(tail.device_sms, 'SM')}. Its tail of "
-        f"{format_time(tail.mean_ns)} leaves those idle for {tail.idle_share:.1%} of their time"
-    )
+    sms = f"{tail.sms} of {counted(tail.device_sms, 'SM')}"
+    if tail.is_partial:
+        yield f"Warps were recorded on {sms}. With no whole launch, the tail is unknown"
+    else:
+        yield (
+            f"A launch runs on {sms}. Its tail of {format_time(tail.mean_ns)} leaves those idle "
+            f"for {tail.idle_share:.1%} of their time"
+        )
     for each in details.overlaps:
         first, second = (each.both_ns / max(ns, 1) for ns in (each.first_ns, each.second_ns))
         yield (
             f'On an SM, "{each.first}" and "{each.second}" overlap for {first:.1%} of the former '
             f"and {second:.1%} of the latter"
         )
-    low, high = details.tracer_share
-    yield f"The tracer's own share is an estimated {low:.1%} to {high:.1%} of the time"

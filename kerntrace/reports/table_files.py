@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.selection import is_asked_for
 from kerntrace.common.files import replace_atomically
 from kerntrace.config import Selection
@@ -47,7 +48,8 @@ def write_table(tables: Tables, name: str, path: Path, selection: Selection) -> 
             about = {
                 "unix_ns": survey.recording.unix_ns,
                 "lost": survey.lost,
-                "notes": survey.notes,
+                "lost_is_exact": survey.recording.is_intact,
+                "notes": notes_of(survey),
             }
             parquet.write_table(
                 table.replace_schema_metadata({"kerntrace": json.dumps(about)}), file

@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from kerntrace.common.units import escaped
@@ -19,6 +18,7 @@ from kerntrace.common.units import escaped
 Item = TypeVar("Item")
 
 WIDTH = 100
+_GAP = "   "
 _PATIENCE_SECONDS = 0.5
 
 
@@ -54,7 +54,7 @@ def with_progress(items: Iterable[Item], count: int, doing: str, /) -> Iterator[
 
 def say(console: Console, text: str) -> None:
     """Print a line, or where it has to be folded, a paragraph with a hanging indent."""
-    for line in escaped(text).split("\n"):
+    for line in _as_shown(console, escaped(text)).split("\n"):
         indent = " " * (len(line) - len(line.lstrip()) + 2)
         if not console.soft_wrap:
             line = textwrap.fill(
@@ -63,15 +63,91 @@ def say(console: Console, text: str) -> None:
         console.print(Text(line))
 
 
+def show_title(console: Console, name: str, facts: str = "") -> None:
+    name, facts = (_as_shown(console, escaped(each)) for each in (name, facts))
+    console.print(Text.assemble("\n", (name, "bold"), facts))
+
+
 def plain(text: str) -> Text:
     """Text from a source or a recording, which must not style the terminal either."""
     return Text(escaped(text))
 
 
-def new_table(words: Sequence[str], numbers: Sequence[str] = ()) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in words:
-        table.add_column(heading, overflow="fold")
-    for heading in numbers:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
+class Table:
+    """Columns of words, then of numbers. No cell is ever folded, so names can be searched for.
+
+    A row whose words are too long for their columns has them on a line of their own.
+    """
+
+    def __init__(self, words: Sequence[str], numbers: Sequence[str] = ()) -> None:
+        self._word_columns = len(words)
+        self._rows: list[list[str] | str] = []
+        self.add_row(*words, *numbers)
+
+    def add_row(self, *cells: str) -> None:
+        self._rows.append(list(map(escaped, cells)))
+
+    def add_heading(self, text: str) -> None:
+        self._rows.append(escaped(text))
+
+    def show(self, console: Console) -> None:
+        """Nothing, if it has no rows."""
+        if len(self._rows) == 1:
+            return
+        self._rows = [
+            row if isinstance(row, str) else [_as_shown(console, cell) for cell in row]
+            for row in self._rows
+        ]
+        widths, count = self._widths(console.width), self._word_columns
+
+        def show_line(text: str, style: str = "") -> None:
+            console.print(Text(f" {text}".rstrip(), style), soft_wrap=True)
+
+        for number, row in enumerate(self._rows):
+            if isinstance(row, str):
+                show_line(_without_middle(row, console.width - 1), "bold")
+                continue
+            if any(cell_len(cell) > width for cell, width in zip(row, widths, strict=True)):
+                show_line(_without_middle(_GAP.join(row[:count]), console.width - 1))
+                row = [""] * count + row[count:]
+            padding = (
+                " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+            )
+            cells = (
+                cell + room if column < count else room + cell
+                for column, (cell, room) in enumerate(zip(row, padding, strict=True))
+            )
+            show_line(_GAP.join(cells), "" if number else "bold")
+            if not number:
+                rule = "-" if console.options.ascii_only else "─"
+                console.print(rule * (_table_width(widths)), soft_wrap=True)
+
+    def _widths(self, room: int) -> list[int]:
+        headings, *rows = ([*map(cell_len, row)] for row in self._rows if not isinstance(row, str))
+        count = self._word_columns
+        widths = (
+            headings[:count] + [max(column) for column in zip(headings, *rows, strict=True)][count:]
+        )
+        for row in sorted(rows, key=lambda each: sum(each[:count])):
+            wider = [max(both) for both in zip(widths, row, strict=True)]
+            widths = wider if _table_width(wider) <= room else widths
+        return widths
+
+
+def _as_shown(console: Console, text: str) -> str:
+    """In a locale that lacks some of its characters, text grows, and must be measured so."""
+    if console.options.ascii_only:
+        text = text.replace("µ", "u").replace("±", "+/-")
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def _table_width(widths: Sequence[int]) -> int:
+    return sum(widths) + len(_GAP) * (len(widths) - 1) + 2
+
+
+def _without_middle(text: str, room: int) -> str:
+    """The end of a name is kept, since a line number stands there."""
+    if cell_len(text) <= room:
+        return text
+    half = (room - 3) // 2
+    return f"{set_cell_size(text, half)}...{set_cell_size(text[::-1], half)[::-1]}"

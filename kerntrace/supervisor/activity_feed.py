@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import socket
-import struct
-from collections.abc import Callable
-from enum import IntEnum
 
 import numpy as np
 
 from kerntrace.common.symbols import demangle
 from kerntrace.device import cupti
-from kerntrace.recording.format import ACTIVITY, Name
-from kerntrace.recording.writer import RecordingWriter
-
-_HEAD = struct.Struct("<IIQ")  # the message's type, its size, and a number
-
-
-class _Message(IntEnum):
-    ROWS = 1
-    NAME = 2
-    NOTE = 3
-    SYNC = 4
-    DROPPED = 5
-    DONE = 6
+from kerntrace.protocol import FEED_HEADER, Feed
+from kerntrace.recording.format import ACTIVITY, Name, Process
+from kerntrace.supervisor.run_state import RunState
 
 
 def without_cupti(reason: str) -> str:
@@ -35,26 +23,26 @@ def without_cupti(reason: str) -> str:
     )
 
 
-def read_feed(
-    link: socket.socket, pid: int, writer: RecordingWriter, note: Callable[[str], None]
-) -> None:
+def read_feed(link: socket.socket, process: Process, run: RunState) -> None:
     """Record one process's activity, until it ends."""
+    pid, writer, note = process.pid, run.writer, run.note
     link.sendall(os.fsencode(cupti.find_library()) + b"\0", socket.MSG_NOSIGNAL)
     with contextlib.suppress(OSError), link.makefile("rb") as feed:
-        while len(head := feed.read(_HEAD.size)) == _HEAD.size:
-            kind, size, number = _HEAD.unpack(head)
+        while len(head := feed.read(FEED_HEADER.size)) == FEED_HEADER.size:
+            kind, size, number = FEED_HEADER.unpack(head)
             if len(body := feed.read(size)) < size:
                 break
-            if kind == _Message.ROWS:
+            if kind == Feed.ROWS:
                 writer.add_activity(pid, np.frombuffer(body, ACTIVITY))
-            elif kind == _Message.NAME:
+            elif kind == Feed.NAME:
                 writer.add_names([Name(number, demangle(body.decode(errors="replace")))])
-            elif kind == _Message.DROPPED:
+            elif kind == Feed.DROPPED:
                 writer.add_activity(pid, np.zeros(0, ACTIVITY), dropped=number)
-            elif kind == _Message.NOTE:
+            elif kind == Feed.NOTE:
                 note(without_cupti(body.decode(errors="replace")))
-            elif kind == _Message.SYNC:
+            elif kind == Feed.SYNC:
                 link.sendall(b"\0", socket.MSG_NOSIGNAL)
-            elif kind == _Message.DONE:
+            elif kind == Feed.DONE:
                 return
+    writer.add_process(dataclasses.replace(process, has_lost_activity=True))
     note(f"process {pid} ended abruptly, so its last stream and host slices may be missing")

@@ -52,3 +52,7 @@ def family_of(pid: int) -> list[int]:
     for member in family:
         family += children.pop(member, [])
     return family
+
+
+def is_python(pid: int) -> bool:
+    return os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("python")

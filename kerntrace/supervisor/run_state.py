@@ -27,11 +27,16 @@ class RunState:
         self.has_paused = self.has_resumed = self.is_stopping = False
         # Their table and host buffers are never freed, so the next process gets them.
         self.spare_rings: dict[int, list[Rings]] = defaultdict(list)
+        self.has_built_files = False  # any that `kerntrace nvcc` compiled, with probes or not
+        self.expected_kernels: set[str] = set()  # those with probes among them
+        self.has_python = False
         self._notes: set[str] = set()
 
-    def introduce(self, pid: int, rank: int | None) -> None:
+    def introduce(self, pid: int, rank: int | None) -> Process:
         rank = processes.rank_of(pid) if rank is None else int(rank)
-        self.writer.add_process(Process(pid, socket.gethostname(), rank))
+        self.has_python |= processes.is_python(pid)
+        self.writer.add_process(process := Process(pid, socket.gethostname(), rank))
+        return process
 
     def note(self, text: str) -> None:
         """Put something in the recording, once. The summary will show it."""
@@ -51,6 +56,8 @@ class RunState:
         device = driver.find_device(uuid)
         if obstacle := driver.why_no_sharing(device):
             raise DeviceError(obstacle)
+        if danger := driver.why_faults_spread(device):
+            self.warn(danger)
         try:
             return self.spare_rings[device].pop()
         except IndexError:

@@ -16,7 +16,6 @@ from typing import NoReturn
 
 from kerntrace import protocol
 from kerntrace.common.files import PACKAGE_DIR
-from kerntrace.device import helper
 from kerntrace.supervisor.processes import Life, family_of, life_of
 
 _OF_ONE_RUN = (
@@ -69,7 +68,7 @@ class Script:
 def running_script(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[Script]:
     """Start a command. Until the block ends, signals are meant for it."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_ONE_RUN}
-    if helper.is_ours(inherited.get(protocol.INJECTION_VARIABLE, "")):
+    if protocol.is_helper(inherited.get(protocol.INJECTION_VARIABLE, "")):
         del inherited[protocol.INJECTION_VARIABLE]
     path = [str(PACKAGE_DIR / "client" / "boot"), *filter(None, [os.environ.get("PYTHONPATH")])]
     script = Script(command, {**inherited, **variables, "PYTHONPATH": os.pathsep.join(path)})

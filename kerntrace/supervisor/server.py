@@ -10,7 +10,8 @@ from collections import Counter
 
 from kerntrace import protocol
 from kerntrace.errors import KerntraceError
-from kerntrace.recording.reader import Recording, Window, read_recording
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.reader import Window, read_recording
 from kerntrace.supervisor.activity_feed import read_feed
 from kerntrace.supervisor.run_state import RunState
 from kerntrace.supervisor.traced_process import TracedProcess
@@ -66,24 +67,24 @@ class Supervisor:
         process = None
         try:
             with link, contextlib.suppress(OSError):
-                request, received = protocol.receive(link)
-                pid = int(request["pid"])
-                self.run.introduce(pid, request.get("rank"))
+                request, received = protocol.receive_request(link)
+                introduced = self.run.introduce(request["pid"], request.get("rank"))
                 if request["do"] == "activity":
-                    read_feed(link, pid, self.run.writer, self.run.note)
+                    read_feed(link, introduced, self.run)
                     return
-                process = self._join(pid)
+                process = self._join(introduced.pid)
+                reply = protocol.send_grant if request.get("native") else protocol.send
                 while True:
                     lent: list[int] = []
                     try:
-                        protocol.send(link, process.answer(request, received, lent), lent)
+                        reply(link, process.answer(request, received, lent), lent)
                     except KerntraceError as error:
-                        protocol.send(link, {"error": str(error)})
+                        reply(link, {"error": str(error)})
                     finally:
                         for descriptor in (*received, *lent):
                             os.close(descriptor)
-                    request, received = protocol.receive(link)
-        except (ValueError, LookupError, TypeError, AttributeError):
+                    request, received = protocol.receive_request(link)
+        except protocol.ProtocolError:
             self.run.warn("a process sent what this kerntrace does not understand, and was cut off")
         finally:
             if process and self._leave(process.pid):

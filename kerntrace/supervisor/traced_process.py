@@ -9,13 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.symbols import matches
 from kerntrace.config import ProbeConfig
 from kerntrace.device import driver
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError
+from kerntrace.protocol import ProtocolError
 from kerntrace.recording import format
-from kerntrace.recording.format import Anchor, Checkpoint, Name, SourceInfo
+from kerntrace.recording.format import (
+    ActivityKind,
+    Anchor,
+    Checkpoint,
+    Name,
+    OwnWork,
+    SourceInfo,
+)
 from kerntrace.ring_layout import LAYOUT_VERSION
 from kerntrace.supervisor import processes
 from kerntrace.supervisor.processes import Life
@@ -32,7 +41,7 @@ class TracedProcess:
         self.pid, self._run, self._writer = pid, run, run.writer
         self._rings: dict[int, Rings] = {}  # by the number that the process gives the device
         self._relayed: dict[int, int] = {}  # the device of each source that it drains by itself
-        self._faults: dict[int, str] = {}
+        self._faults: dict[int, str] = {}  # for each device that it has reported on
         self._is_paused = run.settings.paused
         self._lock = threading.Lock()
         self._received: list[int] = []
@@ -40,9 +49,11 @@ class TracedProcess:
 
     def answer(self, request: Message, received: list[int], lent: list[int]) -> Message:
         """The file descriptors that are to go with the answer are added to `lent`."""
+        if not (handle := getattr(self, f"_on_{request['do']}", None)):
+            raise ProtocolError
         with self._lock:
             self._received, self._lent = received, lent
-            return getattr(self, f"_on_{request['do']}")(request) or {}
+            return handle(request) or {}
 
     def note_alive(self, ns: int) -> None:
         for source, device in list(self._relayed.items()):
@@ -50,10 +61,12 @@ class TracedProcess:
 
     def release(self) -> None:
         ended_ns = self._writer.now()
-        self.note_alive(ended_ns)
+        for source, device in self._relayed.items():
+            last = Checkpoint.at_exit(source, ended_ns, self._faults.get(device))
+            self._writer.add_checkpoint(last)
         has_exited = bool(self._rings) and self._await_exit()
         for device, rings in self._rings.items():
-            self._run.collector.close(rings, ended_ns, self._faults.get(device, ""))
+            self._run.collector.close(rings, ended_ns, self._faults.get(device))
             if has_exited:
                 self._run.spare_rings[rings.device].append(rings)
 
@@ -96,6 +109,11 @@ class TracedProcess:
     def _on_link_built(self, request: Message) -> Message:
         """From client/helper/attach.c, with the table that `kerntrace nvcc` has put in a module."""
         table, config = request["table"], self._run.settings.config
+        if table.get("layout") != LAYOUT_VERSION:
+            self._run.warn(
+                "a module runs untraced: a later kerntrace has built it; upgrade this one"
+            )
+            return {}
         for text in table["warnings"]:
             self._run.warn(text)
         self._run.left_out.update(table["left_out"])
@@ -104,8 +122,6 @@ class TracedProcess:
             self._run.left_out.update(names)
             return {}
         try:
-            if table["layout"] != LAYOUT_VERSION:
-                raise KerntraceError("a later kerntrace has built it; upgrade this one")
             reply = self._on_attach(request)
             if "cannot_share" in reply:
                 raise KerntraceError(
@@ -123,6 +139,33 @@ class TracedProcess:
                 f"({str(built) or 'every warp'}), whatever this run's filter says"
             )
         return reply
+
+    def _on_announce(self, request: Message) -> None:
+        """From each file that `kerntrace nvcc` has built, as it is loaded."""
+        run, about = self._run, request["about"]
+        run.has_built_files = True
+        for text in about["warnings"]:
+            run.warn(text)
+        names = {name for name in about["kernels"] if matches(run.settings.config.kernels, name)}
+        run.left_out.update(set(about["kernels"]) - names)
+        if new := sorted(names - run.expected_kernels):
+            run.expected_kernels.update(new)
+            self._writer.add_expected_kernels(new)
+
+    def _on_set_up(self, request: Message) -> None:
+        self._add_own_work(OwnWork.SET_UP, request)
+
+    def _on_tuning(self, request: Message) -> None:
+        self._add_own_work(OwnWork.TUNING, request)
+
+    def _add_own_work(self, work: OwnWork, request: Message) -> None:
+        if self._is_paused:
+            return
+        row, name = np.zeros(1, format.ACTIVITY), Name(work.name_id, work.value)
+        row["kind"], row["name"], row["track"] = ActivityKind.HOST_RANGE, name.id, request["thread"]
+        row["start_ns"], row["end_ns"] = request["start_ns"], host_clock_ns()
+        self._writer.add_names([name])
+        self._writer.add_activity(self.pid, row)
 
     def _on_flush(self, request: Message) -> Message:
         self._writer.start()
@@ -147,7 +190,8 @@ class TracedProcess:
         self._run.left_out.update(request["kernels"])
 
     def _on_faults(self, request: Message) -> None:
-        self._faults = dict(request["faults"])
+        for device, fault in request["faults"]:
+            self._faults[device] = self._faults.get(device) or fault
 
     def _on_warn(self, request: Message) -> None:
         self._run.warn(request["text"])

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from kerntrace.analysis.unfinished import Running, running_launches
 from kerntrace.common.messages import tell
 from kerntrace.common.units import format_time
-from kerntrace.errors import KerntraceError
-from kerntrace.recording.reader import Recording
+from kerntrace.config import TIMED_OUT
+from kerntrace.errors import KerntraceError, explain
+from kerntrace.recording.contents import Recording
 from kerntrace.supervisor.script import ENDING_SIGNALS, Script
 from kerntrace.supervisor.server import Supervisor
 
-TIMED_OUT = 124  # as timeout(1) exits
 _GRACE_SECONDS = 2.0
 _SILENCE_NS = 10**9  # within the grace period
 _LOOK_SECONDS = 0.25
@@ -114,5 +114,5 @@ class Watch:
         recording.notes.append("this is a snapshot, taken while the script was running")
         try:
             self._show(recording)
-        except (KerntraceError, OSError) as error:
-            tell(f"no snapshot was written: {error}")
+        except (KerntraceError, OSError, MemoryError) as error:
+            tell(f"no snapshot was written: {explain(error)}")

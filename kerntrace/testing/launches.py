@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerntrace.api.kernel import Kernel
-from kerntrace.client.recorders import hook_libraries
+from kerntrace.client.hooks import watch_imports
 from kerntrace.config import Auto
 from kerntrace.frontends import numba
 from kerntrace.frontends.twins import forced
@@ -42,7 +42,7 @@ class Request:
                 "only a kerntrace.Kernel, or a Triton or Numba kernel, has both builds; use Kernel "
                 "in place of RawKernel"
             )
-        hook_libraries()
+        watch_imports()
         prepare = self._for_triton if library == "triton" else self._for_numba
         named = kernel
         while not hasattr(named, "__name__"):  # an autotuner or a heuristic

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
@@ -50,7 +52,8 @@ def assert_resources(
     threads = math.prod(block) if isinstance(block, Sequence) else block
     problems = origin.rounding_warnings(build)
     for kernel in build.kernels:
-        effects = kernel.side_effects(threads, shared_mem)
+        shape: dict[str, Any] = {"block_limit": threads, "has_fixed_block": True} if threads else {}
+        effects = dataclasses.replace(kernel, dynamic_shared=shared_mem, **shape).side_effects()
         before, after = kernel.untraced.registers, kernel.traced.registers
         if max_extra_registers is not None and after - before > max_extra_registers:
             effects.append(

@@ -101,6 +101,7 @@ def test_warps_alone(tmp_path):
     assert (len(trace.warps), len(trace.waits)) == (196 * 8, 0)
 
 
+@pytest.mark.alone
 def test_a_planted_imbalance_is_ranked_first(run):
     done, trace = run(
         f"""
@@ -116,6 +117,7 @@ def test_a_planted_imbalance_is_ranked_first(run):
     assert waiting.named_lines(waiting.IMBALANCE)[int(first[1])] == "uneven"
 
 
+@pytest.mark.alone
 def test_every_kind_of_wait_is_as_long_as_planted(both_ways):
     arrays = np.zeros(512, "i4"), np.zeros((65 * 4096, 4), "i4")
     launch = (2,), (64,), *arrays, np.int32(waiting.LATE_NS)

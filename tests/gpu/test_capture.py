@@ -44,6 +44,7 @@ def test_captures_repeat_and_nest_and_see_only_their_own_launches(ticks, tmp_pat
         assert (tmp_path / "x.pftrace").stat().st_size > 0
 
 
+@pytest.mark.alone
 def test_a_capture_gives_its_memory_back(ticks, cupy):
     free = []
     for _ in range(3):
@@ -89,6 +90,7 @@ def test_plain_cupy_kernels(cupy):
     cupy.clear_memo()
 
 
+@pytest.mark.alone
 def test_batches_arrive_while_the_kernel_runs(cupy):
     source = f"""{HEAD} extern "C" __global__ void paced() {{
         KT_RANGE("all");

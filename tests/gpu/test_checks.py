@@ -16,7 +16,12 @@ pytestmark = pytest.mark.requires_gpu
 WAIT = f'{HEAD} extern "C" __global__ void wait(int ns) {{ KT_RANGE("wait"); spin(ns); }}'
 
 
-def test_every_example_keeps_its_bits_and_most_of_its_speed(cupy):
+def check_bits(result):
+    """Their speed is the business of benchmarks/slowdown.py and benchmarks/auto.py."""
+    assert (result.identical, result.events > 0) == (True, True)
+
+
+def test_every_example_keeps_its_bits(cupy):
     values = cupy.asarray(np.random.default_rng(0).random(1 << 22, np.float32))
     cases = [
         (kerntrace.Kernel(tiled_gemm.SOURCE, "tiled_gemm"), tiled_gemm.problem(512), 0),
@@ -36,26 +41,25 @@ def test_every_example_keeps_its_bits_and_most_of_its_speed(cupy):
         cases.append((kernel, hopper_gemm.problem(2048), hopper_gemm.SHARED_BYTES))
     for kernel, (grid, block, args), shared_mem in cases:
         before = [arg.copy() for arg in args]
-        options = {"max_percent": 100, "identical": True, "shared_mem": shared_mem}
-        assert assert_overhead(kernel, grid, block, args, **options).events > 0
+        check_bits(measure_overhead(kernel, grid, block, args, shared_mem=shared_mem))
         assert all((old == arg).all() for old, arg in zip(before, args, strict=True))
 
 
-def test_the_examples_for_auto_keep_their_bits_and_most_of_their_speed(cupy):
+def test_the_examples_for_auto_keep_their_bits(cupy):
     from examples import triton_gemm
 
-    options = {"max_percent": 100, "identical": True}
     rows = cupy.asarray(np.random.default_rng(0).random((normalise.ROWS, normalise.COLUMNS), "f4"))
     args = rows, cupy.zeros_like(rows), np.int32(normalise.COLUMNS)
     launch = kerntrace.Kernel(normalise.SOURCE, "normalise"), (len(rows),), (normalise.THREADS,)
-    assert assert_overhead(*launch, args, auto=True, **options).events > 0
+    check_bits(measure_overhead(*launch, args, auto=True))
     grid, args = triton_gemm.problem(2048)
     for marked in (False, True):
         kwargs = {**triton_gemm.TILES, **triton_gemm.OPTIONS, "marked": marked}
         launch = triton_gemm.gemm, grid, None, args
-        assert assert_overhead(*launch, kwargs=kwargs, auto=not marked, **options).events > 0
+        check_bits(measure_overhead(*launch, kwargs=kwargs, auto=not marked))
 
 
+@pytest.mark.alone
 def test_the_verdict_follows_a_planted_slowdown():
     kernel = kerntrace.Kernel(WAIT, "wait")
 
@@ -97,6 +101,7 @@ def test_outputs_that_differ_are_named(cupy):
     assert (noisy.identical, noisy.differing) == (None, ("args[1]",))
 
 
+@pytest.mark.alone
 def test_the_overhead_command(tmp_path):
     source = f"""{HEAD} __constant__ int ns; __device__ int calls;
     extern "C" __global__ void cheap(int* out) {{ KT_RANGE("wait"); spin(ns); *out += ++calls; }}

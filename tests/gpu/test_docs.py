@@ -17,7 +17,18 @@ def sample(page, path, index=0):
     return write(path, samples(page, "python")[index])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def is_timed(page):
+    return any("--timeout" in line or "--fail-above" in line for line in commands(page))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.alone if is_timed(page) else ())
+        for page in PAGES
+        if commands(page)
+    ],
+)
 def test_commands(tmp_path, page):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     sample("README.md", tmp_path / "script.py")

@@ -152,6 +152,7 @@ worker.start(); worker.join(); print(worker.exitcode)""",
     assert (done.stdout, len(trace.marks)) == ("0\n", 3)
 
 
+@pytest.mark.alone
 def test_a_script_that_exits_during_a_kernel_waits_no_longer_than_under_python(tmp_path):
     text = f"import cupy, time, numpy as np\nTICKS = {kernels.TICKS!r}"
     launch = f"cupy.RawKernel(TICKS, 'ticks', ('-I{kerntrace.get_include()}',))"

@@ -121,6 +121,7 @@ def test_a_kernel_at_its_register_ceiling_still_launches(both_ways):
     assert count(trace.ranges, "name") == {"step": 96}
 
 
+@pytest.mark.alone
 def test_a_millisecond_agrees_with_cuda_events(cupy):
     kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)
     events = [cupy.cuda.Event() for _ in range(11)]
@@ -133,6 +134,7 @@ def test_a_millisecond_agrees_with_cuda_events(cupy):
     assert by_trace == pytest.approx(by_events, rel=0.01)
 
 
+@pytest.mark.alone
 def test_a_millisecond_agrees_with_cuda_events_on_a_hot_gpu(cupy):
     """Each follows matrix products, which draw enough power to move the GPU's clock."""
     kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)
@@ -160,6 +162,7 @@ def test_a_millisecond_agrees_with_cuda_events_on_a_hot_gpu(cupy):
     assert by_trace[1:] == pytest.approx(by_events[1:], rel=0.01)
 
 
+@pytest.mark.alone
 def test_all_sms_share_one_clock_for_as_long_as_a_warp_lives(both_ways):
     """A token goes round 32 blocks for a second. Each also notes the timer itself."""
     source = f"""{HEAD} extern "C" __global__ void relay(volatile int* token) {{

@@ -152,7 +152,8 @@ def test_what_cannot_be_traced_runs_untraced_with_one_warning(run):
     assert done.stdout == "4\n"
     assert done.stderr.count("needs a printable name") == 1
     assert done.stderr.count("no marker is left") == 1
-    assert len(trace.notes) == 2
+    _, _, unseen = trace.notes
+    assert "3 of 4 of k" in unseen
     assert count(trace.marks, "name") == {"good": 1}
 
 

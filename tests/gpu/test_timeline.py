@@ -39,7 +39,7 @@ def test_without_cupti_there_are_still_launches_and_ranges(run):
         f"{script}cupy.cuda.Device().synchronize()", "--no-cupti", TICKS=kernels.TICKS
     )
     assert done.stderr.count(STAYS_AWAY) == 1
-    assert count(trace.activity, "kind") == {"host_range": 1, "stream_range": 1}
+    assert count(trace.activity, "kind") == {"host_range": 1, "stream_range": 1, "own_range": 1}
     (begun,), (ended,) = widest_spans(trace, where(trace.activity, kind="stream_range"))
     (_, start), (_, end) = spans(trace.launches)
     assert begun < start < end < ended

@@ -1,5 +1,4 @@
-// Not CUPTI: a stand-in that hands made-up records to kerntrace's helper. It is compiled against
-// NVIDIA's headers, so it checks the helper's offsets and constants, which are written by hand.
+// Not CUPTI: a stand-in that hands made-up records to kerntrace's helper.
 #include <cupti.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,3 +71,4 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return enabled[kind] = 1, 0; }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return enabled[kind] = 0; }
+CUptiResult cuptiFinalize(void) { abort(); }  // after which a real one records nothing for anyone

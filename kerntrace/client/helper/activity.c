@@ -3,69 +3,45 @@
 // The driver loads this at cuInit, through CUDA_INJECTION64_PATH. It is C because CUPTI calls back
 // while it holds its own locks, where waiting for Python's GIL could deadlock the script.
 //
-// It needs no CUDA header. The offsets below are those of every record version since CUDA 12.0.
+// Later versions of a record only add to its end, so CUDA 12.0's are read, whichever CUPTI is found.
 
 #define _GNU_SOURCE
+#include <cupti.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { ROWS = 1, NAME, NOTE, SYNC, DROPPED, DONE };  // messages, as in supervisor/activity_feed.py
-enum { KERNEL = 1, COPY, MEMSET, CALL = 5 };         // kinds of row, as in recording/format.py
-enum { CUPTI_COPY = 1, CUPTI_MEMSET = 2, CUPTI_DRIVER = 4, CUPTI_RUNTIME = 5, CUPTI_KERNEL = 10,
-       CUPTI_PEER_COPY = 22 };
+#include "protocol.h"
+
+#define CUPTI(name, ...) CALL(cupti, CUPTI_ERROR_NOT_SUPPORTED, name, __VA_ARGS__)
+
 enum { BUFFER_BYTES = 1 << 20, BATCH_ROWS = 1024, MAX_CALL_ID = 2048, FLUSH_US = 100000 };
 
-struct row {  // ACTIVITY in recording/format.py
-    uint32_t kind, correlation;
-    int64_t start_ns, end_ns;
-    uint64_t name;
-    int64_t amount;
-    uint32_t device, track, grid[3];
-    uint16_t block[3], registers;
-    uint32_t shared_bytes, graph;
-    uint8_t cluster[3], unused;
-};
-
-static const int KINDS[] = {CUPTI_KERNEL, CUPTI_COPY,   CUPTI_PEER_COPY,
-                            CUPTI_MEMSET, CUPTI_DRIVER, CUPTI_RUNTIME};
-static const char *const COPIES[] = {
-    "copy", "copy to device", "copy to host", "copy to array", "copy to host", "copy on device",
-    "copy on device", "copy on device", "copy on device", "copy on host", "copy between devices"};
+static const CUpti_ActivityKind KINDS[] = {
+    CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
+    CUPTI_ACTIVITY_KIND_MEMSET,            CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_ACTIVITY_KIND_RUNTIME};
 
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;  // taken first
 static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER;
 static void *cupti;
-static int channel = -1, old_thread_ids;
+static int channel = -1;
+static CUpti_ActivityThreadIdType old_thread_ids;
 static volatile int owner, paused = -1;  // the process in which CUPTI is on, if it is
 static char reason_to_stay_off[300];
 static const char *calls[2][MAX_CALL_ID];  // the driver's and the runtime's that are shown
 static uint64_t names_sent[1 << 12];
 static int64_t clock_lead;  // CUPTI's clock less the host's
 
-// CUPTI's functions all return a status, and take only integers and pointers.
-typedef int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
-#define CUPTI(name, ...) CUPTI_(name, __VA_ARGS__, 0, 0, 0, 0)
-#define CUPTI_(name, a, b, c, d, ...) ({                                                    \
-    static function found;                                                                  \
-    if (!found) found = (function)dlsym(cupti, "cupti" #name);                              \
-    found ? found((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d)) : -1; })
-#define AT(type, offset) (*(const type *)(record + (offset)))
-
-int connect_to_supervisor(void);  // both in attach.c
-void send_all(int link, const void *data, size_t size);
 static void put(const void *data, size_t size) { send_all(channel, data, size); }
 
 static void post(uint32_t type, uint64_t number, const void *data, uint32_t size) {
-    struct { uint32_t type, size; uint64_t number; } head = {type, size, number};
+    const struct feed_header head = {type, size, number};
     put(&head, sizeof head);
     put(data, size);
 }
@@ -74,56 +50,77 @@ static uint64_t name_id(const char *name) {
     uint64_t id = 14695981039346656037u;  // FNV-1a
     for (const char *each = name; *each; ++each) id = (id ^ (uint8_t)*each) * 1099511628211u;
     uint64_t *sent = &names_sent[id % (sizeof names_sent / sizeof *names_sent)];
-    if (*sent != id) post(NAME, *sent = id, name, strlen(name));
+    if (*sent != id) post(FEED_NAME, *sent = id, name, strlen(name));
     return id;
-}
-
-static int64_t host_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_BOOTTIME, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
 // The two clocks run together, unless someone sets the time of day.
 static void compare_clocks(void) {
     int64_t narrowest = INT64_MAX, lead = 0;
     for (int attempt = 0; attempt < 8; ++attempt) {
-        int64_t theirs = 0, before = host_ns();
-        CUPTI(GetTimestamp, &theirs);
+        uint64_t theirs = 0;
+        const int64_t before = host_ns();
+        CUPTI(cuptiGetTimestamp, &theirs);
         int64_t width = host_ns() - before;
         if (width < narrowest) narrowest = width, lead = theirs - before - width / 2;
     }
     if (llabs(lead - clock_lead) > narrowest) clock_lead = lead;
 }
 
+static const char *name_copy(CUpti_ActivityMemcpyKind kind) {
+    switch (kind) {
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOD: return "copy to device";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOA: return "copy to array";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOH:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOH: return "copy to host";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOA:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOD:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOA:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOD: return "copy on device";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOH: return "copy on host";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_PTOP: return "copy between devices";
+    default: return "copy";
+    }
+}
+
+#define ON_STREAM(which, work, ...)                                                       \
+    (struct row){which, work->correlationId, work->start, work->end, .device = work->deviceId, \
+                 .track = work->streamId, .graph = work->graphId, __VA_ARGS__}
+
 // Fills in a row, and returns its name, or nothing for a record that is not shown.
-static const char *describe(const uint8_t *record, struct row *row) {
-    const uint32_t kind = AT(uint32_t, 0);
-    if (kind == CUPTI_DRIVER || kind == CUPTI_RUNTIME) {
-        *row = (struct row){CALL, AT(uint32_t, 32), AT(int64_t, 8), AT(int64_t, 16),
-                            .track = AT(uint32_t, 28)};
-        return AT(uint32_t, 4) < MAX_CALL_ID ? calls[kind == CUPTI_RUNTIME][AT(uint32_t, 4)] : NULL;
+static const char *describe(const CUpti_Activity *record, struct row *row) {
+    const CUpti_ActivityAPI *call = (const void *)record;
+    const CUpti_ActivityKernel9 *kernel = (const void *)record;
+    const CUpti_ActivityMemcpy5 *copy = (const void *)record;
+    const CUpti_ActivityMemcpyPtoP4 *peer_copy = (const void *)record;
+    const CUpti_ActivityMemset4 *fill = (const void *)record;
+    switch (record->kind) {
+    case CUPTI_ACTIVITY_KIND_DRIVER:
+    case CUPTI_ACTIVITY_KIND_RUNTIME:
+        *row = (struct row){ROW_CALL, call->correlationId, call->start, call->end,
+                            .track = call->threadId};
+        if (call->cbid >= MAX_CALL_ID) return NULL;
+        return calls[record->kind == CUPTI_ACTIVITY_KIND_RUNTIME][call->cbid];
+    case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
+        *row = ON_STREAM(ROW_KERNEL, kernel, .amount = kernel->gridId,
+                         .grid = {kernel->gridX, kernel->gridY, kernel->gridZ},
+                         .block = {kernel->blockX, kernel->blockY, kernel->blockZ},
+                         .cluster = {kernel->clusterX, kernel->clusterY, kernel->clusterZ},
+                         .registers = kernel->registersPerThread,
+                         .shared_bytes = kernel->staticSharedMemory + kernel->dynamicSharedMemory);
+        return kernel->name ? kernel->name : "kernel";
+    case CUPTI_ACTIVITY_KIND_MEMCPY:
+        *row = ON_STREAM(ROW_COPY, copy, .amount = copy->bytes);
+        return name_copy(copy->copyKind);
+    case CUPTI_ACTIVITY_KIND_MEMCPY2:
+        *row = ON_STREAM(ROW_COPY, peer_copy, .amount = peer_copy->bytes);
+        return name_copy(peer_copy->copyKind);
+    case CUPTI_ACTIVITY_KIND_MEMSET:
+        *row = ON_STREAM(ROW_MEMSET, fill, .amount = fill->bytes);
+        return "memset";
+    default:
+        return NULL;
     }
-    if (kind == CUPTI_KERNEL) {
-        *row = (struct row){
-            KERNEL, AT(uint32_t, 92), AT(int64_t, 16), AT(int64_t, 24), .amount = AT(int64_t, 96),
-            .device = AT(uint32_t, 40), .track = AT(uint32_t, 48), .registers = AT(uint16_t, 6),
-            .shared_bytes = AT(uint32_t, 76) + AT(uint32_t, 80), .graph = AT(uint32_t, 156)};
-        for (int axis = 0; axis < 3; ++axis) {
-            row->grid[axis] = AT(uint32_t, 52 + 4 * axis);
-            row->block[axis] = AT(uint32_t, 64 + 4 * axis);
-            row->cluster[axis] = AT(uint32_t, 176 + 4 * axis);
-        }
-        return AT(char *, 104) ? AT(char *, 104) : "kernel";
-    }
-    if (kind != CUPTI_COPY && kind != CUPTI_PEER_COPY && kind != CUPTI_MEMSET) return NULL;
-    const int is_peer = kind == CUPTI_PEER_COPY;
-    *row = (struct row){
-        kind == CUPTI_MEMSET ? MEMSET : COPY, AT(uint32_t, is_peer ? 60 : 44), AT(int64_t, 16),
-        AT(int64_t, 24), .amount = AT(int64_t, 8), .device = AT(uint32_t, 32),
-        .track = AT(uint32_t, 40), .graph = AT(uint32_t, is_peer ? 80 : 72)};
-    if (kind == CUPTI_MEMSET) return "memset";
-    return COPIES[record[4] < sizeof COPIES / sizeof *COPIES ? record[4] : 0];
 }
 
 static void give_buffer(uint8_t **buffer, size_t *size, size_t *max_records) {
@@ -132,15 +129,15 @@ static void give_buffer(uint8_t **buffer, size_t *size, size_t *max_records) {
     *max_records = 0;
 }
 
-static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
+static void take_buffer(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
     static struct row rows[BATCH_ROWS];
     size_t count = 0, dropped = 0;
-    uint8_t *record = NULL;
+    CUpti_Activity *record = NULL;
     (void)size;
     pthread_mutex_lock(&sending);
     compare_clocks();
-    CUPTI(ActivityGetNumDroppedRecords, context, stream, &dropped);
-    while (!paused && used && CUPTI(ActivityGetNextRecord, buffer, used, &record) == 0) {
+    CUPTI(cuptiActivityGetNumDroppedRecords, context, stream, &dropped);
+    while (!paused && used && CUPTI(cuptiActivityGetNextRecord, buffer, used, &record) == 0) {
         struct row *row = &rows[count];
         const char *name = describe(record, row);
         if (!name) continue;
@@ -149,10 +146,10 @@ static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
             continue;
         }
         row->name = name_id(name), row->start_ns -= clock_lead, row->end_ns -= clock_lead;
-        if (++count == BATCH_ROWS) post(ROWS, 0, rows, sizeof rows), count = 0;
+        if (++count == BATCH_ROWS) post(FEED_ROWS, 0, rows, sizeof rows), count = 0;
     }
-    if (count) post(ROWS, 0, rows, count * sizeof *rows);
-    if (dropped && !paused) post(DROPPED, dropped, NULL, 0);
+    if (count) post(FEED_ROWS, 0, rows, count * sizeof *rows);
+    if (dropped && !paused) post(FEED_DROPPED, dropped, NULL, 0);
     pthread_mutex_unlock(&sending);
     free(buffer);
 }
@@ -160,32 +157,32 @@ static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
 // Returns once `kerntrace run` has all that has finished.
 static void flush(int is_forced) {
     char answer;
-    CUPTI(ActivityFlushAll, is_forced);
+    CUPTI(cuptiActivityFlushAll, is_forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
     pthread_mutex_lock(&sending);
-    post(SYNC, 0, NULL, 0);
+    post(FEED_SYNC, 0, NULL, 0);
     TEMP_FAILURE_RETRY(recv(channel, &answer, 1, 0));
     pthread_mutex_unlock(&sending);
 }
 
 static void say_goodbye(const char *note) {
     pthread_mutex_lock(&sending);
-    if (*note) post(NOTE, 0, note, strlen(note));
-    post(DONE, 0, NULL, 0);
+    if (*note) post(FEED_NOTE, 0, note, strlen(note));
+    post(FEED_DONE, 0, NULL, 0);
     close(channel);
     channel = -1;
     pthread_mutex_unlock(&sending);
 }
 
 static void switch_off(void) {
-    for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; ++i) CUPTI(ActivityDisable, KINDS[i]);
-    CUPTI(SetThreadIdType, old_thread_ids);
+    for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; ++i) CUPTI(cuptiActivityDisable, KINDS[i]);
+    CUPTI(cuptiSetThreadIdType, old_thread_ids);
 }
 
 static void *flush_now_and_then(void *unused) {
     for (int is_on = 1; is_on;) {
         usleep(FLUSH_US);
         pthread_mutex_lock(&control);
-        if ((is_on = owner)) CUPTI(ActivityFlushAll, 0);
+        if ((is_on = owner)) CUPTI(cuptiActivityFlushAll, 0);
         pthread_mutex_unlock(&control);
     }
     return unused;
@@ -194,8 +191,7 @@ static void *flush_now_and_then(void *unused) {
 static void finish(void) {
     if (owner != getpid()) return;  // a forked child must leave CUPTI alone
     pthread_mutex_lock(&control);
-    flush(1);
-    say_goodbye("");
+    if (owner) flush(1), say_goodbye("");
     owner = 0;
     pthread_mutex_unlock(&control);
 }
@@ -210,45 +206,47 @@ static int greet(char *path, size_t room) {
     return 0;
 }
 
-static void ignore(void) {}
+static void ignore(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *call) {}
 
 // Most calls say nothing about the GPU's timeline, and recording them would slow the script.
 static void choose_calls(void) {
     for (int is_runtime = 0; is_runtime < 2; ++is_runtime)
         for (int id = 1; id < MAX_CALL_ID; ++id) {
             const char *name = NULL;
-            if (CUPTI(GetCallbackName, 1 + is_runtime, id, &name) || !name) continue;
+            const CUpti_CallbackDomain domain =
+                is_runtime ? CUPTI_CB_DOMAIN_RUNTIME_API : CUPTI_CB_DOMAIN_DRIVER_API;
+            if (CUPTI(cuptiGetCallbackName, domain, id, &name) || !name) continue;
             if (strstr(name, "Launch") || strstr(name, "Memcpy") || strstr(name, "Memset") ||
                 strstr(name, "Synchronize"))
                 calls[is_runtime][id] = strndup(name, strcspn(name + 1, "_") + 1);
-            else if (is_runtime) CUPTI(ActivityEnableRuntimeApi, id, 0);
-            else CUPTI(ActivityEnableDriverApi, id, 0);
+            else if (is_runtime) CUPTI(cuptiActivityEnableRuntimeApi, id, 0);
+            else CUPTI(cuptiActivityEnableDriverApi, id, 0);
         }
 }
 
 // Returns why it could not, or nothing.
 static const char *switch_on(const char *path) {
-    void *subscriber = NULL;
+    CUpti_SubscriberHandle subscriber = NULL;
     // The script may have loaded another copy, and two would clash.
     cupti = dlopen("libcupti.so.13", RTLD_NOW | RTLD_NOLOAD);
     if (!cupti) cupti = dlopen("libcupti.so.12", RTLD_NOW | RTLD_NOLOAD);
     if (!cupti && *path) cupti = dlopen(path, RTLD_NOW);
     if (!cupti) return "its library was not found; install kerntrace with the extra cu12 or cu13";
     // This only asks whether CUPTI is free. Staying subscribed would lock other profilers out.
-    int status = CUPTI(Subscribe, &subscriber, ignore);
-    if (status == 39) return "another tool has it";
-    if (!status) status = CUPTI(Unsubscribe, subscriber);
-    if (!status) status = CUPTI(ActivityRegisterCallbacks, give_buffer, take_buffer);
+    CUptiResult status = CUPTI(cuptiSubscribe, &subscriber, ignore, NULL);
+    if (status == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) return "another tool has it";
+    if (!status) status = CUPTI(cuptiUnsubscribe, subscriber);
+    if (!status) status = CUPTI(cuptiActivityRegisterCallbacks, give_buffer, take_buffer);
     if (!status) {
-        CUPTI(GetThreadIdType, &old_thread_ids);
-        CUPTI(SetThreadIdType, 1);  // the system's own, as in threading.get_native_id
+        CUPTI(cuptiGetThreadIdType, &old_thread_ids);
+        CUPTI(cuptiSetThreadIdType, CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);  // as Python's native ids
         for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS && !status; ++i)
-            status = CUPTI(ActivityEnable, KINDS[i]);
+            status = CUPTI(cuptiActivityEnable, KINDS[i]);
         status ? switch_off() : choose_calls();
     }
     const char *name = "an unknown error";
     if (!status) return "";
-    CUPTI(GetResultString, status, &name);
+    CUPTI(cuptiGetResultString, status, &name);
     snprintf(reason_to_stay_off, sizeof reason_to_stay_off, "it failed with %s", name);
     return reason_to_stay_off;
 }
@@ -276,7 +274,7 @@ int InitializeInjection(void) {
     return 1;
 }
 
-// The rest is called from device/cupti.py.
+// The rest is called from client/cupti.py.
 
 void kerntrace_flush(void) {
     if (owner != getpid()) return;
@@ -285,13 +283,17 @@ void kerntrace_flush(void) {
     pthread_mutex_unlock(&control);
 }
 
+// For a process that ends without its exit handlers.
+void kerntrace_finish(void) { finish(); }
+
 // The GPU is idle.
 void kerntrace_pause(int pause) {
     kerntrace_flush();
     paused = pause;
 }
 
-// Leaves CUPTI as it was found, for good.
+// Leaves CUPTI to the next tool, for good. It is not finalised: that is not needed, and PyTorch
+// reports that its profiler can then record nothing.
 void kerntrace_step_aside(const char *reason) {
     snprintf(reason_to_stay_off, sizeof reason_to_stay_off, "%s", reason);
     if (owner != getpid()) return;
@@ -299,7 +301,6 @@ void kerntrace_step_aside(const char *reason) {
     if (owner) {
         switch_off();
         flush(1);
-        CUPTI(Finalize, 0);
         say_goodbye(reason);
         owner = 0;
     }
@@ -307,7 +308,8 @@ void kerntrace_step_aside(const char *reason) {
 }
 
 // The number under which CUPTI reports a stream's work, or -1.
-int64_t kerntrace_stream_id(void *context, void *stream) {
+int64_t kerntrace_stream_id(CUcontext context, CUstream stream) {
     uint32_t id = 0;
-    return owner != getpid() || CUPTI(GetStreamIdEx, context, stream, 0, &id) ? -1 : (int64_t)id;
+    if (owner != getpid() || CUPTI(cuptiGetStreamIdEx, context, stream, 0, &id)) return -1;
+    return id;
 }

@@ -7,15 +7,14 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerntrace.compiler import tools
+from kerntrace.compiler.nvcc.command_line import CommandLine
 from kerntrace.errors import MissingToolError
 
 NVCC_VARIABLE = "KERNTRACE_NVCC"
 _SETTING = re.compile(r"(\w+)=(.*)", re.DOTALL)
-_THREADS = re.compile(r"(-t|--threads)(=?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -46,20 +45,25 @@ class Step:
 
 
 class NvccPlan:
-    def __init__(self, nvcc: Sequence[str], arguments: Sequence[str], folder: str) -> None:
+    def __init__(self, line: CommandLine, folder: str) -> None:
         """`folder` is for what lies between the steps. There are none if nvcc has a complaint."""
-        self.environment = {**os.environ, "TMPDIR": folder}
-        command = [*nvcc, "--dryrun", *_without_threads(arguments)]
+        # Waits are named by their lines, and rounding is checked by them. The code stays the same.
+        added = ["--dryrun"] if line.has("device-debug") else ["--dryrun", "-lineinfo"]
+        # With threads, nvcc lists its steps out of order.
+        dry_run = line.rewritten(folder, lambda each: each.name in ("threads", "jobserver"), added)
+        self.folder, self.environment = folder, {**dry_run.environment, "TMPDIR": folder}
         done = subprocess.run(
-            command, env=self.environment, stdin=subprocess.DEVNULL, capture_output=True
+            dry_run.command, env=self.environment, stdin=subprocess.DEVNULL, capture_output=True
         )
+        self.complaint = os.fsdecode(done.stderr).strip() if done.returncode else ""
         self.lines = [] if done.returncode else os.fsdecode(done.stderr).splitlines()
         self.steps: list[Step] = []
-        for line in (each[3:] for each in self.lines if each.startswith("#$ ")):
-            if setting := _SETTING.fullmatch(line):
+        for text in (each[3:] for each in self.lines if each.startswith("#$ ")):
+            if setting := _SETTING.fullmatch(text):
                 self.environment[setting[1]] = setting[2].strip()
             else:
-                self.steps.append(Step(line))
+                self.steps.append(Step(text))
+        self.compiles = [step for step in self.steps if step.tool == "cicc"]
 
     def run(self, line: str, *, quietly: bool = False) -> subprocess.CompletedProcess[bytes]:
         return subprocess.run(line, shell=True, env=self.environment, capture_output=quietly)
@@ -85,15 +89,3 @@ def find_nvcc() -> str:
         if not os.path.realpath(path).endswith("kerntrace-nvcc"):
             return path
     raise MissingToolError(f"nvcc was not found; put it on PATH, or name it in {NVCC_VARIABLE}")
-
-
-def _without_threads(arguments: Sequence[str]) -> list[str]:
-    """With threads, nvcc lists its steps out of order."""
-    kept, words = [], iter(arguments)
-    for word in words:
-        if match := _THREADS.fullmatch(word):
-            if not match[2]:
-                next(words, None)
-        else:
-            kept.append(word)
-    return kept

@@ -16,22 +16,20 @@ from pathlib import Path
 from kerntrace.common.files import get_include
 from kerntrace.common.symbols import demangle
 from kerntrace.compiler import options, tools
-from kerntrace.compiler.includes import scan_own_headers
+from kerntrace.compiler.includes import Headers, scan_own_headers
 from kerntrace.compiler.module import UNNAMED_SOURCE, Binary, InstrumentedModule, RoundingChange
 from kerntrace.compiler.ptx import probes, rounding
 from kerntrace.compiler.ptx.instrument import Instrumented, instrument
 from kerntrace.compiler.ptx.reader import Edit, Module, read_ptx
+from kerntrace.compiler.ptx.spinning import kernels_that_spin
 from kerntrace.compiler.resources import (
-    MAX_BLOCK_THREADS,
     KernelReport,
     Resources,
     read_resources,
-    registers_for,
 )
-from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
+from kerntrace.config import DEFAULT_CONFIG, Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, MissingToolError
 from kerntrace.recording.sites import RESUME, Site
-from kerntrace.ring_layout import LANES
 
 _VARIABLE = re.compile(r"(?:\.\w+\s+)*?\.(global|const)\s[^=]*?([A-Za-z_$][\w$]*)\s*(?:[\[=]|$)")
 
@@ -61,6 +59,7 @@ class PtxSource:
     cooperative: bool = False
     config: ProbeConfig = DEFAULT_CONFIG
     names: tuple[tuple[str, str], ...] = ()  # as the user knows them, each with its symbol
+    dynamic_shared: int = 0  # where every launch has the same
 
 
 def standalone_source(
@@ -77,7 +76,10 @@ def compile_source(source: Source, *, traced: bool) -> tools.Ptx:
     flags = [*options.for_nvrtc(source.options, source.arch), f"-I{get_include()}"]
     flags += [] if options.is_debug(flags) else ["-lineinfo"]
     flags += ["-DKERNTRACE_ENABLED"] if traced else []
-    return tools.compile_to_ptx(source.text, source.file_name, flags, source.name_expressions)
+    headers = _own_headers(source).without_bom
+    return tools.compile_to_ptx(
+        source.text, source.file_name, flags, source.name_expressions, headers
+    )
 
 
 def build_untraced(source: Source) -> tuple[str, tools.Cubin]:
@@ -89,7 +91,7 @@ def build_untraced(source: Source) -> tuple[str, tools.Cubin]:
 def build_source(source: Source) -> InstrumentedModule:
     """Raise CompileError if the source is at fault, and InstrumentError if tracing is."""
     ptxas = tools.find_ptxas(tools.nvrtc_version())
-    if source.config.auto and not _may_have_markers(source):
+    if source.config.auto is not Auto.OFF and not _own_headers(source).may_have_markers:
         plain = marked = compile_source(source, traced=False)
     else:
         plain, marked = _compile_both(source)
@@ -99,9 +101,9 @@ def build_source(source: Source) -> InstrumentedModule:
     return dataclasses.replace(build, log=plain.log)
 
 
-def _may_have_markers(source: Source) -> bool:
+def _own_headers(source: Source) -> Headers:
     folder = os.path.dirname(source.file_name)
-    return scan_own_headers(source.text, source.options, folder).may_have_markers
+    return scan_own_headers(source.text, source.options, folder)
 
 
 def _compile_both(source: Source) -> tuple[tools.Ptx, tools.Ptx]:
@@ -147,6 +149,7 @@ class _Builder:
             source.ptxas.assemble, arch=self._arch, options=source.flags
         )
         self._cooperative, self._config = source.cooperative, source.config
+        self._dynamic_shared = source.dynamic_shared
         self._kernels = {kernel.name: kernel for kernel in marked.kernels}
         self._lowered_names = dict(source.names)
         self._names = {symbol: name for name, symbol in source.names}
@@ -156,7 +159,7 @@ class _Builder:
             first_attempt = pool.submit(self._attempt, {})
             untraced = self._assemble(plain.text)
             attempt = first_attempt.result()
-        before = read_resources(untraced.log)
+        before, spinning = read_resources(untraced.log), kernels_that_spin(plain)
         if strangers := set(attempt.result.kernels) - set(before):
             raise InstrumentError(f"{min(strangers)} exists only when KERNTRACE_ENABLED is defined")
 
@@ -169,6 +172,9 @@ class _Builder:
                     self._kernels[symbol].block_limit,
                     before[symbol],
                     attempt.resources[symbol],
+                    self._kernels[symbol].has_fixed_block,
+                    self._dynamic_shared,
+                    self._cooperative or symbol in spinning,
                 )
                 for symbol in attempt.result.kernels
             ]
@@ -183,7 +189,7 @@ class _Builder:
             except MissingToolError as error:
                 unchecked = str(error)
         for kernel in reports(attempt):
-            if kernel.traced.warps_by_registers < self._warps_to_launch(kernel):
+            if kernel.traced.registers > kernel.most_registers(keep_occupancy=False):
                 raise InstrumentError(
                     f"with probes, {kernel.name} needs {kernel.traced.registers} registers instead "
                     f"of {kernel.untraced.registers}, and could no longer launch as it does now"
@@ -219,19 +225,17 @@ class _Builder:
     ) -> _Attempt:
         """Keep each kernel able to launch at any cost, and its occupancy if that costs nothing."""
         free = reports(attempt)
-        needed = {
-            kernel.symbol: registers_for(warps)
-            for kernel in free
-            if kernel.traced.warps_by_registers < (warps := self._warps_to_launch(kernel))
-        }
-        wanted = {
-            kernel.symbol: registers_for(self._resident_warps(kernel))
-            for kernel in free
-            if kernel.lost_occupancy()
-        }
-        if wanted:
+        needed, wanted = (
+            {
+                kernel.symbol: most
+                for kernel in free
+                if kernel.traced.registers > (most := kernel.most_registers(keep_occupancy=keep))
+            }
+            for keep in (False, True)
+        )
+        if wanted != needed:
             with contextlib.suppress(InstrumentError):
-                attempt = self._attempt(needed | wanted)
+                attempt = self._attempt(wanted)
                 needed |= {
                     kernel.symbol: wanted[kernel.symbol]
                     for kernel in reports(attempt)
@@ -249,16 +253,6 @@ class _Builder:
             if set(still_changed) < set(changed):
                 return repaired, still_changed
         return attempt, changed
-
-    def _resident_warps(self, kernel: KernelReport) -> int:
-        return kernel.untraced.resident_warps(self._arch, kernel.block_limit)
-
-    def _warps_to_launch(self, kernel: KernelReport) -> int:
-        """How many warps must fit on an SM for each launch that works untraced to work traced."""
-        if self._cooperative:
-            return self._resident_warps(kernel)
-        threads = kernel.block_limit or MAX_BLOCK_THREADS
-        return min(kernel.untraced.warps_by_registers, -(-threads // LANES))
 
 
 class _RoundingCheck:

@@ -71,6 +71,16 @@ class Flow:
                 return [head, *sorted(jump for jump in arriving if jump not in body)]
         return []
 
+    def outer_loops(self) -> list[range]:
+        """Stretches that no backward jump leaves or enters. Every cycle lies within one."""
+        loops: list[range] = []
+        for head, jumps in self.jumps_to.items():
+            if loops and head in loops[-1]:
+                loops[-1] = range(loops[-1].start, max(loops[-1].stop, jumps[-1] + 1))
+            elif jumps[-1] > head:
+                loops.append(range(head, jumps[-1] + 1))
+        return loops
+
     def _read_targets(self, jump: Statement) -> list[int]:
         found = self._find(jump, jump.operands[-1])
         if jump.operation == "bra":

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kerntrace.common.symbols import matches
 from kerntrace.compiler.ptx import probes
+from kerntrace.compiler.ptx.calls import CallGraph, reach
 from kerntrace.compiler.ptx.markers import read_markers
 from kerntrace.compiler.ptx.placement import FunctionPass
 from kerntrace.compiler.ptx.reader import Edit, Module, Statement, apply_edits
@@ -16,8 +16,6 @@ from kerntrace.config import DEFAULT_CONFIG, Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.recording.sites import RESUME, Site
 from kerntrace.ring_layout import FIRST_SITE, MAX_SITES
-
-_CALLEE = re.compile(r"(?:\([^()]*\)\s*,\s*)?([\w$%]+)")
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def instrument(
     }
     wanted = {name for name in markers if markers[name] or waits[name].sites}
     wanted |= {kernel.name for kernel in module.kernels if config.auto}
-    calls = _CallGraph(module, wanted)
+    calls = _RecordingFunctions(module, wanted)
     marked: list[str] = [kernel.name for kernel in module.kernels if kernel.name in calls.recording]
     if config.kernels:
         known_as = [(symbol, (names or {}).get(symbol) or symbol) for symbol in marked]
@@ -80,48 +78,24 @@ def instrument(
     return Instrumented(apply_edits(module.text, [*edits, *other_edits]), sites, kernels, left_out)
 
 
-class _CallGraph:
+class _RecordingFunctions:
     """Knows which functions record, by themselves or through their calls."""
 
     def __init__(self, module: Module, marked: set[str]) -> None:
-        aliases = (re.findall(r"[\w$]+", d) for d in module.directives if d.startswith(".alias"))
-        self._aliases = {words[1]: words[-1] for words in aliases if len(words) == 3}
-        self._helpers = {each.name for each in module.functions if not each.is_kernel}
+        self._calls = CallGraph(module)
         # A .func that ends the thread has to record that for whichever kernel called it.
-        self.recording = marked | {
+        exiting = {
             function.name
             for function in module.functions
             if not function.is_kernel
             and any(each.operation == "exit" for each in function.instructions)
         }
-        self._calls = {
-            (function.name, callee)
-            for function in module.functions
-            for statement in function.instructions
-            if statement.operation == "call"
-            for callee in self._callees(statement)
-        }
-        self.recording = _reach(self.recording, {(to, by) for by, to in self._calls})
+        self.recording = self._calls.with_callers(marked | exiting)
 
     def narrow(self, kernels: set[str]) -> None:
         """Keep these kernels, and any that shares a recording .func with them, as it must."""
-        links = {(by, to) for by, to in self._calls if to in self.recording}
-        self.recording = _reach(kernels, links | {(to, by) for by, to in links})
+        links = {(by, to) for by, to in self._calls.edges if to in self.recording}
+        self.recording = reach(kernels, links | {(to, by) for by, to in links})
 
     def may_record(self, call: Statement) -> bool:
-        return not self.recording.isdisjoint(self._callees(call))
-
-    def _callees(self, call: Statement) -> set[str]:
-        match = _CALLEE.match(call.text)
-        callee = str(match[1]) if match else ""
-        # Only a call through a pointer ends with a prototype or a list of targets.
-        if callee.startswith("%") or ("," in call.text and not call.text.endswith((")", callee))):
-            return self._helpers
-        return {self._aliases.get(callee, callee)}
-
-
-def _reach(start: set[str], links: set[tuple[str, str]]) -> set[str]:
-    reached = set(start)
-    while more := {end for origin, end in links if origin in reached} - reached:
-        reached |= more
-    return reached
+        return not self.recording.isdisjoint(self._calls.callees(call))

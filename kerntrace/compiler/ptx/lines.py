@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from kerntrace.common.text import decode
 from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.ptx.reader import Frame, Module, Statement, StatementKind
 
@@ -20,7 +21,7 @@ _THIRD_PARTY = re.compile(r"-packages/|/include/(?:cutlass|cute|cub|thrust)/")
 class UserLines:
     def __init__(self, module: Module, busy: Iterable[Statement]) -> None:
         """An inlined function with none of the `busy` statements is a mere wrapper."""
-        paths = {number: os.fsdecode(unquote(name)) for number, name in module.files.items()}
+        paths = {number: decode(unquote(name)) for number, name in module.files.items()}
         self._paths: dict[int | str, str] = {
             os.path.basename(each): each for each in paths.values()
         }

@@ -10,12 +10,11 @@ The file may be a literal too. On line 0, a marker stands where the PTX's own li
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
 from dataclasses import dataclass
 
-from kerntrace.common.text import encode
+from kerntrace.common.text import decode, encode
 from kerntrace.compiler.ptx.flow import Flow
 from kerntrace.compiler.ptx.reader import Function, Module, StatementKind
 from kerntrace.errors import InstrumentError
@@ -71,7 +70,7 @@ def read_markers(module: Module, function: Function) -> dict[int, Site | Operand
             number, line = function.statements[index].loc
             file = module.files.get(number, "")
         if re.fullmatch(_LITERAL, file):
-            file = os.fsdecode(unquote(file))
+            file = decode(unquote(file))
         place = f"{file}:{line}"
         payload = None
         if match["plus"]:

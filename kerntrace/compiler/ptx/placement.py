@@ -16,9 +16,9 @@ from kerntrace.config import ProbeConfig
 from kerntrace.recording.sites import RESUME, Site
 from kerntrace.ring_layout import MAX_RUN_RECORDS, TRAILER_RECORDS, Tag
 
-_MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|tcgen05)\.wait")
+_MAY_WAIT = re.compile(r"(bar|barrier|call)\b|(griddepcontrol|tcgen05|fabric)\.wait")
 _HOLDS_THE_CLOCK_BACK = re.compile(r"(st\.global|cp\.async\.c[ag]|wgmma\.mma_async)\b")
-_TAKES_HOLD_LATE = re.compile(r"(bar|barrier|griddepcontrol|tcgen05)\b")
+_TAKES_HOLD_LATE = re.compile(r"(bar|barrier|griddepcontrol|tcgen05|fabric)\b")
 _ALWAYS_ENDS = re.compile(r"(cp|wgmma|tcgen05)\b")
 # A warp that hangs at one of these must not seem to be still in the wait before. And a call's
 # arguments stay next to it.
@@ -161,7 +161,7 @@ class FunctionPass:
         self._begin_wait(site, write_now=not is_certain)
         after = self._place(statement.end)
         if statement.operation == "mbarrier":  # its answer comes later, like a load's
-            hold = probes.sequence("await_answer", answer=statement.operands[0])
+            hold = probes.sequence("await_answer", answer=statement.operands[0].partition("|")[0])
         else:
             hold = probes.sequence("settle") if _TAKES_HOLD_LATE.match(statement.opcode) else ""
         self._open_wait = _OpenWait(after, hold, site if is_certain else None)

@@ -64,9 +64,10 @@ class Statement(NamedTuple):
     text: str  # an instruction's operands, a label's name, or a whole comment or directive
     opcode: str = ""  # with its modifiers, as in `mul.ftz.f32`
     guard: str = ""  # as in `%p1` or `!%p1`
-    loc: tuple[int, int] = (0, 0)  # file number and line of the last .loc
+    loc: tuple[int, int] = (0, 0)  # the file number and line that it came from
     callers: tuple[Frame, ...] = ()  # where that was inlined, from the inside out
     scope: tuple[int, ...] = ()  # where the braces around it open, within its function
+    table_loc: tuple[int, int] = (0, 0)  # the last .loc, which the cubin's line table will have
 
     @property
     def operation(self) -> str:
@@ -100,6 +101,10 @@ class Function:
         for extent in match[1].split(","):
             threads *= int(extent)
         return threads
+
+    @property
+    def has_fixed_block(self) -> bool:
+        return ".reqntid" in self.header
 
 
 @dataclass
@@ -140,14 +145,13 @@ def read_ptx(text: str) -> Module:
         )
     module = Module(text)
     function: Function | None = None
-    position, loc, callers = 0, (0, 0), _Callers()
+    position, lines = 0, _Lines()
     scope: tuple[int, ...] = ()
     while match := _BETWEEN.match(text, position):
         found, position = match.lastgroup or "", match.end()
         if found == "loc_more":
             frame = Frame(*map(int, match.group("loc_file", "loc_line", "loc_column")))
-            loc = int(frame.file), frame.line
-            callers.move_to(frame, match[found])
+            lines.move_to(frame, match[found])
         elif found == "file_name":
             module.files[int(match["file_number"])] = match[found]
         elif found == "target":
@@ -157,18 +161,19 @@ def read_ptx(text: str) -> Module:
         elif function is None:
             if found == "statement":
                 function, position = _read_declaration(module, position)
-                loc, callers = (0, 0), _Callers()
+                lines = _Lines()
             elif found in ("open", "close", "label"):
                 raise _malformed(text, match.start(found), "this belongs inside a function")
         elif found == "statement":
-            statement = _read_statement(text, position, loc, callers.now, scope)
+            statement = _read_statement(text, position, lines, scope)
             function.statements.append(statement)
             position = statement.end
         elif found in ("comment", "label"):
             part = StatementKind.COMMENT if found == "comment" else StatementKind.LABEL
             start = match.start(found)
-            statement = Statement(part, start, position, match[found], loc=loc, scope=scope)
+            statement = Statement(part, start, position, match[found], loc=lines.loc, scope=scope)
             function.statements.append(statement)
+            lines.see_comment(match[found])
         elif found == "open":
             scope += (position,)
             if len(scope) > MAX_NESTING:
@@ -184,19 +189,34 @@ def read_ptx(text: str) -> Module:
     return module
 
 
-class _Callers:
+class _Lines:
+    """Follows a function's .loc directives, to say where each statement came from.
+
+    Within inline assembly, recent LLVM counts on by one for each of the assembly's own lines. That
+    names source lines which have nothing to do with it, so the .loc from before it holds.
+    """
+
     def __init__(self) -> None:
-        self.now: tuple[Frame, ...] = ()
-        self._of: dict[Frame, tuple[Frame, ...]] = {}
+        self.loc = self.table_loc = 0, 0
+        self.callers: tuple[Frame, ...] = ()
+        self._callers_of: dict[Frame, tuple[Frame, ...]] = {}
+        self._is_in_assembly = False
+
+    def see_comment(self, text: str) -> None:
+        if text in ("// begin inline asm", "// end inline asm"):
+            self._is_in_assembly = "begin" in text
 
     def move_to(self, frame: Frame, remark: str) -> None:
+        self.table_loc = int(frame.file), frame.line
+        if self._is_in_assembly:
+            return
         if match := _INLINED_AT.search(remark):
             caller = Frame(*map(int, match.groups()))
-            self.now = (caller, *self._of.get(caller, ()))[:MAX_NESTING]
+            self.callers = (caller, *self._callers_of.get(caller, ()))[:MAX_NESTING]
         else:
             chain = _CALLED_AT.findall(remark) if remark else ()
-            self.now = tuple(Frame(file, int(line), int(at or 0)) for file, line, at in chain)
-        self._of[frame] = self.now
+            self.callers = tuple(Frame(file, int(line), int(at or 0)) for file, line, at in chain)
+        self.loc, self._callers_of[frame] = self.table_loc, self.callers
 
 
 def _read_declaration(module: Module, start: int) -> tuple[Function | None, int]:
@@ -223,19 +243,15 @@ def _read_declaration(module: Module, start: int) -> tuple[Function | None, int]
     return None, end + 1
 
 
-def _read_statement(
-    text: str, start: int, loc: tuple[int, int], callers: tuple[Frame, ...], scope: tuple[int, ...]
-) -> Statement:
+def _read_statement(text: str, start: int, lines: _Lines, scope: tuple[int, ...]) -> Statement:
     end = _find_delimiter(text, start, ";")
     body = _without_comments(text[start:end]).strip()
     match = _INSTRUCTION.match(body)
     if body.startswith(".") or not match:
         return Statement(StatementKind.DIRECTIVE, start, end + 1, body)
     negated, predicate, opcode, operands = match.groups("")
-    guard = negated + predicate
-    return Statement(
-        StatementKind.INSTRUCTION, start, end + 1, operands, opcode, guard, loc, callers, scope
-    )
+    guard, place = negated + predicate, (lines.loc, lines.callers, scope, lines.table_loc)
+    return Statement(StatementKind.INSTRUCTION, start, end + 1, operands, opcode, guard, *place)
 
 
 def _find_delimiter(text: str, start: int, wanted: str) -> int:

@@ -12,6 +12,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from kerntrace.common.text import decode
 from kerntrace.compiler.ptx import probes
 from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.ptx.reader import Edit, Function, Module, Statement
@@ -43,8 +44,8 @@ _MACHINE = re.compile(
 
 
 def _line(module: Module, statement: Statement) -> Line:
-    number, line = statement.loc
-    return os.path.basename(os.fsdecode(unquote(module.files.get(number, "")))), line
+    number, line = statement.table_loc
+    return os.path.basename(decode(unquote(module.files.get(number, "")))), line
 
 
 def count_ptx(module: Module) -> Census:

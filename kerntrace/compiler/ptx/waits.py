@@ -21,6 +21,7 @@ _KINDS = {
     "bulk copy": r"cp\.async\.bulk\.wait_group",
     "wgmma": r"wgmma\.wait_group",
     "tensor memory": r"tcgen05\.wait",
+    "fabric": r"fabric\.wait",
     "earlier grid": r"griddepcontrol\.wait",
 }
 _WAIT = re.compile("|".join(rf"({pattern})\b" for pattern in _KINDS.values()))

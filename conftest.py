@@ -1,0 +1,40 @@
+import fcntl
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNTRACE_CACHE_DIR", str(tmp_path_factory.mktemp("kerntrace-cache")))
+        patch.setenv("CUPY_CACHE_DIR", str(tmp_path_factory.mktemp("cupy-cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton-cache")))
+        yield
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def _turn_on_the_card(request):
+    """Under `pytest -n`, GPU tests share the card. One that is marked `alone` gets all of it."""
+    if not request.node.get_closest_marker("requires_gpu"):
+        yield
+        return
+    with open(__file__) as card:
+        fcntl.flock(card, fcntl.LOCK_EX if is_alone(request.node) else fcntl.LOCK_SH)
+        yield
+
+
+def is_alone(item):
+    """The examples are for users to copy, so they do without the marker. Both measure time."""
+    return bool(item.get_closest_marker("alone")) or item.path.parent.name == "examples"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_alone)

@@ -1,0 +1,185 @@
+"""How much of each kernel's work the warps show, with CUPTI as a second witness.
+
+Lost records and filters take whole warps and whole launches, which leaves no gap to see. CUPTI has
+timed every launch and knows its shape, so it can say what is missing, and how long it really took.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerntrace.common.arrays import Array, alike, merge_spans
+from kerntrace.common.symbols import matches
+from kerntrace.config import Auto
+from kerntrace.decode.survey import Survey
+from kerntrace.recording.format import ActivityKind, OwnWork
+from kerntrace.ring_layout import LANES
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The launches of a traced kernel that CUPTI timed, and that left no warps."""
+
+    name: str
+    launches: int
+    of_launches: int
+    mean_ns: float
+
+
+@dataclass(frozen=True)
+class LaunchTimes:
+    """Each launch of some builds, in order. Those that neither witness saw are missing."""
+
+    pid: Array
+    span_ns: Array  # from its first warp's start to its last warp's exit, or -1 if it left none
+    timed_ns: Array  # by CUPTI, or -1
+    is_whole: Array  # so that its span is its true length
+    warps_launched: int | None  # if every launch was timed or is whole
+
+    @property
+    def best_ns(self) -> Array:
+        """One measure for all, as far as it goes: CUPTI's is a microsecond or so longer."""
+        if self.is_whole.all():
+            return self.span_ns
+        return np.where(self.timed_ns >= 0, self.timed_ns, self.span_ns)
+
+    @property
+    def are_lower_bounds(self) -> bool:
+        return not (self.is_whole | (self.timed_ns >= 0)).all()
+
+
+class Coverage:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        activity, launches = survey.activity, survey.launches
+        is_matched = np.zeros(len(activity) + 1, bool)
+        is_matched[launches["activity"]] = True
+        is_kernel = activity["kind"] == ActivityKind.KERNEL
+        is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
+        self._timed = activity[is_kernel & ~is_trial]
+        self._names, self._which = survey.activity_names(self._timed)
+        self._left_no_warps = activity[is_kernel & ~is_matched[:-1] & ~is_trial]
+        self._build_of = self._find_builds(self._left_no_warps)
+
+        # By CUPTI's name for a traced kernel, which may differ, kerntrace's.
+        own = {kernel.name for kernel in survey.catalog.kernels.values()}
+        self._traced = {name: name for name in own | survey.recording.expected_kernels}
+        timed = launches[launches["activity"] >= 0]
+        for rows in alike(timed["kernel"]):
+            (name,), _ = survey.activity_names(activity[timed["activity"][rows[:1]]])
+            self._traced[name.text] = survey.catalog.kernels[int(timed["kernel"][rows[0]])].name
+
+        recording = survey.recording
+        self.may_lack_warps = bool(
+            survey.lost or not recording.is_intact or recording.config.cuts_launches
+        )
+        has_all = np.full(len(launches), not self.may_lack_warps)
+        has_all[launches["activity"] >= 0] = timed["warps"] >= _warps_of(
+            activity[timed["activity"]]
+        )
+        self.is_whole: Array = has_all & (launches["partial_warps"] == 0)  # for each launch
+        # Without CUPTI, some launches are neither known to be whole nor known to lack anything.
+        is_suspect = (
+            (launches["activity"] >= 0) | launches["is_cut"] | recording.config.cuts_launches
+        )
+        self.is_partial: Array = ~self.is_whole & (is_suspect | (launches["partial_warps"] > 0))
+
+    def launches_of(self, builds: list[int]) -> LaunchTimes:
+        survey = self._survey
+        own = np.flatnonzero(np.isin(survey.launches["kernel"], builds))
+        extra = self._left_no_warps[np.isin(self._build_of, builds)]
+        # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
+        is_twice = survey.launches["activity"][own] < 0
+        is_twice &= np.isin(survey.launches["grid_id"][own], extra["amount"] & 0xFFFFFFFF)
+        launches, is_whole = survey.launches[own[~is_twice]], self.is_whole[own[~is_twice]]
+        is_timed = launches["activity"] >= 0
+        timed = survey.activity[launches["activity"][is_timed]]
+        timed_ns = np.full(len(launches), -1)
+        timed_ns[is_timed] = _length(timed)
+        launched = sum(_warps_of(each).sum() for each in (timed, extra))
+        launched += launches["warps"][~is_timed].sum()
+        order = np.argsort(np.append(launches["start_ns"], extra["start_ns"]), kind="stable")
+        return LaunchTimes(
+            pid=np.append(survey.of_source(launches, "pid"), extra["pid"])[order],
+            span_ns=np.append(_length(launches), np.full(len(extra), -1))[order],
+            timed_ns=np.append(timed_ns, _length(extra))[order],
+            is_whole=np.append(is_whole, np.zeros(len(extra), bool))[order],
+            warps_launched=int(launched) if (is_timed | is_whole).all() else None,
+        )
+
+    def unseen_kernels(self) -> list[Unseen]:
+        """By the time that is missing."""
+        totals = self._by_traced_name(self._timed)
+        found = [
+            Unseen(name, count, totals[name][0], ns / count)
+            for name, (count, ns) in self._by_traced_name(self._left_no_warps).items()
+        ]
+        return sorted(found, key=lambda each: (-each.launches * each.mean_ns, each.name))
+
+    def untouched_kernels(self) -> list[str]:
+        """Those that `--auto` should have traced but did not, by their time on the GPU."""
+        config = self._survey.recording.config
+        if config.auto is Auto.OFF:
+            return []
+        ns = np.bincount(self._which, _length(self._timed), len(self._names))
+        ranked = dict.fromkeys(self._names[index].text for index in np.argsort(-ns, kind="stable"))
+        return [
+            name for name in ranked if name not in self._traced and matches(config.kernels, name)
+        ]
+
+    def _by_traced_name(self, rows: Array) -> dict[str, list[int]]:
+        """The count and the total time of each traced kernel's rows."""
+        names, which = self._survey.activity_names(rows)
+        totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+        for name, count, ns in zip(
+            names, np.bincount(which), np.bincount(which, _length(rows)), strict=True
+        ):
+            if name.text in self._traced:
+                total = totals[self._traced[name.text]]
+                total[0], total[1] = total[0] + int(count), total[1] + int(ns)
+        return totals
+
+    def _find_builds(self, rows: Array) -> Array:
+        """For CUPTI's rows, the build of the last recorded launch that was like each, or -1."""
+        launches = self._survey.launches[self._survey.launches["activity"] >= 0]
+        known, builds = self._survey.activity[launches["activity"]], np.full(len(rows), -1)
+        both = np.concatenate([known, rows])
+        name = np.unique(both["name"], return_inverse=True)[1]
+        for like in alike(name, both["registers"]):
+            examples, sought = like[like < len(known)], like[like >= len(known)] - len(known)
+            if len(examples):
+                at = np.searchsorted(known["start_ns"][examples], rows["start_ns"][sought])
+                builds[sought] = launches["kernel"][examples[np.maximum(at - 1, 0)]]
+        return builds
+
+
+def own_work(activity: Array, work: OwnWork) -> Array:
+    found: Array = activity[activity["name"] == work.name_id]
+    return found
+
+
+def _is_during_tuning(activity: Array) -> Array:
+    """An autotuner's trials run untraced on purpose, and end before it goes on."""
+    is_during, tuning = np.zeros(len(activity), bool), own_work(activity, OwnWork.TUNING)
+    for rows in alike(tuning["pid"]):
+        _, starts, ends = merge_spans(
+            *(tuning[name][rows] for name in ("pid", "start_ns", "end_ns"))
+        )
+        at = np.searchsorted(starts, activity["start_ns"], "right") - 1
+        is_inside = (at >= 0) & (activity["start_ns"] <= ends[at])
+        is_during |= is_inside & (activity["pid"] == tuning["pid"][rows[0]])
+    return is_during
+
+
+def _length(rows: Array) -> Array:
+    ns: Array = rows["end_ns"] - rows["start_ns"]
+    return ns
+
+
+def _warps_of(rows: Array) -> Array:
+    threads, blocks = (rows[name].prod(axis=1, dtype=np.int64) for name in ("block", "grid"))
+    warps: Array = blocks * -(-threads // LANES)
+    return warps

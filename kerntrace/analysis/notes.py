@@ -1,0 +1,118 @@
+"""What a recording lost, left out or could not trace, in words, with advice that fits the case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kerntrace.analysis.coverage import Coverage
+from kerntrace.common.arrays import Array, changes
+from kerntrace.common.units import counted, format_time, shortened
+from kerntrace.decode.catalog import Action
+from kerntrace.decode.survey import Survey
+from kerntrace.recording.format import ActivityKind
+from kerntrace.ring_layout import LANES, MAX_RING_BYTES, RECORD_BYTES, SIDE_RING_DIVISOR, Geometry
+
+_MOST_NAMED = 8
+
+
+def notes_of(survey: Survey) -> list[str]:
+    return [*survey.recording.notes, *_on_records(survey), *_on_launches(survey, Coverage(survey))]
+
+
+def _on_records(survey: Survey) -> Iterator[str]:
+    pieces = survey.recording.pieces
+    overwritten = pieces["overwritten"] - pieces["damaged"]
+    if count := int(overwritten.sum()):
+        yield (
+            f"{counted(count, 'record')} did not reach the recording, as a ring filled faster than "
+            f"it was drained. {_advise_on_rings(survey, overwritten)}"
+        )
+    if unusable := int(survey.losses["records"].sum()) - count:
+        yield (
+            f"{counted(unusable, 'record')} could not be used: damaged, "
+            "or cut off from their event or their warp"
+        )
+    if survey.disordered_slots:
+        yield (
+            f"{counted(survey.disordered_slots, 'slot')} seem to have had two writers, as when "
+            "a preempted warp moves. Events there may be missing, or under the wrong warp"
+        )
+
+
+def _advise_on_rings(survey: Survey, overwritten: Array) -> str:
+    pieces, sources = survey.recording.pieces, survey.recording.sources
+    starts = np.flatnonzero(changes(pieces["source"], pieces["ring"]))
+    rings, lost = pieces[starts], np.add.reduceat(overwritten, starts)
+    rings, lost = rings[lost > 0], lost[lost > 0]
+    is_side = rings["ring"] % LANES != 0
+    # A ring with room for all that it lost as well would have kept everything.
+    main, side = (survey.of_source(rings, name) for name in ("main_bytes", "side_bytes"))
+    needed = np.where(is_side, side, main) + lost * RECORD_BYTES
+    needed = np.where(is_side, needed * SIDE_RING_DIVISOR, needed)
+    size, source = 1 << (int(needed.max()) - 1).bit_length(), sources[int(rings["source"][0])]
+
+    ways = ["--blocks or --kernel"]
+    actions = survey.catalog.action[survey.catalog.sites_of(np.unique(survey.warps["kernel"]))]
+    if (actions == Action.WAIT).any():
+        ways.append("--auto=warps")
+    if (actions > Action.WAIT).any():
+        ways.append(
+            "markers that lane 0 reaches" if is_side.all() else "fewer markers in inner loops"
+        )
+    less = f"record less, with {', or '.join(ways)}"
+    if size > MAX_RING_BYTES:
+        return f"No ring size holds so many: {less}"
+    mib = -(-Geometry.with_main_ring(source.sms, source.slots_per_sm, size).ring_bytes >> 20)
+    return f"A ring size of {mib}M would have held them; or {less}"
+
+
+def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
+    launches, live = survey.launches, np.unique(survey.launch_of_warp[survey.warps["is_live"]])
+    if len(live):
+        yield f"{counted(len(live), 'launch')} had not finished"
+    if unseen := coverage.unseen_kernels():
+        which = [
+            f"{each.launches:,} of {each.of_launches:,} of {shortened(each.name)} "
+            f"({format_time(each.mean_ns)} each)"
+            for each in unseen
+        ]
+        count = counted(sum(each.launches for each in unseen), "launch")
+        why = _why_unseen(survey)
+        yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
+    if untouched := coverage.untouched_kernels():
+        yield (
+            f"{counted(len(untouched), 'kernel')} came only as machine code, or could not be "
+            f"traced, and ran untouched: {_some(list(map(shortened, untouched)))}"
+        )
+
+    watched = set(survey.activity["pid"][survey.activity["kind"] == ActivityKind.KERNEL].tolist())
+    if survey.lost and not (watched and survey.recording.has_all_activity):
+        names = {each: kernel.name for each, kernel in survey.catalog.kernels.items()}
+        named = {names[each] for each in np.unique(launches["kernel"]).tolist()}
+        if silent := sorted(set(names.values()) - named - {each.name for each in unseen}):
+            listed = _some(list(map(shortened, silent)))
+            yield f"these traced kernels have no warps, and may have lost them all: {listed}"
+    watched |= {pid for pid, each in survey.recording.processes.items() if each.has_lost_activity}
+    is_expected = ~launches["is_cut"]
+    is_expected[live] = False
+    unmatched = launches[(launches["activity"] < 0) & is_expected]
+    if lacking := int(np.isin(survey.of_source(unmatched, "pid"), list(watched)).sum()):
+        yield (
+            f"the streams' tracks lack {counted(lacking, 'traced launch')}, and may lack other "
+            "work from that time"
+        )
+
+
+def _why_unseen(survey: Survey) -> str:
+    if survey.lost or not survey.recording.is_intact:
+        return "as happens when all their records are lost"
+    if survey.recording.config.cuts_launches:
+        return "as happens when none fits --blocks and --sms"
+    return "so they ran without probes, or were launched in a way that kerntrace does not see"
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more

@@ -1,0 +1,41 @@
+// C's view of what passes between a traced process and `kerntrace run`. kerntrace/protocol.py,
+// ring_layout.py and recording/format.py define it, and tests/test_helper.py checks this against them.
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { RING_ALIGNMENT = 2 << 20, MAPPINGS = 2 };
+
+struct link { uint64_t control; uint32_t slots, first_kernel_id; };
+
+// The answer to every request of attach.c. It is all zeros unless a module is to record.
+struct grant { uint64_t sizes[MAPPINGS]; uint32_t slots, first_kernel_id; };
+
+enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE };
+struct feed_header { uint32_t type, size; uint64_t number; };
+
+enum { ROW_KERNEL = 1, ROW_COPY, ROW_MEMSET, ROW_CALL = 5 };
+struct row {
+    uint32_t kind, correlation;
+    int64_t start_ns, end_ns;
+    uint64_t name;
+    int64_t amount;
+    uint32_t device, track, grid[3];
+    uint16_t block[3], registers;
+    uint32_t shared_bytes, graph;
+    uint8_t cluster[3], is_open;
+};
+
+#pragma GCC visibility push(hidden)
+int connect_to_supervisor(void);
+void send_all(int link, const void *data, size_t size);
+int64_t host_ns(void);
+#pragma GCC visibility pop
+
+// Calls a function of a library that was opened at run time, with the type and under the versioned
+// name that its header gives it.
+#define CALL(library, missing, name, ...) ({                  \
+    static __typeof__(&name) found_;                          \
+    if (!found_) found_ = dlsym(library, AS_TEXT(name));      \
+    found_ ? found_(__VA_ARGS__) : missing; })
+#define AS_TEXT(name) #name

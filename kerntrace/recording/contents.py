@@ -1,0 +1,90 @@
+"""What a recording holds, once its chunks have been read. Its records are still undecoded."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kerntrace.common.arrays import Array
+from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
+from kerntrace.recording import format
+from kerntrace.recording.format import (
+    Anchor,
+    Checkpoint,
+    Cut,
+    Machine,
+    ModuleInfo,
+    Name,
+    Process,
+    SourceInfo,
+)
+
+# A piece, with what the decoder needs to know about its place in the file.
+STORED_PIECE = np.dtype(
+    [
+        ("source", "i4"),
+        ("ring", "i4"),
+        ("count", "i8"),
+        ("position", "i8"),
+        ("overwritten", "i8"),  # all that is missing just before it
+        ("damaged", "i8"),  # the part of that which was in damaged chunks
+        ("identity", "u4", 4),
+        ("first_word", "i8"),
+        ("drained_ns", "i8"),
+    ]
+)
+STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
+
+
+@dataclass
+class Recording:
+    words: Array  # the whole file, as 64-bit words
+    pieces: Array  # in order of source, ring and position
+    activity: Array  # in the order in which it was written
+    end: int = 0  # the offset after the last whole chunk, had nothing been let go
+    command: list[str] = field(default_factory=list)
+    unix_ns: int = 0  # when it began
+    config: ProbeConfig = DEFAULT_CONFIG
+    cut: Cut = field(default_factory=Cut)
+    anchors: list[Anchor] = field(default_factory=list)
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # each source's last
+    names: dict[int, Name] = field(default_factory=dict)
+    sources: dict[int, SourceInfo] = field(default_factory=dict)
+    modules: list[ModuleInfo] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    machine: Machine = field(default_factory=Machine)
+    processes: dict[int, Process] = field(default_factory=dict)
+    expected_kernels: set[str] = field(default_factory=set)  # built with probes, launched or not
+    exit_status: int | None = None
+    is_intact: bool = True  # neither damaged nor cut short, so that every loss has been counted
+    has_all_activity: bool = True
+    # In a merged one: by source, the ids of the kernels that its records name; the clocks' error.
+    kernel_ids: dict[int, Array] = field(default_factory=dict)
+    merge_error_ns: int = 0
+
+    def process(self, pid: int) -> Process:
+        return self.processes.get(pid) or Process(pid, self.machine.name, None)
+
+    def name_process(self, pid: int) -> str:
+        """Nothing, if it is the only one."""
+        process = self.process(pid)
+        if len(self.pids) < 2 and process.rank is None:
+            return ""
+        everyone = list(map(self.process, self.pids))
+        is_unique = sum(each.rank == process.rank for each in everyone) == 1
+        words = [f"rank {process.rank}"] * (process.rank is not None)
+        words += [f"process {process.pid}"] * (not words or not is_unique)
+        has_hosts = len({each.host for each in everyone}) > 1
+        # Merged recordings may hold several that are alike in all of this.
+        twins = sorted(each for each in self.pids if self.process(each) == process)
+        which = f" (#{twins.index(pid) + 1})" if len(twins) > 1 and pid in twins else ""
+        return ", ".join(words) + f" on {process.host}" * has_hosts + which
+
+    @functools.cached_property
+    def pids(self) -> set[int]:
+        return {
+            *np.unique(self.activity["pid"]).tolist(),
+            *(each.pid for each in self.sources.values()),
+        }

@@ -1,0 +1,94 @@
+"""Runs probes in the warp model, and their records through the real drain and decoder."""
+
+import dataclasses
+import itertools
+import math
+
+import kerntrace
+from kerntrace import ring_layout
+from kerntrace.compiler.ptx.instrument import instrument
+from kerntrace.compiler.ptx.reader import read_ptx
+from kerntrace.config import DEFAULT_CONFIG
+from kerntrace.device.drain import Drain
+from kerntrace.device.rings import Rings
+from kerntrace.recording.format import KernelInfo, ModuleInfo, SourceInfo
+from kerntrace.recording.writer import RecordingWriter
+from tests.support.host_rings import HostRings
+from tests.support.warp_model import CYCLES_PER_NS, LANE, TrappedError, Warp
+
+GEOMETRY = ring_layout.Geometry(sms=2, slots_per_sm=3, main_bytes=1024, side_bytes=256)
+FIRST_KERNEL_ID, GRID_ID = 77, 5
+_TIMER_ORIGIN = (1 << 57) - 9600  # so that a record's ticks wrap early in each run
+_LINK_AT = 1 << 20
+
+
+class Machine:
+    """Every store must be in the running warp's own row of the table, or in its lane's own ring."""
+
+    def __init__(self, rings, link, after_step):
+        self.rings, self._link, self.after_step = rings, link, after_step
+        self.cycles = self.slot = self.stores = 0
+
+    @property
+    def timer_ns(self):
+        return (_TIMER_ORIGIN + self.cycles // CYCLES_PER_NS) // 32 * 32
+
+    def load(self, address, size):
+        if _LINK_AT <= address <= _LINK_AT + len(self._link) - size:
+            return int.from_bytes(self._link[address - _LINK_AT :][:size], "little")
+        assert self.rings.control_address <= address < self.rings.main_address, "a wild load"
+        return int.from_bytes(self.rings.at(address, size), "little")
+
+    def store(self, address, size, value, lane):
+        row = self.rings.table_address + self.slot * ring_layout.ROW_BYTES
+        main = self.rings.main_address + self.slot * GEOMETRY.main_bytes
+        side = self.rings.main_address + GEOMETRY.side_offset
+        side += (self.slot * 32 + lane) * GEOMETRY.side_bytes
+        own = [(row + ring_layout.IDENTITY_BYTES + 4 * lane, 4)]
+        own += [(side, GEOMETRY.side_bytes)] if lane else [(row, ring_layout.IDENTITY_BYTES)]
+        if not lane or not value:  # at a warp's start, other lanes help to clear ahead
+            own.append((main, GEOMETRY.main_bytes))
+        assert any(start <= address <= start + room - size for start, room in own), "a wild store"
+        self.rings.write(address, value.to_bytes(size, "little"))
+        self.stores += 1
+
+
+def run_modelled(path, ptx, grid, block, *, config=DEFAULT_CONFIG, drain_every=23, state="on"):
+    """Launch the kernel `k`, one warp after another. Return its trace, and the number of stores.
+
+    The drain runs after every so many instructions or, given nothing, only at the end.
+    """
+    result, rings = instrument(read_ptx(ptx), config=config), HostRings(GEOMETRY)
+    Rings.switch(rings, on=state != "off")
+    link = ring_layout.LINK.pack(rings.control_address, GEOMETRY.slots, FIRST_KERNEL_ID)
+    sizes = dataclasses.astuple(GEOMETRY)
+    source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, _TIMER_ORIGIN)
+    writer = RecordingWriter(path)
+    writer.add_source(source)
+    kernels = [KernelInfo(name, 1, 1, []) for name in result.kernels]
+    writer.add_module(ModuleInfo(FIRST_KERNEL_ID, kernels, result.sites))
+    drain, steps = Drain(rings, writer, source), itertools.count(1)
+
+    def after_step():
+        if drain_every and not next(steps) % drain_every:
+            drain.flush()
+
+    machine = Machine(rings, bytes(len(link)) if state == "unlinked" else link, after_step)
+    module, threads = read_ptx(result.ptx), math.prod(block)
+    places = itertools.product(*map(range, grid[::-1]), range(0, threads, 32))
+    for number, (z, y, x, first) in enumerate(places):
+        machine.slot, thread = (number * 5 + 1) % GEOMETRY.slots, LANE + first
+        sm, slot_in_sm = divmod(machine.slot, GEOMETRY.slots_per_sm)
+        special = {"%smid": sm, "%warpid": slot_in_sm, "%nwarpid": GEOMETRY.slots_per_sm}
+        special |= {"%gridid": GRID_ID, "kerntrace_link": _LINK_AT}
+        tid = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
+        for name, values in {"ctaid": (x, y, z), "nctaid": grid, "tid": tid, "ntid": block}.items():
+            special |= {f"%{name}.{axis}": value for axis, value in zip("xyz", values, strict=True)}
+        try:
+            Warp(module, machine, special, threads - first).run("k")
+        except TrappedError:
+            break
+        machine.cycles += 200
+    drain.finish()
+    writer.close()
+    return kerntrace.load(path), machine.stores

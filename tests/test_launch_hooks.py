@@ -1,0 +1,261 @@
+"""Which build each library launches. The libraries are real, and their driver is a stand-in."""
+
+import ctypes
+import gc
+import inspect
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+from examples import triton_gemm
+from kerntrace.compiler.ptx import build
+from kerntrace.config import Auto, ProbeConfig
+from kerntrace.errors import InstrumentError
+from kerntrace.frontends import cupy as cupy_front_end
+from kerntrace.frontends import inductor
+from kerntrace.frontends import triton as triton_front_end
+from kerntrace.recording.format import OwnWork
+from kerntrace.recording.sites import Kind
+from tests.support import kernels
+from tests.support.libraries import triton_kernel, triton_source
+
+pytestmark = pytest.mark.front_ends
+
+
+class StandInRecorder:
+    is_recording = takes_built_modules = True
+
+    def __init__(self, kernels=()):
+        self.config, self.own_work = ProbeConfig(kernels, auto=Auto.WAITS), []
+
+    def attach(self, device):
+        return 1 << 40 | device << 32, 64
+
+    def add_module(self, table):
+        return 1
+
+    def leave_out(self, kernels):
+        pass
+
+    def show_own_work(self, work, began_ns):
+        self.own_work.append(work)
+
+    def warn(self, text):
+        pytest.fail(text)
+
+
+class StandInDriver:
+    """Not a GPU. It loads by numbering, and launches by taking note of which build it was."""
+
+    def __init__(self):
+        self.utils, self.loaded, self.launched, self.device = self, {}, [], 0
+
+    def load(self, cubin, device):
+        handle = max(self.loaded, default=0) + 1
+        self.loaded[handle] = ("traced" if b"kerntrace_link" in cubin else "plain"), device
+        return handle
+
+    def launch(self, function):
+        self.launched.append(self.loaded[function])
+
+    def unload_module(self, module):
+        self.loaded[module] = "unloaded"
+
+    def load_binary(self, name, cubin, shared, device):
+        return (handle := self.load(cubin, device)), handle, 32, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.launch(arguments[4])
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 227 << 10}
+
+    def get_current_device(self):
+        return self.device
+
+    def get_current_stream(self, device=0):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def restored_afterwards(monkeypatch, owner, *names):
+    for name in names:
+        if hasattr(owner, name):
+            monkeypatch.setattr(owner, name, getattr(owner, name))
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", stand_in := StandInDriver())
+    restored_afterwards(monkeypatch, triton.compiler.CompiledKernel, "run")
+    restored_afterwards(monkeypatch, triton.runtime.Autotuner, "_bench")
+    yield stand_in
+    gc.collect()  # kernels unload themselves through whichever driver is active
+
+
+def fill(out, xnumel, XBLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, XBLOCK), 1.0)
+
+
+POINTER = SimpleNamespace(dtype=tl.float32, data_ptr=lambda: 1 << 20)
+
+
+@pytest.mark.parametrize(("pattern", "expected"), [("fill", "traced"), ("other", "plain")])
+def test_triton_launches_a_build_that_is_still_loaded(driver, pattern, expected):
+    triton_front_end.install(StandInRecorder((pattern,)))
+    kernel = triton.jit(fill)
+    for _ in range(3):
+        kernel[(1,)](POINTER, 64, 64)
+        gc.collect()
+    assert driver.launched == [(expected, 0)] * 3
+
+
+def test_tritons_autotuner_times_untraced_builds_and_that_is_shown(driver):
+    def time_once(launch, **_):
+        launch()
+        return [1.0] * 3
+
+    triton_front_end.install(recorder := StandInRecorder())
+    choices = [triton.Config({"XBLOCK": size}) for size in (32, 64)]
+    triton.autotune(choices, [], do_bench=time_once)(triton.jit(fill))[(1,)](POINTER, 64)
+    assert [kind for kind, _ in driver.launched] == ["plain", "plain", "traced"]
+    assert recorder.own_work == [OwnWork.TUNING, OwnWork.TUNING, OwnWork.SET_UP]
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_fp_fusion": False, "ptx_options": "-O2"}])
+def test_ptxas_gets_every_flag_that_triton_gives_it(monkeypatch, tmp_path, options):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda c, **k: commands.append(c) or run(c, **k))
+    compiled = triton_kernel(triton.jit(fill), {"out": "fp32"}, options=options, XBLOCK=64)
+    (theirs,) = (each for each in commands if "-lineinfo" in each)
+    described = triton_source(compiled)
+    assert [described.ptxas.path, *described.flags] == [
+        word for word in theirs[:-4] if word != "-v"
+    ]
+
+
+def test_tritons_waits_are_on_lines_that_wait():
+    pointers, options = dict.fromkeys("abc", "fp16"), triton_gemm.OPTIONS
+    compiled = triton_kernel(
+        triton_gemm.gemm, pointers, 90, options, marked=False, **triton_gemm.TILES
+    )
+    lines = inspect.getsource(triton_gemm).splitlines()
+    sites = build.build_ptx(triton_source(compiled, "waits")).sites
+    found = {
+        (site.name, lines[site.line - 1].split()[0]) for site in sites if site.kind is Kind.WAIT
+    }
+    assert {word for kind, word in found if kind == "wgmma"} == {"total", "for"}
+    assert "if" not in {word for _, word in found}
+
+
+def test_a_triton_that_is_too_old_is_refused_before_anything_is_changed(driver, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    before = triton.compiler.CompiledKernel.run
+    with pytest.raises(InstrumentError, match=r"use Triton 3\.6"):
+        triton_front_end.install(StandInRecorder())
+    assert triton.compiler.CompiledKernel.run is before
+
+
+@pytest.fixture
+def compiled_by_torch(driver, monkeypatch):
+    """Gives a function that makes one of torch.compile's kernels, for a device or for any."""
+    torch = pytest.importorskip("torch")
+    from torch._inductor.runtime import hints
+    from torch._inductor.runtime import triton_heuristics as heuristics
+
+    def load(path, name, shared, device):
+        with open(path, "rb") as file:
+            return (handle := driver.load(file.read(), device)), handle, 32, 0
+
+    launcher = SimpleNamespace(
+        _load_kernel=load,
+        _launch_kernel=lambda function, *_: driver.launch(function),
+        _unload_kernel=driver.unload_module,
+    )
+    stand_ins = {
+        "_StaticCudaLauncher": launcher,
+        "_FastCudaLauncher": lambda function, *_, **__: lambda *_: driver.launch(function),
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
+    monkeypatch.setattr(heuristics.triton_helpers, "set_driver_to_gpu", lambda: None)
+    static, tuner = heuristics.StaticallyLaunchedCudaKernel, heuristics.CachingAutotuner
+    restored_afterwards(monkeypatch, static, "load_kernel", "run")
+    restored_afterwards(monkeypatch, tuner, "bench", "_build_fast_launcher")
+    inductor.install(StandInRecorder())
+
+    def make(*, for_any_device):
+        card = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
+        signature = {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"}
+        meta = {"signature": signature, "device": card, "constants": {}, "configs": [{}]}
+        choices, kind = [triton.Config({"XBLOCK": 64})], hints.HeuristicType.POINTWISE
+        kernel = tuner(
+            triton.jit(fill),
+            meta,
+            choices,
+            None,
+            [],
+            False,
+            kind,
+            inductor_meta={"grid_type": "Grid1D"},
+        )
+        result = kernel._precompile_config(choices[0])
+        if for_any_device:
+            if not hasattr(result.kernel, "device_agnostic"):
+                pytest.skip("this PyTorch builds each kernel for one device")
+            result.compile_meta["device"] = None
+            monkeypatch.setattr(heuristics, "_resolve_load_device", lambda *_: driver.device)
+        kernel.compile_results, kernel.launchers = [result], [result.make_launcher()]
+        return lambda: kernel.run(torch.zeros(64), 64, stream=0)
+
+    return make
+
+
+def test_every_launch_of_torch_compile_is_traced(driver, compiled_by_torch):
+    launch = compiled_by_torch(for_any_device=False)
+    for _ in range(4):
+        launch()
+        gc.collect()
+    assert driver.launched == [("traced", 0)] * 4
+
+
+def test_a_kernel_for_any_device_has_a_twin_on_each(driver, compiled_by_torch):
+    launch = compiled_by_torch(for_any_device=True)
+    for driver.device in (0, 1, 0):
+        launch()
+        gc.collect()
+    assert driver.launched == [("traced", 0), ("traced", 1), ("traced", 0)]
+    assert "unloaded" not in driver.loaded.values()
+
+
+def test_cupy_is_handed_a_traced_module(monkeypatch):
+    from cupy.cuda import compiler
+
+    class Module:
+        ptr = 1
+
+        def load(self, cubin):
+            self.cubin = cubin
+
+        def _set_mapping(self, mapping):
+            pass
+
+    parameters = list(inspect.signature(compiler._compile_module_with_cache).parameters)
+    assert set(parameters[2:]) - cupy_front_end._KEYWORDS <= {"cache_dir"}
+    assert hasattr(sys.modules["cupy._core.raw"], "_get_raw_module")
+    assert hasattr(compiler.function.Module, "_set_mapping")
+    restored_afterwards(monkeypatch, compiler, "_compile_module_with_cache")
+    monkeypatch.setattr(compiler, "function", SimpleNamespace(Module=Module))
+    monkeypatch.setattr(compiler, "runtime", SimpleNamespace(getDevice=lambda: 3))
+    cupy_front_end.install(recorder := StandInRecorder())
+    module = compiler._compile_module_with_cache(kernels.TICKS, (), arch="90")
+    assert bytes(ctypes.c_uint64(recorder.attach(3)[0])) in module.cubin
