@@ -3,21 +3,25 @@ PYTHON ?= python3
 CUDA ?= cu13
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One more than the cores, since some tests mostly wait.
+WORKERS ?= $(shell expr $$(nproc) + 1)
 
 .PHONY: demo test test-libraries lint bench screenshots
 
 # What the front ends hook into. Keep OLDEST in step with docs/limits.md.
 OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0
 NEWEST := torch cupy-cuda13x numba-cuda
-FRONT_END_TOOLS := --editable ".[cu13]" pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
+FRONT_END_TOOLS := --editable ".[cu13]" pyelftools pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
 FRONT_END_TESTS := -m front_ends tests/test_front_ends.py tests/test_launch_hooks.py tests/test_auto.py
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard kerntrace/client/helper/*.[ch] kerntrace/compiler/*.cpp)
 
 demo: $(VENV)/.installed-$(CUDA)
 	$(BIN)/kerntrace demo
 
+# The tests start Python hundreds of times, so it must find bytecode even where it may not write any.
 test: $(VENV)/.installed-dev $(VENV)/.node
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --dist worksteal
+	$(BIN)/python -m compileall -q kerntrace tests/support
+	OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
 # PyTorch pins a Triton that is older than the newest, so the newest is installed after it.
 test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python

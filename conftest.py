@@ -1,9 +1,12 @@
 import fcntl
+import gc
+import os
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["pytester"]
+gc.set_threshold(50_000)  # the plain decoder makes millions of tuples
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -13,6 +16,16 @@ def _private_caches(tmp_path_factory):
         patch.setenv("CUPY_CACHE_DIR", str(tmp_path_factory.mktemp("cupy-cache")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton-cache")))
         yield
+
+
+@pytest.fixture
+def remembered_tools(monkeypatch, tmp_path_factory):
+    from tests.support.remembering import remember_tools
+
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tool-answers"
+    folder.mkdir(exist_ok=True)
+    remember_tools(monkeypatch, folder)
 
 
 @pytest.fixture

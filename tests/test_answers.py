@@ -23,7 +23,7 @@ from kerntrace.decode.tables import decode_tables
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.reader import read_recording
 from kerntrace.recording.sites import Kind, Site
-from tests.support.commands import DATA, ROOT, cli, python, write
+from tests.support.commands import DATA, ROOT, cli, cli_in_process, python, write
 from tests.support.manual import samples
 from tests.support.rows import count
 from tests.support.synthetic import Rings, random_rings
@@ -59,15 +59,15 @@ def hostile(path):
 
 def test_diff_shows_changes_with_their_noise_and_fails_above_a_limit(tmp_path):
     both = launches(tmp_path / "a", 100_000), launches(tmp_path / "b", 110_000, 1, extra="c")
-    text = cli("diff", *both, "--fail-above=15", cwd=tmp_path).stdout
+    text = cli_in_process("diff", *both, "--fail-above=15", cwd=tmp_path).stdout
     assert re.search(r"launch +200 µs +200 µs +[+-]0\.0% +±0\.0% +within noise", text)
     change, noise = map(float, re.search(r" a .* \+([\d.]+)% +±([\d.]+)% +slower", text).groups())
     assert abs(change - 10) < noise < 3
     assert re.search(r" c +(9\d\d ns|1(\.0\d)? µs) +new", text)
-    failed = cli("diff", *both, "--fail-above=5", cwd=tmp_path, status=1).stdout
+    failed = cli_in_process("diff", *both, "--fail-above=5", cwd=tmp_path, status=1).stdout
     assert re.findall(r"Over 5%: k, (\w+)", failed) == ["a"]  # b is too small to be judged
-    cli("diff", *both, "--fail-above=5", "--launches-only", cwd=tmp_path)
-    assert "faster" in cli("diff", *both[::-1], "--fail-above=0", cwd=tmp_path).stdout
+    cli_in_process("diff", *both, "--fail-above=5", "--launches-only", cwd=tmp_path)
+    assert "faster" in cli_in_process("diff", *both[::-1], "--fail-above=0", cwd=tmp_path).stdout
 
 
 def test_noise_alone_is_seldom_called_a_change(tmp_path):
@@ -93,34 +93,34 @@ def test_a_cold_first_launch_does_not_hide_a_change(tmp_path):
 
 def test_diff_says_when_it_cannot_know_the_noise(tmp_path):
     both = (launches(tmp_path / f"{ns}", ns, count=1) for ns in (100_000, 110_000))
-    text = cli("diff", *both, cwd=tmp_path).stdout
+    text = cli_in_process("diff", *both, cwd=tmp_path).stdout
     assert re.search(r"launch .* noise unknown.*only that between SMs", text, re.DOTALL)
 
 
 def test_diff_refuses_recordings_with_nothing_in_common(tmp_path):
     both = DATA / "steps.v1.ktrace", DATA / "flood.v1.ktrace"
-    assert "no kernel in common" in cli("diff", *both, cwd=tmp_path, status=1).stderr
+    assert "no kernel in common" in cli_in_process("diff", *both, cwd=tmp_path, status=1).stderr
 
 
 def test_the_storys_figures_are_its_recordings(tmp_path):
     before, after = DATA / "before.v2.ktrace", DATA / "after.v2.ktrace"
     outputs = (
-        cli("export", before, "-o", "t.pftrace", cwd=tmp_path).stderr,
-        cli("diff", before, after, cwd=tmp_path).stdout,
+        cli_in_process("export", before, "-o", "t.pftrace", cwd=tmp_path).stderr,
+        cli_in_process("diff", before, after, cwd=tmp_path).stdout,
     )
     for shown, output in zip(samples("docs/story.md", "text"), outputs, strict=True):
         assert " ".join(shown.split()) in " ".join(output.split())
 
 
 def test_a_plot_has_its_ranges_in_their_colours(tmp_path):
-    errors = cli("plot", DATA / "pipeline.v1.ktrace", "-o", "p.png", cwd=tmp_path).stderr
+    errors = cli_in_process("plot", DATA / "pipeline.v1.ktrace", "-o", "p.png", cwd=tmp_path).stderr
     assert "launch 0 (hopper_gemm), block 15, the slowest" in errors
     pixels = (image.imread(tmp_path / "p.png")[..., :3] * 255).round()
     multiply, store = (
         (pixels == colour).all(2).sum() for colour in ((68, 119, 170), (68, 170, 153))
     )
     (kernel,) = json.loads(
-        cli("summary", DATA / "pipeline.v1.ktrace", "--json", cwd=tmp_path).stdout
+        cli_in_process("summary", DATA / "pipeline.v1.ktrace", "--json", cwd=tmp_path).stdout
     )["kernels"]
     assert multiply / store == pytest.approx(
         kernel["rows"][0]["share"] / kernel["rows"][1]["share"], rel=0.15
@@ -137,7 +137,7 @@ def test_a_plot_has_its_ranges_in_their_colours(tmp_path):
     ids=["names", "loss", "hang"],
 )
 def test_a_plot_shows_names_as_text_and_what_is_missing(tmp_path, recording, texts):
-    cli("plot", recording(tmp_path / "r"), "-o", "p.svg", cwd=tmp_path)
+    cli_in_process("plot", recording(tmp_path / "r"), "-o", "p.svg", cwd=tmp_path)
     shown = " ".join(ElementTree.parse(tmp_path / "p.svg").getroot().itertext())
     assert [text for text in texts if text not in shown] == []
 
@@ -156,7 +156,9 @@ def test_a_plot_shows_names_as_text_and_what_is_missing(tmp_path, recording, tex
     ],
 )
 def test_bad_input(tmp_path, arguments, status, message):
-    errors = cli(*arguments, DATA / "pipeline.v1.ktrace", cwd=tmp_path, status=status).stderr
+    errors = cli_in_process(
+        *arguments, DATA / "pipeline.v1.ktrace", cwd=tmp_path, status=status
+    ).stderr
     assert (message in errors, os.listdir(tmp_path)) == (True, [])
 
 
@@ -166,7 +168,9 @@ def test_bad_input(tmp_path, arguments, status, message):
 )
 def test_what_is_no_recording_gets_one_line(tmp_path, command, content):
     (tmp_path / "r").write_bytes(content)
-    assert re.fullmatch("Error: r .*\n", cli(*command.split(), "r", cwd=tmp_path, status=1).stderr)
+    assert re.fullmatch(
+        "Error: r .*\n", cli_in_process(*command.split(), "r", cwd=tmp_path, status=1).stderr
+    )
 
 
 def test_a_plot_without_matplotlib_names_the_extra(tmp_path):
@@ -179,7 +183,7 @@ def test_a_plot_without_matplotlib_names_the_extra(tmp_path):
 
 @pytest.mark.parametrize("name", ["variety.v1", "deadlock.v2", "pipeline.v1"])
 def test_parquet_has_every_slice_and_the_documented_columns(tmp_path, name):
-    cli("export", DATA / f"{name}.ktrace", "-o", "t.parquet", cwd=tmp_path)
+    cli_in_process("export", DATA / f"{name}.ktrace", "-o", "t.parquet", cwd=tmp_path)
     table, trace = (
         parquet.read_table(tmp_path / "t.parquet"),
         kerntrace.load(DATA / f"{name}.ktrace"),
@@ -200,7 +204,7 @@ def test_each_table_as_csv_even_if_empty(tmp_path, table):
     Rings().save(tmp_path / "empty")
     lengths = []
     for recording in ("empty", DATA / "variety.v1.ktrace"):
-        cli("export", recording, "--table", table, "-o", "t.csv", cwd=tmp_path)
+        cli_in_process("export", recording, "--table", table, "-o", "t.csv", cwd=tmp_path)
         header, *found = csv.reader((tmp_path / "t.csv").read_text().splitlines())
         assert {"host", "rank", "pid", "device"} <= set(header)
         lengths.append(len(found))
@@ -211,7 +215,7 @@ def test_each_table_as_csv_even_if_empty(tmp_path, table):
 
 def test_a_table_can_be_cut_down(tmp_path):
     options = "--table=warps", "--sms=0-1", "--launches=2"
-    cli("export", DATA / "steps.v1.ktrace", *options, "-o", "t.parquet", cwd=tmp_path)
+    cli_in_process("export", DATA / "steps.v1.ktrace", *options, "-o", "t.parquet", cwd=tmp_path)
     assert set(count(parquet.read_table(tmp_path / "t.parquet"), "sm", "launch")) == {
         (0, 2),
         (1, 2),
@@ -219,7 +223,7 @@ def test_a_table_can_be_cut_down(tmp_path):
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
-    cli("export", hostile(tmp_path / "r"), "-o", "t.csv", cwd=tmp_path)
+    cli_in_process("export", hostile(tmp_path / "r"), "-o", "t.csv", cwd=tmp_path)
     found = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
     assert [row["name"] for row in found] == ["'" + HOSTILE[0], *HOSTILE[1:]]
     assert (found[0]["kernel"], found[0]["file"]) == ("'@k$a$", "'-k.cu")
@@ -228,7 +232,9 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
 def test_the_manuals_duckdb_query_finds_the_slow_rank(tmp_path, monkeypatch):
     for rank, ns in enumerate((50_000, 90_000, 60_000)):
         monkeypatch.setattr(Rings, "rank", rank)
-        cli("export", launches(tmp_path / "r", ns), "-o", f"{rank}.parquet", cwd=tmp_path)
+        cli_in_process(
+            "export", launches(tmp_path / "r", ns), "-o", f"{rank}.parquet", cwd=tmp_path
+        )
     monkeypatch.chdir(tmp_path)
     (query,) = (each for each in samples("docs/analysis.md", "sql") if "-- DuckDB" in each)
     assert [row[:3] for row in duckdb.sql(query).fetchall()] == [(n, "k", 48) for n in (1, 2, 0)]

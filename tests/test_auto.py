@@ -12,14 +12,24 @@ from examples import triton_gemm
 from kerntrace.compiler import tools
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.ptx import build
+from kerntrace.compiler.ptx.instrument import instrument
+from kerntrace.compiler.ptx.reader import read_ptx
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.recording.sites import Kind
 from tests.support import kernels, waiting
 from tests.support.commands import cli, write
-from tests.support.compiling import instructions, source, without_markers, without_probes
+from tests.support.compiling import (
+    instructions,
+    machine_code,
+    source,
+    without_markers,
+    without_probes,
+)
 from tests.support.libraries import triton_kernel, triton_source
 from tests.test_pass import HOPPER_GEMM, SOURCES, kernel
 from tests.unedited import triton_attention, triton_matmul
+
+pytestmark = pytest.mark.usefixtures("remembered_tools")
 
 CUDA = {
     **SOURCES,
@@ -96,7 +106,7 @@ def test_tritons_ptx_comes_back_without_its_probes(name, capability):
     result = build.build_ptx(triton_source(compiled, "waits"))
     check_only_probes_were_added(result, compiled.asm["ptx"])
     if capability < 100:  # Blackwell's ptxas differs from run to run
-        assert instructions(result.untraced.cubin) == instructions(compiled.asm["cubin"])
+        assert machine_code(result.untraced.cubin) == machine_code(compiled.asm["cubin"])
     assert {site.file for site in result.sites} == {function.fn.__code__.co_filename, ""}
     kinds = {kind for kind, _ in waits_of(result)}
     assert ("wgmma" in kinds) == (capability == 90)
@@ -121,9 +131,10 @@ def test_a_helper_that_does_more_than_wait_keeps_its_own_line():
 def test_no_wait_begins_inside_a_spin_loop(loop):
     others = [name for name, kind in waiting.KINDS.items() if kind == "mbarrier" and name != loop]
     text = re.sub(rf"(?m)^.*// @({'|'.join(others)})$", ";", waiting.EVERY_KIND)
-    result = with_auto(text)
+    marked = read_ptx(build.compile_source(source(text), traced=True).text)
+    result = instrument(marked, config=ProbeConfig(auto=Auto.WAITS))
     number = 16 + [site.name for site in result.sites].index("mbarrier")
-    fields = re.findall(r"%kt_tag, %kt_cursor, \w+, (\d+)|%kt_r0, 8192, (\d+)", result.traced.ptx)
+    fields = re.findall(r"%kt_tag, %kt_cursor, \w+, (\d+)|%kt_r0, 8192, (\d+)", result.ptx)
     assert sum((int(a or b) + 8192) >> 18 == number for a, b in fields) == 1
 
 

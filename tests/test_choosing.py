@@ -17,7 +17,7 @@ from kerntrace.perfetto import writer
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
 from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.sites import Kind
-from tests.support.commands import cli
+from tests.support.commands import cli_in_process
 from tests.support.exported import COUNTERS, SLICES
 from tests.support.rows import count, rows
 from tests.support.synthetic import SITES, Rings
@@ -110,7 +110,9 @@ def test_an_overview_that_is_too_big_stays_near_the_warps(tmp_path):
 
 def test_export_options_choose_warps_but_not_the_summary(tmp_path):
     launches([3, 1, 3, 3, 2]).save(tmp_path / "r.ktrace")
-    done = cli("export", "r.ktrace", "--kernel=other", "--launches=1-2,3-", "--sms=2", cwd=tmp_path)
+    done = cli_in_process(
+        "export", "r.ktrace", "--kernel=other", "--launches=1-2,3-", "--sms=2", cwd=tmp_path
+    )
     with open_trace(tmp_path / "r.pftrace") as processor:
         found = [row for row in processor.rows(SLICES) if row[2].startswith("block")]
     assert Counter((ts // PERIOD, sm) for sm, _, _, ts, _ in found) == {
@@ -121,7 +123,7 @@ def test_export_options_choose_warps_but_not_the_summary(tmp_path):
     assert "only the warps that fit --kernel 'other' --launches 1-2,3- --sms 2" in done.stderr
 
     before = (tmp_path / "r.pftrace").read_bytes()
-    errors = cli("export", "r.ktrace", "--launches=9", cwd=tmp_path, status=1).stderr
+    errors = cli_in_process("export", "r.ktrace", "--launches=9", cwd=tmp_path, status=1).stderr
     assert "the recording has launches 0-4, on SMs 0-3, of ns::other<1>, tuned" in errors
     assert (tmp_path / "r.pftrace").read_bytes() == before
 

@@ -9,7 +9,7 @@ import kerntrace
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo, OwnWork
 from kerntrace.recording.merge import read_recordings
-from tests.support.commands import DATA, cli
+from tests.support.commands import DATA, cli_in_process
 from tests.support.synthetic import SITES, Rings, random_rings
 
 GAP = 10**7
@@ -35,11 +35,11 @@ def launches(
 
 
 def summary(path):
-    return " ".join(cli("summary", path, cwd=path.parent).stdout.split())
+    return " ".join(cli_in_process("summary", path, cwd=path.parent).stdout.split())
 
 
 def diff(tmp_path, *arguments, status):
-    return cli("diff", *arguments, cwd=tmp_path, status=status).stdout
+    return cli_in_process("diff", *arguments, cwd=tmp_path, status=status).stdout
 
 
 @pytest.mark.parametrize(("timed", "status"), [(True, 1), (False, 3)])
@@ -85,7 +85,7 @@ def test_launches_that_left_no_warps_still_count(tmp_path):
     assert "k: 7 launches of 512 µs, 12 of 14 warps" in text
     assert "rest on 85.7% of its 14 warps" in text
     assert "CUPTI timed 1 launch of traced kernels that left no warps, so they ran without" in text
-    found = json.loads(cli("summary", path, "--json", cwd=tmp_path).stdout)
+    found = json.loads(cli_in_process("summary", path, "--json", cwd=tmp_path).stdout)
     assert found["unseen"] == [{"name": "k", "launches": 1, "of_launches": 7, "mean_ns": 512_000}]
 
 

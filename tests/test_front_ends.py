@@ -16,7 +16,7 @@ from kerntrace.frontends import triton as triton_front_end
 from kerntrace.recording.sites import Kind
 from tests.support import kernels, marked_numba, marked_triton
 from tests.support.commands import cli, python, write
-from tests.support.compiling import instructions
+from tests.support.compiling import machine_code
 from tests.support.libraries import numba_library, triton_kernel, triton_source
 from tests.unedited import numba_sums
 
@@ -53,7 +53,7 @@ def test_triton_markers_compile_to_nothing_whatever_is_cached():
         assert "kerntrace" not in re.sub(r"\.file.*", "", plain.asm["ptx"])
         assert "// kerntrace mark" in triton_front_end.compile_with_markers(plain).asm["ptx"]
     bare = compiled(marked_triton.bare)
-    assert instructions(plain.asm["cubin"]) == instructions(bare.asm["cubin"])
+    assert machine_code(plain.asm["cubin"]) == machine_code(bare.asm["cubin"])
     assert triton_front_end.compile_with_markers(bare) is None
 
 
@@ -79,7 +79,7 @@ def test_numba_markers_compile_to_nothing(monkeypatch):
         numba_library(function, "(float32[::1], int64)", monkeypatch, lto=True)
         for function in (marked_numba.words, marked_numba.bare)
     )
-    assert instructions(marked.get_cubin().code) == instructions(bare.get_cubin().code)
+    assert machine_code(marked.get_cubin().code) == machine_code(bare.get_cubin().code)
     assert numba_front_end.describe(bare, HOPPER, ProbeConfig()) is None
 
 

@@ -7,7 +7,7 @@ from kerntrace.recording import writer
 from kerntrace.recording.format import KernelInfo, Machine, ModuleInfo
 from kerntrace.recording.merge import read_recordings
 from tests.support import scene_checks
-from tests.support.commands import DATA, cli
+from tests.support.commands import DATA, cli_in_process
 from tests.support.rows import count, rows
 from tests.support.synthetic import SITES, Rings
 from tests.support.trace_processor import open_trace
@@ -17,7 +17,7 @@ GROUPS = "select name from track where parent_id is null and name glob '?PU*' or
 
 def test_a_killed_ranks_events_survive_in_a_group_of_its_own(tmp_path):
     scene_checks.check_ranks(kerntrace.load(DATA / "ranks_kill.v2.ktrace"))
-    cli("export", DATA / "ranks_kill.v2.ktrace", "-o", "t.pftrace", cwd=tmp_path)
+    cli_in_process("export", DATA / "ranks_kill.v2.ktrace", "-o", "t.pftrace", cwd=tmp_path)
     with open_trace(tmp_path / "t.pftrace") as processor:
         gpus = [name.partition("), ")[2] for (name,) in processor.rows(GROUPS) if name[0] == "G"]
     assert gpus == ["rank 0", "rank 1"]
@@ -72,7 +72,7 @@ def test_recordings_are_aligned_and_the_error_is_stated(tmp_path, monkeypatch, s
     )
     assert (merged.clock_error_ns >= 3_000_000) == ("3 ms" in note)
 
-    errors = cli("export", *paths, "-o", "all.pftrace", cwd=tmp_path).stderr
+    errors = cli_in_process("export", *paths, "-o", "all.pftrace", cwd=tmp_path).stderr
     assert note in errors
     assert "y: 2 launches" in errors
     with open_trace(tmp_path / "all.pftrace") as processor:
@@ -87,4 +87,6 @@ def test_recordings_are_aligned_and_the_error_is_stated(tmp_path, monkeypatch, s
 )
 def test_bad_merges(tmp_path, arguments, status, message):
     twice = [DATA / "steps.v1.ktrace"] * 2
-    assert message in cli("export", *twice, *arguments, cwd=tmp_path, status=status).stderr
+    assert (
+        message in cli_in_process("export", *twice, *arguments, cwd=tmp_path, status=status).stderr
+    )

@@ -13,7 +13,7 @@ from kerntrace.config import Auto, ProbeConfig
 from tests.support import kernels, waiting
 from tests.support.built import build_cmake_example, kinds_in, stand_in, tables_in
 from tests.support.commands import ROOT, cli, write
-from tests.support.compiling import instructions
+from tests.support.compiling import machine_code
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
@@ -114,7 +114,7 @@ def test_a_file_with_nothing_to_trace_gets_nvccs_own_machine_code(tmp_path):
     cli("nvcc", "--cubin", "k.cu", "-o", "ours.cubin", cwd=tmp_path)
     subprocess.run(["nvcc", "--cubin", "k.cu"], cwd=tmp_path, check=True)
     ours, theirs = ((tmp_path / name).read_bytes() for name in ("ours.cubin", "k.cubin"))
-    assert instructions(ours) == instructions(theirs)
+    assert machine_code(ours) == machine_code(theirs)
     assert b"kerntrace" not in ours
 
 

@@ -22,11 +22,14 @@ from tests.support.commands import ROOT
 from tests.support.compiling import (
     built,
     instructions,
+    machine_code,
     nvrtc_cubin,
     source,
     without_markers,
     without_probes,
 )
+
+pytestmark = pytest.mark.usefixtures("remembered_tools")
 
 ARCHS = ["sm_80", "sm_90a", "sm_100"]
 SOURCES = {
@@ -83,7 +86,7 @@ def test_with_tracing_off_the_markers_leave_no_machine_code(name):
     bare = re.sub(r'KT_[A-Z]+\(("[^"]*")?[^()]*\)|#include <kerntrace.cuh>', "", text)
     assert "KT_" not in bare
     with_markers, without = (nvrtc_cubin(source(each, names=names)) for each in (text, bare))
-    assert instructions(with_markers) == instructions(without)
+    assert machine_code(with_markers) == machine_code(without)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,7 @@ def test_with_tracing_off_the_markers_leave_no_machine_code(name):
 def test_our_route_gives_nvrtcs_own_machine_code(text, arch, options):
     described = source(text, arch, options)
     _, ours = build.build_untraced(described)
-    assert instructions(ours.image) == instructions(nvrtc_cubin(described))
+    assert machine_code(ours.image) == machine_code(nvrtc_cubin(described))
 
 
 def test_wgmma_is_neither_serialised_nor_spilled():

@@ -9,7 +9,7 @@ from kerntrace.analysis.unfinished import running_launches
 from kerntrace.recording.format import Checkpoint
 from kerntrace.recording.reader import read_recording
 from tests.support import endings
-from tests.support.commands import DATA, cli
+from tests.support.commands import DATA, cli_in_process
 from tests.support.manual import samples
 from tests.support.rows import count, rows
 from tests.support.synthetic import ALL, Rings
@@ -20,7 +20,7 @@ def report(rings, tmp_path, seen_ns=None, **options):
     rings.checkpoints = [Checkpoint(0, seen_ns)] if seen_ns else []
     rings.anchors = [(0, 0, 1)]
     rings.save(tmp_path / "r.ktrace", **options)
-    text = cli("export", "r.ktrace", cwd=tmp_path).stderr
+    text = cli_in_process("export", "r.ktrace", cwd=tmp_path).stderr
     return re.findall(r"^(?:Launch \d|  \d+ blocks|  blocks? |  and ).*", text, re.MULTILINE)
 
 
@@ -28,7 +28,9 @@ def report(rings, tmp_path, seen_ns=None, **options):
 def test_each_ending_loads_in_the_trace_processor_with_its_last_events(tmp_path, how):
     recording = DATA / f"ended_by_{how}.v2.ktrace"
     endings.check_trace(kerntrace.load(recording))
-    endings.check_report(cli("export", recording, "-o", "t.pftrace", cwd=tmp_path).stderr, how)
+    endings.check_report(
+        cli_in_process("export", recording, "-o", "t.pftrace", cwd=tmp_path).stderr, how
+    )
     with open_trace(tmp_path / "t.pftrace") as processor:
         found = processor.rows(
             """select name, count(*), min(dur) from slice
@@ -44,7 +46,7 @@ def test_each_ending_loads_in_the_trace_processor_with_its_last_events(tmp_path,
 
 
 def test_the_manual_shows_the_deadlock_examples_real_report(tmp_path):
-    text = cli("summary", DATA / "deadlock.v2.ktrace", cwd=tmp_path).stdout
+    text = cli_in_process("summary", DATA / "deadlock.v2.ktrace", cwd=tmp_path).stdout
     for page in ("README.md", "docs/hangs.md"):
         assert text.endswith(samples(page, "text")[0])
 
@@ -101,7 +103,7 @@ def test_a_hang_does_not_swamp_the_summarys_shares(tmp_path):
     rings = Rings()
     rings.warp(0).begin("a", 0).end("a", 32_000).begin("b", 64_000)
     report(rings, tmp_path, 10**9)
-    assert re.search(r" a +1 .* 50\.0%", cli("summary", "r.ktrace", cwd=tmp_path).stdout)
+    assert re.search(r" a +1 .* 50\.0%", cli_in_process("summary", "r.ktrace", cwd=tmp_path).stdout)
     assert rows(kerntrace.load(tmp_path / "r.ktrace").ranges, "status") == [
         ("complete",),
         ("no_end",),

@@ -9,7 +9,7 @@ import kerntrace
 from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Kind, Site
-from tests.support.commands import DATA, cli
+from tests.support.commands import DATA, cli_in_process
 from tests.support.manual import samples
 from tests.support.synthetic import Rings, one_mark, random_rings
 from tests.support.trace_processor import open_trace
@@ -60,7 +60,7 @@ select sum(a * ns) as x, sum(b * ns) as y, sum(a * b * ns) as z from open"""
 
 
 def summary(recording, tmp_path, *options):
-    return json.loads(cli("summary", recording, "--json", *options, cwd=tmp_path).stdout)
+    return json.loads(cli_in_process("summary", recording, "--json", *options, cwd=tmp_path).stdout)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def summary(recording, tmp_path, *options):
 )
 def test_the_figures_are_those_that_sql_gives(tmp_path, recording, pair):
     found = summary(recording, tmp_path, *(["--overlap", *pair] if pair else []))
-    cli("export", recording, "-o", "t.pftrace", cwd=tmp_path)
+    cli_in_process("export", recording, "-o", "t.pftrace", cwd=tmp_path)
     with open_trace(tmp_path / "t.pftrace") as processor:
         processor.rows(SCHEMA + "select 1")
         for kernel in found["kernels"]:
@@ -121,7 +121,7 @@ def test_waits_are_ranked_by_line_whatever_their_kinds(tmp_path):
     warp = rings.warp(0).wait("mbarrier", 0, 4800).wait("async copy", 6400).wait("barrier", 9600)
     warp.mark("a", 12_800).exit(16_000)
     rings.save(tmp_path / "r.ktrace")
-    text = cli("export", "r.ktrace", cwd=tmp_path).stderr
+    text = cli_in_process("export", "r.ktrace", cwd=tmp_path).stderr
     assert re.findall(r"(k.cu:\d+) +([a-z, ]+?) +(\d) .* (\d+)\.\d%", text) == [
         ("k.cu:60", "async copy, barrier", "2", "40"),
         ("k.cu:61", "mbarrier", "1", "30"),
@@ -144,14 +144,16 @@ def test_it_fits_a_hundred_columns_with_no_colour(tmp_path):
     rings.warp(0).begin(long, 10).end(long, 50).begin(long, 60)
     rings.save(tmp_path / "r")
     for recording in ("r", DATA / "pipeline.v1.ktrace", DATA / "deadlock.v2.ktrace"):
-        text = cli("summary", recording, cwd=tmp_path).stdout
+        text = cli_in_process("summary", recording, cwd=tmp_path).stdout
         assert 80 < max(map(len, text.splitlines())) <= 100
         assert "\x1b" not in text
 
 
 def test_an_unknown_name_to_overlap_is_refused_with_the_known_ones(tmp_path):
     options = "--overlap", "load", "mma"
-    errors = cli("summary", DATA / "pipeline.v1.ktrace", *options, cwd=tmp_path, status=1).stderr
+    errors = cli_in_process(
+        "summary", DATA / "pipeline.v1.ktrace", *options, cwd=tmp_path, status=1
+    ).stderr
     assert re.fullmatch(r"Error: no range is called 'mma'; .*'multiply'.*\n", errors)
 
 
@@ -167,7 +169,9 @@ def test_a_notebook_gets_the_summary_with_names_as_text(tmp_path):
 
 def test_the_manuals_perfetto_queries(tmp_path):
     queries = [each for each in samples("docs/analysis.md", "sql") if "-- Perfetto" in each]
-    cli("export", PACKAGE_DIR / "demo" / "attention.ktrace", "-o", "t.pftrace", cwd=tmp_path)
+    cli_in_process(
+        "export", PACKAGE_DIR / "demo" / "attention.ktrace", "-o", "t.pftrace", cwd=tmp_path
+    )
     (kernel,) = summary(PACKAGE_DIR / "demo" / "attention.ktrace", tmp_path)["kernels"]
     with open_trace(tmp_path / "t.pftrace") as processor:
         totals, warps, by_payload = map(processor.rows, queries)

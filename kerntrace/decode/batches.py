@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -55,10 +56,15 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
     # glibc keeps freed blocks up to the size of the largest it has seen. Without this one, it hands
     # each batch's arrays back to the system, and the next batch faults them in again.
     np.empty(30 << 20, np.uint8)
+    items = iter(items)
+    first = list(itertools.islice(items, 2))
+    if len(first) < 2:
+        yield from map(work, first)
+        return
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     with ThreadPoolExecutor(threads, "kerntrace-decode") as pool:
         running: deque[Future[Result]] = deque()
-        for item in items:
+        for item in itertools.chain(first, items):
             try:
                 running.append(pool.submit(work, item))
             except RuntimeError as error:  # no room for a thread's stack

@@ -6,6 +6,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+from click.testing import CliRunner
+
+from kerntrace.cli import main
+
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 
@@ -33,6 +38,15 @@ def python(*arguments, cwd, status=0, **options):
 
 def cli(*arguments, **options):
     return python("-m", "kerntrace", *arguments, **options)
+
+
+def cli_in_process(*arguments, cwd, status=0):
+    """The same without Python's start-up, for the commands that only read and write files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(cwd)
+        done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done
 
 
 def write(path, text):

@@ -1,8 +1,10 @@
 """Compiling without a GPU."""
 
+import io
 import re
 
 from cuda.bindings import nvrtc
+from elftools.elf.elffile import ELFFile
 
 import kerntrace
 from kerntrace.compiler import tools
@@ -33,6 +35,14 @@ def instructions(cubin):
     found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", tools.disassemble(cubin))
     assert found
     return [re.sub(r"\.L_x_\d+", "label", each) for each in found]
+
+
+def machine_code(cubin):
+    """Each function's bytes, which are quicker to compare than its instructions."""
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    found = [each.data() for each in sections if each.name.startswith(".text.")]
+    assert found
+    return found
 
 
 def without_probes(ptx):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import kerntrace
+from kerntrace.recording.reader import read_recording
 from tests.support.rows import rows
 from tests.support.trace_processor import open_trace
 
@@ -74,7 +75,7 @@ def check_export(recording, folder):
     place = [(f"SM {sm}", f"slot {slot}") for sm, slot in rows(trace.warps, "sm", "slot")]
     columns = "block_x", "block_y", "block_z", "warp", "role", "status", "unfinished"
     warp_names = [_warp_name(*row) for row in rows(trace.warps, *columns)]
-    is_filtered = any("--blocks" in note or "--sms" in note for note in trace.notes)
+    is_filtered = read_recording(recording).config.cuts_launches
 
     on_sms, launches, activity = Counter(), Counter(), Counter()
     with open_trace(folder / "check.pftrace") as processor:
