@@ -60,8 +60,11 @@ def main():
         parser.error("the size must be a multiple of 2048")
     grid, block, args = problem(size)
 
-    options = (*OPTIONS, f"-I{kerntrace.get_include()}", *["-DSHOW_PIPELINE"] * chosen.pipeline)
-    options += ("-DKERNTRACE_DISABLE",) * chosen.no_markers
+    options = (*OPTIONS, f"-I{kerntrace.get_include()}")
+    if chosen.pipeline:
+        options += ("-DSHOW_PIPELINE",)
+    if chosen.no_markers:
+        options += ("-DKERNTRACE_DISABLE",)
     kernel = cupy.RawKernel(SOURCE, "hopper_gemm", options)
     kernel.max_dynamic_shared_size_bytes = SHARED_BYTES
     kernel(grid, block, args, shared_mem=SHARED_BYTES)

@@ -37,7 +37,7 @@ extern "C" __global__ void normalise(const float* in, float* out, int columns) {
 """
 
 if __name__ == "__main__":
-    kernel = cupy.RawKernel(SOURCE, "normalise", ("-DFIXED",) * ("--fixed" in sys.argv))
+    kernel = cupy.RawKernel(SOURCE, "normalise", ("-DFIXED",) if "--fixed" in sys.argv else ())
     rows = np.random.default_rng(0).standard_normal((ROWS, COLUMNS), np.float32)
     given, scaled = cupy.asarray(rows), cupy.empty(rows.shape, np.float32)
     for _ in range(8):

@@ -1,5 +1,5 @@
-// `kerntrace nvcc` puts this ahead of a file's host code. Under `kerntrace run`, it shows each kernel
-// to kerntrace/client/helper/attach.c before launching it. Otherwise a launch only tests one pointer more.
+// `kerntrace nvcc` puts this ahead of a file's host code. Under `kerntrace run`, it shows each
+// kernel to the helper's attach.c before launching it. Otherwise a launch only tests one pointer.
 //
 // It includes nothing, and gives every function a name of its own, as the code that follows has had
 // its headers expanded already. KT_ABOUT_ and KT_CUDA_MAJOR_ are defined for each file.
@@ -79,7 +79,8 @@ struct kerntrace_node { int type, reserved[3]; const void* kernel; };
 
 KT_HOOK_(cudaGraphAddKernelNode, (void* n, void* g, void* d, long c, kerntrace_kernel_node p),
          (n, g, d, c, p), KT_OF_KERNEL_NODE_)
-KT_HOOK_(cudaGraphKernelNodeSetParams, (void* n, kerntrace_kernel_node p), (n, p), KT_OF_KERNEL_NODE_)
+KT_HOOK_(cudaGraphKernelNodeSetParams, (void* n, kerntrace_kernel_node p), (n, p),
+         KT_OF_KERNEL_NODE_)
 KT_HOOK_(cudaGraphExecKernelNodeSetParams, (void* g, void* n, kerntrace_kernel_node p), (g, n, p),
          KT_OF_KERNEL_NODE_)
 KT_HOOK_(cudaGraphNodeSetParams, (void* n, kerntrace_node* p), (n, p), KT_OF_NODE_)

@@ -59,7 +59,7 @@ def config_as_variable(config: ProbeConfig) -> dict[str, str]:
 
 
 def inherited_config() -> ProbeConfig:
-    """That of the run that this process is part of, or the default."""
+    """Give the configuration of the run that this process is part of, or the default."""
     return ProbeConfig.from_fields(json.loads(os.environ.get(CONFIG_VARIABLE, "[]")))
 
 
@@ -87,7 +87,7 @@ def _send_bytes(link: socket.socket, data: bytes, descriptors: Sequence[int]) ->
 
 
 def receive(link: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """Each side waits for its answer, so there is never more than one message to read."""
+    """Read one message. Each side waits for its answer, so no second one can follow."""
     data, descriptors = bytearray(), []
     while not data.endswith(b"\n"):
         more, more_descriptors, _, _ = socket.recv_fds(link, 1 << 16, _MAX_DESCRIPTORS)

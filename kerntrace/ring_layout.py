@@ -67,7 +67,8 @@ LANES_SHIFT = CYCLE_BITS
 SITE_SHIFT = 18
 SITE_BITS = 12
 LAP_SHIFT = SITE_SHIFT + SITE_BITS
-# Times any ring's size, its top bits are 01 or 10. Times a cursor, its cycle bits are zero.
+# A record's lap tag is its cursor times this, which tells it from a stale one in the same place.
+# One lap changes the tag's top two bits for any ring size, and the tag leaves the cycle bits alone.
 LAP_FACTOR = 0x55555400
 
 MAX_RUN_RECORDS = 16  # the most that a lane writes before it publishes its cursor

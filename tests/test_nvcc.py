@@ -52,7 +52,7 @@ def test_objects_link_into_a_shared_library_and_launch_through_the_hook(tmp_path
     cli("nvcc", "--shared", "a.o", "b.o", "-o", "ab.so", cwd=tmp_path)
     assert {"tick", "barrier"} <= set().union(*map(kinds_in, tables_in(tmp_path / "ab.so")))
     code = subprocess.check_output(["objdump", "-dr", "a.o"], cwd=tmp_path, text=True)
-    suffix = "_ptsz" * (stream == "per-thread")
+    suffix = "_ptsz" if stream == "per-thread" else ""
     assert f"PLT32\tkerntrace_cudaLaunchKernel{suffix}-" in code
     assert "__cudaLaunchKernel" not in code
 
@@ -64,8 +64,8 @@ def test_objects_link_into_a_shared_library_and_launch_through_the_hook(tmp_path
         ("-MMD -MT made.o -MF own.d -MP -ptx k.cu -o out.o", ""),
         ("--generate-dependencies-with-compile --dependency-output own.d -cubin k.cu -o out.o", ""),
         ("-Xptxas -v -MD -MT t.o -MF t.d -c k.cu -o out.o", ""),
-        ("-Xlinker -o -Xlinker -t -MD -c k.cu -o out.o", ""),
-        ("--options-file dependencies -c k.cu -o=out.o", ""),
+        ("-Xlinker -o -Xlinker -t -MD -ptx k.cu -o out.o", ""),
+        ("--options-file dependencies -ptx k.cu -o=out.o", ""),
         ("-fatbin k.cu -o out.o", "-MD -t 2 -arch=compute_80 -code=sm_80,sm_86"),
         ("-MD -cubin k.cu other.cu -odir .", ""),
     ],

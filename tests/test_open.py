@@ -43,7 +43,7 @@ def test_the_ui_shows_the_last_launch_with_a_few_sms_open(name):
     with browser.serve_ui() as ui:
         command = "open", DATA / f"{name}.ktrace", "--ui", ui, "--port=0"
         with browser.kerntrace_serving(*command) as (process, link, port):
-            with browser.open_page(ui, link, port) as page:
+            with browser.open_page(ui, link, port, width=900, height=1200) as page:
                 browser.settle(page)
                 start, end, expanded = page.evaluate(VIEW)
             assert process.wait(10) == 0

@@ -307,7 +307,7 @@ def test_block_and_sm_filters_assemble_and_add_no_branch(arch):
     ids=["one", "none", "shared"],
 )
 def test_kernels_that_a_filter_leaves_out_get_no_probes(text, pattern, traced, left_out):
-    described = source(text, names=["shapes::clustered<2>"] * (text is kernels.SHAPES))
+    described = source(text, names=["shapes::clustered<2>"] if text is kernels.SHAPES else [])
     result = build.build_source(dataclasses.replace(described, config=ProbeConfig((pattern,))))
     assert sorted(each.name for each in result.kernels) == traced
     assert sorted(result.left_out) == left_out

@@ -95,7 +95,7 @@ def test_payloads_that_all_differ_do_not_split_a_group(tmp_path):
 def test_a_warp_whose_exit_was_lost_is_not_called_unfinished(tmp_path):
     rings = Rings()
     rings.warp(0).mark("a", 100).exit(200)
-    assert report(rings, tmp_path, 10**9, spoil=lambda _, at, word: word * (at != 2)) == []
+    assert report(rings, tmp_path, 10**9, spoil=lambda _, at, word: 0 if at == 2 else word) == []
     assert count(kerntrace.load(tmp_path / "r.ktrace").warps, "unfinished") == {False: 1}
 
 

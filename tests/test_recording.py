@@ -14,6 +14,7 @@ from kerntrace.decode.alignment import Alignment
 from kerntrace.errors import RecordingError
 from kerntrace.recording import format
 from kerntrace.recording.reader import read_recording
+from kerntrace.recording.sites import Kind, Site
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.reports.summary import as_json
 from tests.support import expected, plain_decoder, scene_checks, waiting
@@ -161,6 +162,19 @@ def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
         json.dumps(as_json(Analysis(read_recording(tmp_path / f"{attempt}"))))
         for table in (trace.activity, trace.async_ranges, trace.flows, trace.counters):
             table.validate(full=True)
+
+
+def test_a_site_keeps_its_offset_and_its_callers(tmp_path):
+    sites = [
+        Site(
+            Kind.WAIT, "barrier", "wait.cuh", 7, offset=0, callers=(("tile.cuh", 30), ("k.cu", 4))
+        ),
+        Site(Kind.MARK, "plain", "k.cu", 5),
+    ]
+    writer = RecordingWriter(tmp_path / "r")
+    writer.add_module(format.ModuleInfo(1, [format.KernelInfo("k", 8, 16, [])], sites))
+    writer.close()
+    assert read_recording(tmp_path / "r").modules[0].sites == sites
 
 
 def test_a_recording_that_cannot_be_written_raises_nothing(tmp_path):

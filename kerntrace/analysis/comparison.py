@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array
+from kerntrace.common.units import with_role
 from kerntrace.decode.tables import Tables
 from kerntrace.errors import KerntraceError
 
@@ -57,7 +58,7 @@ class Change:
 
     @property
     def noise(self) -> float | None:
-        """In percent: the half-width of Welch's 95% interval, with the fewer degrees of freedom."""
+        """Half the width of Welch's 95% interval, in percent, by the fewer degrees of freedom."""
         if not self.before or not self.after or self.percent is None:
             return None
         sides = self.before.means, self.after.means
@@ -101,7 +102,7 @@ class Change:
         return ""
 
     def exceeds(self, percent: float) -> bool:
-        """By more than the noise."""
+        """Whether it is that much slower, by more than the noise."""
         return (self.percent or 0) - (self.noise or 0) > percent
 
 
@@ -173,7 +174,7 @@ class _Side:
         return kernel in self._unseen or self._coverage.may_lack_warps
 
     def launch_samples(self, other: _Side) -> Iterator[tuple[Key, Sample]]:
-        """By one measure on both sides: the warps' if they are all there, and otherwise CUPTI's."""
+        """Time both sides' launches alike: by their warps if all are there, or else by CUPTI."""
         for kernel, times in self.launches.items():
             both = times, other.launches.get(kernel, times)
             are_whole = all(each.is_whole.all() for each in both)
@@ -210,9 +211,8 @@ class _Side:
                 ("duration_ns", "mean"),
                 ("duration_ns", "sum"),
             ):
-                name = (
-                    row[column] + " wait" * (kind == WAIT) + f" ({row['role']})" * bool(row["role"])
-                )
+                name = f"{row[column]} wait" if kind == WAIT else row[column]
+                name = with_role(name, row["role"])
                 groups.setdefault(Key(row["kernel"], kind, name), []).append(row)
             for key, rows in groups.items():
                 share = sum(row["duration_ns_sum"] for row in rows) / max(warp_ns[key.kernel], 1)

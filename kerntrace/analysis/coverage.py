@@ -111,7 +111,7 @@ class Coverage:
         )
 
     def unseen_kernels(self) -> list[Unseen]:
-        """By the time that is missing."""
+        """Find traced kernels with launches that left no warps, the most missing time first."""
         totals = self._by_traced_name(self._timed)
         found = [
             Unseen(name, count, totals[name][0], ns / count)
@@ -120,7 +120,7 @@ class Coverage:
         return sorted(found, key=lambda each: (-each.launches * each.mean_ns, each.name))
 
     def untouched_kernels(self) -> list[str]:
-        """Those that `--auto` should have traced but did not, by their time on the GPU."""
+        """Name the kernels that `--auto` could not trace, the most GPU time first."""
         config = self._survey.recording.config
         if config.auto is Auto.OFF:
             return []
@@ -143,7 +143,7 @@ class Coverage:
         return totals
 
     def _find_builds(self, rows: Array) -> Array:
-        """For CUPTI's rows, the build of the last recorded launch that was like each, or -1."""
+        """Guess the build of each of CUPTI's rows from the last such recorded launch, or -1."""
         launches = self._survey.launches[self._survey.launches["activity"] >= 0]
         known, builds = self._survey.activity[launches["activity"]], np.full(len(rows), -1)
         both = np.concatenate([known, rows])

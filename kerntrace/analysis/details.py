@@ -38,7 +38,7 @@ class BlockTime:
 
 @dataclass(frozen=True)
 class Tail:
-    """From the moment that the first of a launch's SMs has no more to do, to the launch's end."""
+    """The end of a launch, from the moment that the first of its SMs has no more to do."""
 
     mean_ns: float
     idle_share: float  # of those SMs' time during the launches
@@ -105,7 +105,7 @@ class Analysis:
         )
 
     def _blocks(self, own: Array) -> tuple[int | None, list[BlockTime]]:
-        """Only those whose recorded warps are all whole."""
+        """Time the blocks whose recorded warps are all whole."""
         survey, warps = self.survey, self.survey.warps[own]
         columns = survey.launch_of_warp[own], warps["block_x"], warps["block_y"], warps["block_z"]
         order = order_by(*columns)

@@ -139,11 +139,11 @@ class Figures:
             survey.recording.has_all_activity and bool((times.timed_ns >= 0).all())
         )
         order = sorted(np.unique(roles).tolist(), key=lambda role: (not role, role))
+        build = f"build {builds.index(kernel) + 1} of {len(builds)}"
         figures = KernelFigures(
             id=kernel,
             name=info.name,
-            label=info.name
-            + f" (build {builds.index(kernel) + 1} of {len(builds)})" * (len(builds) > 1),
+            label=f"{info.name} ({build})" if len(builds) > 1 else info.name,
             launches=len(times.pid),
             launches_is_exact=is_counted,
             mean_launch_ns=float(times.best_ns.mean()),
@@ -193,7 +193,8 @@ class Figures:
             row = _measure(
                 blank, [part for parts in kinds.values() for part in parts], warp_ns, figures.notes
             )
-            figures.waits += [row] * bool(row.count)
+            if row.count:
+                figures.waits.append(row)
 
     def _unpaired_flows(self, kernel: int) -> Iterator[str]:
         pairs = self.survey.pairs

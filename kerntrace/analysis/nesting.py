@@ -43,7 +43,7 @@ def self_times(first: Array, last: Array, duration: Array) -> Array:
 
 
 def _places(first: Array, last: Array) -> tuple[Array, Array]:
-    """For slices with the outer first: the place of each begin, and how many begin inside it."""
+    """Find the place of each slice's begin, and how many begin inside it. Outer ones come first."""
     events, index = last.max(initial=0) + 2, np.arange(len(first))
     begun = np.cumsum(np.bincount(first, minlength=events))
     ended_before = np.cumsum(np.bincount(last + 1, minlength=events))

@@ -35,17 +35,18 @@ def is_asked_for(survey: Survey, selection: Selection) -> Array:
             there_is = (
                 f"{name_launches(np.arange(len(launches)))}, on SMs "
                 f"{_name_numbers(np.unique(survey.sm_of_warp))}, of {', '.join(listed[:10])}"
-                f"{' and others' * (len(listed) > 10)}"
+                f"{' and others' if len(listed) > 10 else ''}"
             )
         raise KerntraceError(f"no warp fits {selection}; the recording has {there_is}")
     return is_asked
 
 
 def name_launches(numbers: Array) -> str:
-    return f"launch{'es' * (len(numbers) > 1)} {_name_numbers(numbers)}"
+    return f"{'launches' if len(numbers) > 1 else 'launch'} {_name_numbers(numbers)}"
 
 
 def _name_numbers(numbers: Array) -> str:
     spans = as_spans(numbers.tolist())
     earlier = sum(last - first + 1 for first, last in spans[:-_NAMED_SPANS])
-    return format_spans(spans[-_NAMED_SPANS:]) + f" and {earlier:,} before" * bool(earlier)
+    latest = format_spans(spans[-_NAMED_SPANS:])
+    return f"{latest} and {earlier:,} before" if earlier else latest

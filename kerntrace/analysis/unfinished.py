@@ -159,7 +159,7 @@ class Running(NamedTuple):
 
 
 def running_launches(recording: Recording) -> dict[Running, int]:
-    """Each with when its newest record was drained. Only each slot's last warp is decoded."""
+    """Find launches with live warps, and when each last recorded, from each slot's last warp."""
     pieces = recording.pieces
     if not len(pieces):
         return {}

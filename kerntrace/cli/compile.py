@@ -100,7 +100,7 @@ def compile_and_report(
 def _compile(
     text: str, file: Path, arch: str, flags: Sequence[str], config: ProbeConfig | None
 ) -> Binary:
-    """With no configuration, it is built untraced."""
+    """Build a file and report on it. With no configuration, it is built untraced."""
     from kerntrace.cli import compile_report
     from kerntrace.compiler import tools
     from kerntrace.compiler.module import Binary

@@ -108,7 +108,7 @@ def _nvdisasm() -> str:
 
 
 def _python(code: str, *arguments: int) -> str:
-    """In a process of its own, which may crash."""
+    """Run a check in a process of its own, since it may crash."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(
         command, capture_output=True, text=True, pass_fds=arguments, timeout=_CHILD_SECONDS

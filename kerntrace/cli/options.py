@@ -77,7 +77,7 @@ class WithAuto(click.Command):
 
 
 class RunsAScript(WithAuto):
-    """Its last argument gets all from the script on, with the `-m` or `--` before it."""
+    """A command that passes on all from the script's name on, with the `-m` or `--` before it."""
 
     def ends_options(self, word: str) -> bool:
         return word.startswith("-m") or not word.startswith("-")

@@ -58,7 +58,7 @@ def show_in_browser(trace: Path, ui: str, port: int, *, launch: bool) -> None:
 
 
 def _has_browser() -> bool:
-    """Without a display, `webbrowser` would start one that shows only text."""
+    """Whether a graphical browser can start. With no display, `webbrowser` takes a text one."""
     return sys.platform != "linux" or any(
         map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
     )

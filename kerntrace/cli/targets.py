@@ -39,7 +39,8 @@ def read_target(words: Sequence[str]) -> tuple[str, list[str]]:
         raise click.UsageError(f"{first!r} does not exist{hint}")
     if path.is_file() and _first_bytes(first) == b"\x7fELF":
         return path.name, [os.path.abspath(first), *rest]
-    return path.resolve().stem, [sys.executable, *["--"] * first.startswith("-"), first, *rest]
+    python = [sys.executable, "--"] if first.startswith("-") else [sys.executable]
+    return path.resolve().stem, [*python, first, *rest]
 
 
 def _first_bytes(path: str) -> bytes:

@@ -24,7 +24,7 @@ from kerntrace.recording.writer import ModuleTable, RecordingWriter
 
 
 class _Session:
-    """From the start of the outermost capture to its end."""
+    """The rings and the recording of the outermost capture."""
 
     def __init__(self, ring_size: int | None, drained: bool) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="kerntrace-")

@@ -64,7 +64,7 @@ def flush(*, is_idle: bool) -> tuple[Path, int]:
 
 
 def set_paused(paused: bool) -> None:
-    """With the GPU idle in between, each launch is recorded whole or not at all."""
+    """Switch recording while the GPU is idle, so that no launch is recorded in part."""
     if driver.has_started() and any(driver.is_capturing(*each) for each in current_streams()):
         recorder.warn("pause() and resume() do nothing during a graph capture; call them outside")
         return

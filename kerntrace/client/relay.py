@@ -20,7 +20,7 @@ _EXIT_WAIT_SECONDS = 2
 
 
 class Relay:
-    """It stands in for the recording's writer."""
+    """Takes the place of the recording's writer, and sends all to the supervisor's."""
 
     def __init__(self, ask: Callable[..., tuple[dict[str, Any], list[int]]]) -> None:
         self._ask = ask

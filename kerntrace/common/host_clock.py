@@ -4,5 +4,5 @@ import time
 
 
 def host_clock_ns() -> int:
-    """It is never set, and runs on through a suspend."""
+    """Read the time since boot, which no time service steps and no suspend stops."""
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME)

@@ -41,7 +41,7 @@ def format_spans(spans: Spans) -> str:
 
 
 def as_spans(numbers: Iterable[int]) -> Spans:
-    """For numbers in rising order."""
+    """Join rising numbers into spans of consecutive ones."""
     spans: list[tuple[int, int]] = []
     for number in numbers:
         follows = bool(spans) and spans[-1][1] == number - 1

@@ -51,3 +51,7 @@ def shortened(name: str, room: int = 60) -> str:
 def escaped(text: str) -> str:
     """Text from a source or a recording, which must not steer the terminal."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def with_role(name: str, role: str | None) -> str:
+    return f"{name} ({role})" if role else name

@@ -21,7 +21,7 @@ def _calculator() -> Any:
 def resident_blocks(
     arch: str, threads: int, registers: int, barriers: int, shared: int, dynamic_shared: int
 ) -> int | None:
-    """Nothing for a card that is newer than the headers that kerntrace was built with."""
+    """Count the blocks that fit. None for a card newer than the headers of kerntrace's build."""
     capability = int(re.sub(r"\D", "", arch))
     blocks = _calculator()(capability, threads, registers, barriers, shared, dynamic_shared)
     return None if blocks < 0 else int(blocks)

@@ -63,7 +63,7 @@ class KernelReport:
 
     @property
     def block_sizes(self) -> Sequence[int]:
-        """Those that it may be launched with, the largest first."""
+        """The block sizes that it may be launched with, the largest first."""
         limit = self.block_limit or MAX_BLOCK_THREADS
         return [limit] if self.has_fixed_block else range(limit, 0, -LANES)
 
@@ -103,7 +103,7 @@ class KernelReport:
         return text
 
     def lost_occupancy(self) -> str | None:
-        """For the block size that loses the most, where the launch's own is not known."""
+        """Say how many fewer warps fit an SM, at the worst block size if its own is unknown."""
         losses = []
         for threads in self.block_sizes:
             before, after = (

@@ -11,7 +11,7 @@ from kerntrace.compiler.origin import Origin
 
 
 def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]:
-    """As JSON. Programs that nvcc has built carry this, so its fields stay as they are."""
+    """Give a module's table as JSON. Built programs carry it, so its fields never change."""
     kernels = [
         {
             "name": each.name,

@@ -23,7 +23,7 @@ def settle(activity: Array) -> Array:
 
 
 def find_causes(activity: Array) -> Array:
-    """For work on a stream, the row of the host call that queued it. Otherwise -1."""
+    """Find the row of the host call that queued each piece of work on a stream, or -1."""
     key = activity["pid"] << 32 | activity["correlation"]
     causes = np.full(len(activity), -1)
     calls = np.flatnonzero(activity["kind"] == ActivityKind.CALL)
@@ -36,7 +36,7 @@ def find_causes(activity: Array) -> Array:
 
 
 def find_kernels(activity: Array, pid: Array, device: Array, grid_id: Array, ns: Array) -> Array:
-    """For launches that start at about these host times, CUPTI's row for each, or -1.
+    """Find CUPTI's row, or -1, for each launch that starts at about these host times.
 
     Every replay of a graph has the same grid id. The plain loop would pair those in order if both
     sides have as many, and otherwise each with the nearest in time that no nearer one takes.

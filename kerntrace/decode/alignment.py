@@ -98,7 +98,7 @@ class Alignment:
 
 
 def _thinned(anchors: list[Anchor]) -> list[Anchor]:
-    """Of those that are close together, the best. With none, the source's origin has to do."""
+    """Keep the best of anchors that are close together. With none, use the source's origin."""
     kept: list[Anchor] = []
     for anchor in sorted(anchors, key=lambda each: each.timer_ns):
         if not kept or anchor.timer_ns - kept[-1].timer_ns > _WINDOW_NS:

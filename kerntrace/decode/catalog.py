@@ -68,7 +68,7 @@ class Catalog:
         self.payload_records = np.array([p.records if p else 0 for p in payloads], np.int8)
 
     def sites_of(self, kernels: Array) -> Array:
-        """Those of these kernels' modules."""
+        """List the sites of these kernels' modules."""
         return spans(self._first_site[kernels], self._site_count[kernels])
 
     def knows(self, kernel: Array) -> Array:

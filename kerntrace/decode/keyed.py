@@ -56,7 +56,7 @@ class Pairs:
 
 
 def pair_keyed(markers: Array, gaps: tuple[Array, Array, Array], error_ns: int) -> Pairs:
-    """Each warp's markers come in program order. `gaps` are the SM, start and end of each loss."""
+    """Pair markers by key. Each warp's are in program order; `gaps` has each loss's SM and span."""
     action, ns = markers["action"], markers["ns"]
     opens, is_flow = (
         np.isin(action, (Action.ASYNC_BEGIN, Action.FLOW_OUT)),

@@ -27,7 +27,7 @@ from kerntrace.decode.timeline import Timeline
 
 
 class Status(IntEnum):
-    """Only the first two have a measured duration."""
+    """How a range began and ended. Only the first two have a measured duration."""
 
     COMPLETE = 0
     SPLIT = 1

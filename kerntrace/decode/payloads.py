@@ -12,7 +12,7 @@ from kerntrace.recording.sites import PayloadType
 def payload_types(catalog: Catalog, site: Array, records: Array) -> Array:
     """Indices into PAYLOAD_TYPES: 0 where there is no payload, or where it was lost."""
     is_whole = records == 1 + catalog.payload_records.take(site)
-    types: Array = catalog.payload_type.take(site) * is_whole
+    types: Array = np.where(is_whole, catalog.payload_type.take(site), 0)
     return types
 
 

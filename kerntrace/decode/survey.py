@@ -24,7 +24,7 @@ from kerntrace.ring_layout import LANES
 
 
 class Survey:
-    """Its times are all on the trace's one clock. `kept` and `lost` count records."""
+    """A whole recording's launches, warps and losses, with all times on the trace's one clock."""
 
     def __init__(self, recording: Recording, catalog: Catalog, outlines: Sequence[Outline]) -> None:
         self.recording, self.catalog, self._outlines = recording, catalog, outlines
@@ -62,7 +62,7 @@ class Survey:
         return self.in_trace_time(part.markers, part.outline.source, first_warp)
 
     def latest_markers(self) -> Iterator[tuple[int, Markers]]:
-        """Those of the live warps, each with the number of its part's first warp."""
+        """Give the live warps' last markers, each with the number of its part's first warp."""
         for outline, first_warp in zip(self._outlines, self.first_warps.tolist(), strict=True):
             yield first_warp, self.in_trace_time(outline.latest, outline.source, first_warp)
 
@@ -76,7 +76,7 @@ class Survey:
         return dataclasses.replace(markers, start_ns=start, end_ns=end)
 
     def _extend_live_warps(self) -> None:
-        """To when they were last known to run: the end of their process or, after a fault, the
+        """End live warps when they last ran: at their process's end or, after a fault, at the
         last record of their launch."""
         warps, launches = self.warps, self.launches
         live = np.flatnonzero(warps["is_live"])

@@ -60,7 +60,7 @@ def _span(rows: Array) -> dict[str, Array]:
 
 
 class Tables:
-    """Each is built when it is first asked for."""
+    """The public tables of a decoded recording. Each is built when it is first asked for."""
 
     def __init__(self, survey: Survey, parts: Sequence[Part], *, is_whole: bool = True) -> None:
         # Launches and warps can be numbered only once everything has been seen.
@@ -114,7 +114,7 @@ class Tables:
 
     @functools.cached_property
     def flows(self) -> pa.Table:
-        """With a row for each arrow, and one for each marker that has none."""
+        """A row for each arrow, and one for each flow marker that has none."""
         pairs = self.survey.pairs
         alone = pairs.unpaired_flows
         is_out = pairs.markers["action"][alone] == Action.FLOW_OUT

@@ -79,7 +79,7 @@ def read_timeline(
         if catalog.lacks_cycle.any():
             _borrow_cycles(events)
         keep = _adopt_side_events(events, keep, identities, rings)
-    events.site = catalog.look_up((kernels * is_known)[events.fragment], events.site)
+    events.site = catalog.look_up(np.where(is_known, kernels, 0)[events.fragment], events.site)
     keep &= events.site >= 0
     if not keep.all():
         events = events.select(keep)

@@ -81,7 +81,7 @@ class Collector:
             rings.switch(on=on)
 
     def compare_clocks(self, rings: Rings) -> None:
-        """This runs a kernel, which would interrupt the script's. So its GPU should be idle."""
+        """Record an anchor. It runs a kernel that would interrupt others, so the GPU is idle."""
         if rings in self._drains:
             with self._lock, contextlib.suppress(DeviceError), driver.on_device(rings.device):
                 rings.calibrate()

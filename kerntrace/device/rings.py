@@ -71,7 +71,7 @@ class Rings:
         self.calibration = self._calibrator.measure()
 
     def open(self, budget: int | None, *, on: bool) -> None:
-        """No traced kernel may be running."""
+        """Make the rings ready to record. No traced kernel may be running."""
         self.calibrate()
         free_bytes, _ = call("cuMemGetInfo")
         geometry = choose_geometry(

@@ -85,7 +85,7 @@ class Hook:
                 traced = self._load(build, origin, keywords)
                 self.recorder.show_own_work(OwnWork.SET_UP, began_ns)
                 return self.choose(Loaded(build, traced, load_untraced))
-            if config.auto or not headers.mention_kerntrace:
+            if config.auto is not Auto.OFF or not headers.mention_kerntrace:
                 return load_untraced()
             if not build.left_out:
                 reason = "no marker is left in its kernels; check that no #if leaves them out"
@@ -180,21 +180,21 @@ def intercept_launches(module: Any, before_launch: Callable[..., None]) -> Any:
     """Return a stand-in for a module, which calls `before_launch(symbol, grid, block, ...)`."""
     function = sys.modules[COMPILER_MODULE].function
 
-    class Function(function.Function):  # type: ignore[misc,name-defined]
+    class HookedFunction(function.Function):  # type: ignore[misc,name-defined]
         def __call__(self, *arguments: Any, **keywords: Any) -> None:
             before_launch(self.symbol, *arguments, **keywords)
             super().__call__(*arguments, **keywords)
 
-    class Module(function.Module):  # type: ignore[misc,name-defined]
+    class HookedModule(function.Module):  # type: ignore[misc,name-defined]
         def get_function(self, name: str) -> Any:
-            intercepted = Function(module, name)
+            intercepted = HookedFunction(module, name)
             intercepted.symbol = name
             return intercepted
 
         def get_global_var(self, name: str) -> Any:
             return module.get_global_var(name)
 
-    stand_in = Module()
+    stand_in = HookedModule()
     stand_in._set_mapping(module.mapping)
     return stand_in
 

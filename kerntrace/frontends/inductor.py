@@ -28,11 +28,11 @@ def install(recorder: Recorder) -> None:
     require("PyTorch", "2.11 to 2.16", (static, "load_kernel"), (static, "run"), (tuner, "bench"))
     load, run = static.load_kernel, static.run
     # Not kept on the kernels, which PyTorch pickles into its cache.
-    choosers: weakref.WeakKeyDictionary[Any, _Chooser] = weakref.WeakKeyDictionary()
+    choosers: weakref.WeakKeyDictionary[Any, _InductorChooser] = weakref.WeakKeyDictionary()
 
     def load_kernel(kernel: Any, device: int) -> None:
         if kernel not in choosers and kernel.function is None:
-            choosers[kernel] = _Chooser(recorder, kernel, device, load)
+            choosers[kernel] = _InductorChooser(recorder, kernel, device, load)
         load(kernel, device)
 
     def launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
@@ -49,7 +49,7 @@ def install(recorder: Recorder) -> None:
             keep_untraced(recorder, timer, "benchmark_gpu")
 
 
-class _Chooser:
+class _InductorChooser:
     """One kernel's twins, on each device that it is launched on."""
 
     def __init__(self, recorder: Recorder, kernel: Any, device: int, load: Any) -> None:

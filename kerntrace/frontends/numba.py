@@ -41,7 +41,7 @@ def install(recorder: Recorder) -> None:
         device = devices.get_context().device.id
         choosers = vars(self).setdefault("_kerntrace", {})
         if device not in choosers:
-            choosers[device] = _Chooser(recorder, self, device, get_untraced)
+            choosers[device] = _NumbaChooser(recorder, self, device, get_untraced)
         return choosers[device].current()
 
     @functools.wraps(compile_kernel)
@@ -53,7 +53,7 @@ def install(recorder: Recorder) -> None:
     library.get_cufunc, kernel.__init__ = get_cufunc, compile_with_lines
 
 
-class _Chooser:
+class _NumbaChooser:
     def __init__(self, recorder: Recorder, library: Any, device: int, load: Any) -> None:
         self._recorder, self._library, self._device, self._load = recorder, library, device, load
         self._twins = Twins(recorder, library.name, self._make_twin)
@@ -82,19 +82,18 @@ class _Chooser:
 
 
 def describe(library: Any, capability: Any, config: ProbeConfig) -> PtxSource | None:
-    """Nothing if there is nothing to trace."""
+    """Give the PTX for a kernel's twin, or None if it has nothing to trace."""
     marked = _blank_copy(library)
     marked._llvm_strs = [_SWITCH.sub(r"\1 eq", text) for text in library.llvm_strs]
     has_markers = marked._llvm_strs != library.llvm_strs
-    if not has_markers and not config.auto:
+    if not has_markers and config.auto is Auto.OFF:
         return None
     if "g" in library._nvvm_options or library.needs_cudadevrt:
         raise InstrumentError("neither debug=True nor a grid-wide synchronise can be traced")
     plain = _to_ptx(library, capability)
-    flags = [
-        "-lineinfo",
-        *[f"--maxrregcount={library._max_registers}"] * bool(library._max_registers),
-    ]
+    flags = ["-lineinfo"]
+    if library._max_registers:
+        flags.append(f"--maxrregcount={library._max_registers}")
     return PtxSource(
         plain,
         _to_ptx(marked, capability) if has_markers else plain,

@@ -6,7 +6,7 @@ import sys
 
 
 def current_streams() -> list[tuple[int, int]]:
-    """Each one's device and handle. Call it only once CUDA has started, or it would start it."""
+    """Give each library's current device and stream. It would start CUDA, if nothing has yet."""
     streams = []
     if cuda := getattr(sys.modules.get("cupy"), "cuda", None):
         streams.append((cuda.runtime.getDevice(), cuda.get_current_stream().ptr))

@@ -19,7 +19,7 @@ from kerntrace import __version__
 from kerntrace.compiler import tools
 from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_marker
-from kerntrace.config import ProbeConfig
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import (
@@ -91,7 +91,7 @@ class _Launcher:
     def _make_twin(self, config: ProbeConfig) -> Any:
         kernel = self._kernel
         marked = compile_with_markers(kernel)
-        if not marked and not config.auto:
+        if not marked and config.auto is Auto.OFF:
             return None
         twin = unloaded_copy(marked or kernel, _run=None)
         if "ptx" not in kernel.asm:
@@ -108,7 +108,7 @@ class _Launcher:
 def describe(
     plain: str, marked: str, metadata: Mapping[str, Any], config: ProbeConfig
 ) -> PtxSource:
-    """With the assembler and the options that Triton itself uses."""
+    """Give the PTX for a kernel's twin, with the assembler and options that Triton uses."""
     _check_version()
     backend = importlib.import_module("triton.backends.nvidia.compiler")
     capability = int(metadata["arch"].removeprefix("sm"))
@@ -204,7 +204,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _file_of(kernel: Any) -> str:
-    """Nothing if it came from IR, or from one of torch.compile's workers."""
+    """Find a kernel's source file. One from IR, or from a torch.compile worker, has none."""
     function = getattr(getattr(kernel.src, "fn", None), "fn", None)
     return str(function.__code__.co_filename) if function else ""
 

@@ -55,7 +55,7 @@ def add_activity(
 
 
 def _arguments(sequence: PacketSequence, rows: Array) -> wire.Columns:
-    """For rows of one kind."""
+    """Encode what Perfetto shows for a selected slice, for rows of one kind."""
     kind, details = rows["kind"][0], wire.Columns()
     if kind == ActivityKind.KERNEL:
         for shape in ("grid", "block", "cluster") if rows["cluster"][0, 0] else ("grid", "block"):

@@ -25,7 +25,7 @@ class FlowIds:
         return counts
 
     def field(self, rows: Array) -> wire.Columns:
-        """For rows that all have as many."""
+        """Encode the flow ids of rows that all have equally many."""
         places = np.arange(self.count(rows[:1]).sum())
         if not len(places):
             return []
@@ -34,7 +34,7 @@ class FlowIds:
 
 
 class Arrows:
-    """From a call to its work, on to that launch's first warp, and between flow markers."""
+    """The flow ids that lead from a call to its work and its first warp, and between markers."""
 
     def __init__(self, survey: Survey, choice: Choice) -> None:
         work, timed = choice.activity, survey.launches["activity"]

@@ -56,8 +56,11 @@ class Choice:
             whole, part = (
                 np.flatnonzero(self.is_detailed & each) for each in (is_whole, ~is_whole)
             )
-            drawn = [f"the warps of {name_launches(whole)}"] * bool(len(whole))
-            drawn += [f"some warps of {name_launches(part)}"] * bool(len(part))
+            drawn = [
+                f"{which} warps of {name_launches(numbers)}"
+                for which, numbers in (("the", whole), ("some", part))
+                if len(numbers)
+            ]
             yield (
                 f"to stay within {counted(selection.max_slices, 'slice')}, the trace has only "
                 f"{' and '.join(drawn) or 'an overview'}, of {len(survey.launches):,}. For the "

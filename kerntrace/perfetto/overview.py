@@ -36,7 +36,7 @@ class Overview:
         self._is_partial = Coverage(survey).is_partial
 
     def encode(self) -> None:
-        """Of slices that start together, the one that is drawn first is where an arrow starts."""
+        """Write it all. The order matters: of slices that start together, arrows take the first."""
         self._sequence.add_wall_clock(self._survey.recording.unix_ns)
         groups = {(source.pid, source.device): self._add_gpu(source) for source in self._sources}
         rows = self._choice.activity
@@ -86,10 +86,11 @@ class Overview:
         is_live = np.isin(numbers, survey.launch_of_warp[survey.warps["is_live"]])
         for some in alike(launches["kernel"], is_partial, is_whole, is_live):
             name = survey.catalog.kernels[launches["kernel"][some[0]]].name
-            name += (
-                " (unfinished)" if is_live[some[0]] else " (partial)" * bool(is_partial[some[0]])
-            )
-            names[some] = sequence.name(name + " (warps left out)" * (not is_whole[some[0]]))
+            if is_live[some[0]]:
+                name += " (unfinished)"
+            elif is_partial[some[0]]:
+                name += " (partial)"
+            names[some] = sequence.name(name if is_whole[some[0]] else f"{name} (warps left out)")
         for some in alike(flows.count(numbers)):
             details = wire.number(TrackEvent, "name_iid", names[some])
             details += sequence.argument("launch", numbers[some])
@@ -125,7 +126,7 @@ class Overview:
                 "Resident traced warps": residency.resident_warps(warps, times),
                 "SMs busy with them": residency.busy_sms(warps, survey.sm_of_warp[own], times),
             }
-            names = [name + ", mean" * (not is_exact) for name in counts]
+            names = [name if is_exact else f"{name}, mean" for name in counts]
             uuids = tracks.uuid(Track.OCCUPANCY, np.arange(len(names)))
             tracks.add(Track.OCCUPANCY, uuids, lambda index, _: names[index])
             for uuid, values in zip(uuids, counts.values(), strict=True):
@@ -135,7 +136,7 @@ class Overview:
                 )
 
     def _add_notes(self) -> None:
-        """Each is as long as the trace, so that it can be read at any zoom."""
+        """Draw each note as long as the trace, so that it can be read at any zoom."""
         survey, choice = self._survey, self._choice
         drawn = survey.launches[choice.launches], survey.activity[choice.activity]
         times = np.concatenate([each[name] for each in drawn for name in ("start_ns", "end_ns")])
@@ -147,13 +148,15 @@ class Overview:
             *choice.report,
             *choice.recordings_notes,
             *choice.notes,
-            *[clocks] * bool(len(times)),
         ]
+        if len(times):
+            notes.append(clocks)
         span = (times.min(), times.max()) if len(times) else (0, 0)
         tracks = Tracks(self._sequence, MAX_SOURCES)
         if notes:
             caveats = len(choice.recordings_notes) + len(choice.notes)
-            tracks.add_group("About this trace" + f": {counted(caveats, 'note')}" * bool(caveats))
+            title = "About this trace"
+            tracks.add_group(f"{title}: {counted(caveats, 'note')}" if caveats else title)
         slices = tracks.side_by_side(Track.NOTES, 0, *(np.full(len(notes), ns) for ns in span))
         names = np.array([self._sequence.name(note) for note in notes], int)
         _add_all(self._sequence, slices, wire.number(TrackEvent, "name_iid", names))

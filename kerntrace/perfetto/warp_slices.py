@@ -7,6 +7,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
 from kerntrace.analysis import nesting
 from kerntrace.common.arrays import Array, alike, order_by
+from kerntrace.common.units import with_role
 from kerntrace.decode.catalog import PAYLOAD_TYPES, Action, Catalog
 from kerntrace.decode.pairing import STATUSES, Status
 from kerntrace.decode.parts import Part
@@ -42,7 +43,7 @@ def name_sites(
 
 
 def grid_dimensions(warps: Array) -> Array:
-    """By kernel id: how many dimensions its grids are seen to have."""
+    """Count the dimensions that each kernel's grids are seen to have, by kernel id."""
     dimensions = np.ones(warps["kernel"].max(initial=0) + 1, np.int8)
     for count, axis in ((2, "block_y"), (3, "block_z")):
         dimensions[warps["kernel"][warps[axis] > 0]] = count
@@ -50,7 +51,7 @@ def grid_dimensions(warps: Array) -> Array:
 
 
 class PartEncoder:
-    """Its slices are numbered in one sequence: first the warps, then the markers."""
+    """Turns decoded slots into packets. Slices are numbered warps first, then markers."""
 
     def __init__(
         self,
@@ -160,10 +161,11 @@ class PartEncoder:
             for coordinate in block[1 : dimensions[one]]:
                 name += [b",", *coordinate]
             role = self._catalog.names[warps["role"][one]]
-            remarks = f" ({role})" * bool(role) + status_suffix(
+            remarks = with_role("", role) + status_suffix(
                 [*WARP_STATUSES, "unfinished"][status[one]]
             )
-            remarks += " (earlier slices left out)" * bool(is_trimmed[one])
+            if is_trimmed[one]:
+                remarks += " (earlier slices left out)"
             name += [b" warp ", *warp, remarks.encode(errors="replace")]
             details = [
                 *wire.number(TrackEvent, "category_iids", category[some]),

@@ -68,19 +68,20 @@ class Recording:
         return self.processes.get(pid) or Process(pid, self.machine.name, None)
 
     def name_process(self, pid: int) -> str:
-        """Nothing, if it is the only one."""
+        """Tell a process from the recording's others. The only one needs no name."""
         process = self.process(pid)
         if len(self.pids) < 2 and process.rank is None:
             return ""
         everyone = list(map(self.process, self.pids))
         is_unique = sum(each.rank == process.rank for each in everyone) == 1
-        words = [f"rank {process.rank}"] * (process.rank is not None)
-        words += [f"process {process.pid}"] * (not words or not is_unique)
-        has_hosts = len({each.host for each in everyone}) > 1
+        words = [] if process.rank is None else [f"rank {process.rank}"]
+        if not words or not is_unique:
+            words.append(f"process {process.pid}")
+        host = f" on {process.host}" if len({each.host for each in everyone}) > 1 else ""
         # Merged recordings may hold several that are alike in all of this.
         twins = sorted(each for each in self.pids if self.process(each) == process)
         which = f" (#{twins.index(pid) + 1})" if len(twins) > 1 and pid in twins else ""
-        return ", ".join(words) + f" on {process.host}" * has_hosts + which
+        return ", ".join(words) + host + which
 
     @functools.cached_property
     def pids(self) -> set[int]:

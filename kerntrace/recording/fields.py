@@ -1,4 +1,7 @@
-"""Checks the fields of a recording's JSON chunks. Each raises ValueError or the like at a lie."""
+"""Turns a recording's JSON chunks into checked values, so that damage cannot crash the decoder.
+
+A field of the wrong type or out of range raises ValueError or the like, and its chunk is skipped.
+"""
 
 from __future__ import annotations
 

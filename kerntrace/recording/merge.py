@@ -53,7 +53,7 @@ def read_recordings(paths: Sequence[Path]) -> Recording:
 
 
 def _starts(recordings: list[Recording]) -> list[int]:
-    """In Unix time. Those from one boot of one machine keep their exact distance."""
+    """Place each recording in Unix time. Those from one boot keep their exact distance."""
     leads: dict[str, int] = {}
     for each in recordings:
         leads.setdefault(each.machine.boot, each.unix_ns - each.machine.origin_ns)
@@ -64,7 +64,7 @@ def _starts(recordings: list[Recording]) -> list[int]:
 
 
 def _common_config(configs: list[ProbeConfig]) -> ProbeConfig:
-    """It leaves blocks or SMs out if any did, and asks for every kernel that any asked for."""
+    """Combine configurations: blocks or SMs are left out if any did, and kernels add up."""
     narrowest = max(configs, key=lambda each: each.cuts_launches)
     automatic = [each for each in configs if each.auto is not Auto.OFF] or configs
     kernels = {pattern for each in automatic for pattern in each.kernels or ["*"]}

@@ -15,7 +15,7 @@ from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.unfinished import Block
 from kerntrace.common.arrays import Array, alike
 from kerntrace.common.files import replace_atomically
-from kerntrace.common.units import counted, escaped, format_time, shortened
+from kerntrace.common.units import counted, escaped, format_time, shortened, with_role
 from kerntrace.decode.survey import Survey
 from kerntrace.decode.tables import Tables
 from kerntrace.errors import KerntraceError
@@ -58,7 +58,8 @@ def plot(tables: Tables, path: Path, launch: int | None, block: Block | None) ->
         heights = [max(0.24 * len(chosen), 1.6), 2.4]
         figure = Figure(figsize=(10, sum(heights) + 1.6), layout="constrained")
         upper, lower = figure.subfigures(2, 1, height_ratios=[each + 0.7 for each in heights])
-        title = f"{kernel}, launch {launch}: {'at least ' * bool(is_partial)}{format_time(length)}"
+        bound = "at least " if is_partial else ""
+        title = f"{kernel}, launch {launch}: {bound}{format_time(length)}"
         figure.suptitle(title, fontweight="bold", fontsize=11)
         _draw_block(upper.subplots(), tables, own[chosen], int(row["start_ns"]), which)
         _draw_sms(lower.subplots(), tables, own, own[chosen], row)
@@ -93,8 +94,8 @@ def _choose_block(warps: Array, asked: Block | None) -> tuple[Array, str]:
             f"the launch has no such block; those recorded run from {first} to {last}"
         )
     rows = np.flatnonzero(which == found[0])
-    name = f"block {name_block(tuple(blocks[found[0]].tolist()))}" + ", the slowest" * (not asked)
-    return rows[np.argsort(warps["warp"][rows])], name
+    name = f"block {name_block(tuple(blocks[found[0]].tolist()))}"
+    return rows[np.argsort(warps["warp"][rows])], name if asked else f"{name}, the slowest"
 
 
 def _unit(ns: int) -> tuple[float, str]:
@@ -171,8 +172,7 @@ def _draw_block(axes: Any, tables: Tables, ids: Array, origin_ns: int, which: st
 
     roles = (escaped(shortened(survey.catalog.names[role], 20)) for role in warps["role"])
     labels = [
-        f"warp {number}" + f" ({role})" * bool(role)
-        for number, role in zip(warps["warp"], roles, strict=True)
+        with_role(f"warp {number}", role) for number, role in zip(warps["warp"], roles, strict=True)
     ]
     axes.set_yticks(range(len(ids)), labels)
     axes.set(
@@ -229,8 +229,9 @@ def _draw_sms(axes: Any, tables: Tables, own: Array, block: Array, launch: Any) 
         Rectangle(corner, end - start, 3, fill=False, color=_WAIT_COLOURS[0], clip_on=False)
     )
     axes.set(xlabel=f"{unit} since the launch began", ylabel="SM")
-    remarks = f"; {counted(survey.lost, 'record')} lost" * bool(survey.lost)
-    remarks += "; only some were recorded" * survey.recording.config.cuts_launches
+    remarks = f"; {counted(survey.lost, 'record')} lost" if survey.lost else ""
+    if survey.recording.config.cuts_launches:
+        remarks += "; only some were recorded"
     axes.set_title(
         f"{counted(int(launch['blocks']), 'block')} on all SMs, with that one outlined{remarks}",
         loc="left",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kerntrace.analysis.unfinished import Group, Level, Unfinished, unfinished_launches
 from kerntrace.common.spans import as_spans, format_spans
-from kerntrace.common.units import counted, format_time
+from kerntrace.common.units import counted, format_time, with_role
 from kerntrace.decode.catalog import label_of, place_of
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.sites import Kind, Site
@@ -16,7 +16,7 @@ _MOST_LAUNCHES, _MOST_GROUPS, _MOST_NAMED_BLOCKS = 8, 12, 3
 
 
 def post_mortem(survey: Survey) -> Iterator[str]:
-    """Each launch has a heading, and an indented line for each group of its warps."""
+    """Report each unfinished launch: a heading, and a line for each group of its warps."""
     launches = list(unfinished_launches(survey))
     for launch in launches[:_MOST_LAUNCHES]:
         whose = survey.recording.name_process(launch.pid)
@@ -45,10 +45,8 @@ def _describe(group: Group, launch: Unfinished) -> str:
     if len(group.blocks) <= _MOST_NAMED_BLOCKS:
         *names, last = map(name_block, group.blocks)
         blocks = f"blocks {', '.join(names)} and {last}" if names else f"block {last}"
-    role = f" ({state.role})" * bool(state.role)
-    who = (
-        f"{blocks}, warp{'s' * (len(group.warps) > 1)} {format_spans(as_spans(group.warps))}{role}"
-    )
+    warps = "warps" if len(group.warps) > 1 else "warp"
+    who = with_role(f"{blocks}, {warps} {format_spans(as_spans(group.warps))}", state.role)
     if state.has_exited:
         return f"{who}: exited"
     where = [f"after {_name(state.after)}"] if state.after else []
@@ -57,8 +55,10 @@ def _describe(group: Group, launch: Unfinished) -> str:
         is_unsure = launch.fault and level.site.kind is Kind.WAIT
         where.append(f"{'in or just past' if is_unsure else 'in'} {_with_details(level)}")
     where = where or ["before any marker or wait"]
-    where += ["payloads vary"] * group.payloads_vary
-    where += [f"for {format_time(group.ns)}"] * (not launch.fault)
+    if group.payloads_vary:
+        where.append("payloads vary")
+    if not launch.fault:
+        where.append(f"for {format_time(group.ns)}")
     return f"{who}: {', '.join(where)}"
 
 
@@ -67,6 +67,6 @@ def _name(site: Site) -> str:
 
 
 def _with_details(level: Level) -> str:
-    payload = [f"payload {level.payload}"] * (level.payload is not None)
-    lanes = [counted(level.lanes, "lane")] * (level.lanes < LANES)
+    payload = [f"payload {level.payload}"] if level.payload is not None else []
+    lanes = [counted(level.lanes, "lane")] if level.lanes < LANES else []
     return ", ".join([_name(level.site), *payload, *lanes])

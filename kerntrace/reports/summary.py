@@ -37,7 +37,7 @@ def describe_clocks(survey: Survey) -> str:
     if sources > 1 or (sources and len(survey.activity)):
         of_events = survey.activity["amount"][survey.activity["kind"] == ActivityKind.STREAM_RANGE]
         worst = format_time(survey.clock_error_ns + of_events.max(initial=0))
-        rest = f", and ranges on streams to {worst}" * bool(len(of_events))
+        rest = f", and ranges on streams to {worst}" if len(of_events) else ""
         errors.append(f"Host and GPU are aligned to {format_time(survey.clock_error_ns)}{rest}.")
     return " ".join(errors)
 

@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 0.5
 
 
 def new_console(*, stderr: bool = False) -> Console:
-    """On stderr, long lines are left whole, since they are what a log is searched for."""
+    """Make a console. On stderr, long lines stay whole, so that a log can be searched."""
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     width = min(Console(stderr=stderr).width, WIDTH) if is_terminal else WIDTH
     return Console(stderr=stderr, highlight=False, width=width, soft_wrap=stderr)
@@ -91,7 +91,7 @@ class Table:
         self._rows.append(escaped(text))
 
     def show(self, console: Console) -> None:
-        """Nothing, if it has no rows."""
+        """Print the table, unless it has no rows."""
         if len(self._rows) == 1:
             return
         self._rows = [
@@ -135,7 +135,7 @@ class Table:
 
 
 def _as_shown(console: Console, text: str) -> str:
-    """In a locale that lacks some of its characters, text grows, and must be measured so."""
+    """Escape the characters that the locale lacks, so that the text is measured as it prints."""
     if console.options.ascii_only:
         text = text.replace("µ", "u").replace("±", "+/-")
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -34,7 +34,7 @@ def life_of(pid: int) -> Life:
 
 
 def rank_of(pid: int) -> int | None:
-    """By the environment that it started with."""
+    """Find a process's rank in the environment that it started with."""
     try:
         entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
     except OSError:

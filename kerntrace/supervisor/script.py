@@ -50,7 +50,7 @@ class Script:
         """End it and all that it has started: with SIGTERM if there is time, then SIGKILL."""
         family = family_of(self.process.pid)
         deadline = time.monotonic() + grace_seconds
-        for number in (*[signal.SIGTERM] * bool(grace_seconds), signal.SIGKILL):
+        for number in (signal.SIGTERM, signal.SIGKILL) if grace_seconds else (signal.SIGKILL,):
             for pid in family:
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)

@@ -107,7 +107,7 @@ class TracedProcess:
         return {"first_id": self._run.modules.add(request, self._writer)}
 
     def _on_link_built(self, request: Message) -> Message:
-        """From client/helper/attach.c, with the table that `kerntrace nvcc` has put in a module."""
+        """Register the table that `kerntrace nvcc` put in a module, as attach.c sends it."""
         table, config = request["table"], self._run.settings.config
         if table.get("layout") != LAYOUT_VERSION:
             self._run.warn(
@@ -141,7 +141,7 @@ class TracedProcess:
         return reply
 
     def _on_announce(self, request: Message) -> None:
-        """From each file that `kerntrace nvcc` has built, as it is loaded."""
+        """Note the kernels of a file that `kerntrace nvcc` built, as the file is loaded."""
         run, about = self._run, request["about"]
         run.has_built_files = True
         for text in about["warnings"]:

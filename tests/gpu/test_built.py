@@ -30,7 +30,9 @@ def test_a_program_built_by_cmake(tmp_path, auto):
     with ThreadPoolExecutor() as pool:
         flags = f"-I{kerntrace.get_include()}"
         plain = pool.submit(build_cmake_example, tmp_path / "plain", shutil.which("nvcc"), flags)
-        program = build_cmake_example(tmp_path / "traced", stand_in(tmp_path), "--auto" * auto)
+        program = build_cmake_example(
+            tmp_path / "traced", stand_in(tmp_path), "--auto" if auto else ""
+        )
     name = "smooth.v2" if auto else "smooth"
     done = cli("run", "-o", f"{name}.pftrace", "--", program, cwd=tmp_path)
     print(done.stderr)

@@ -42,7 +42,7 @@ def start(how, trace, *options):
 
 
 def end(how, trace, *options):
-    run, script = start(how, trace, *options, *["--timeout=12"] * (how == "timeout"))
+    run, script = start(how, trace, *options, *(["--timeout=12"] if how == "timeout" else []))
     began = time.monotonic()
     if how == "ctrl_c":
         time.sleep(0.3)

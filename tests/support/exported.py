@@ -102,7 +102,8 @@ def check_export(recording, folder):
     live = {launch for launch, is_live in rows(trace.warps, "launch", "unfinished") if is_live}
     assert launches == Counter(
         (
-            kernel + (" (unfinished)" if at in live else " (partial)" * bool(cut or is_filtered)),
+            kernel
+            + (" (unfinished)" if at in live else " (partial)" if cut or is_filtered else ""),
             *times,
         )
         for at, kernel, cut, *times in rows(

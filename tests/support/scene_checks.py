@@ -203,7 +203,7 @@ def check_steps(trace):
 
 def check_smooth(trace, *, auto):
     """examples/cmake"""
-    launches = ["fill"] * auto + ["smooth<1>", "smooth<4>"] * 3
+    launches = (["fill"] if auto else []) + ["smooth<1>", "smooth<4>"] * 3
     assert trace.launches["kernel"].to_pylist() == launches
     assert count(trace.ranges, "name", "payload_int", "status") == {
         ("load", None, "complete"): 6 * 512,

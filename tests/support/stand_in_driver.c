@@ -1,4 +1,4 @@
-// Not a GPU: just enough of the driver for client/helper/attach.c to find one module's table and link.
+// Not a GPU: just enough of the driver for attach.c to find one module's table and link.
 #include <stdint.h>
 #include <string.h>
 

@@ -135,7 +135,11 @@ class Warp:
         self.cycles += (at - self.now) * self.ghz
         self.now, self.rings.end_ns = at, max(self.rings.end_ns, at)
         timer = (TIMER_ORIGIN + int(at)) // self.rings.step * self.rings.step
-        high = site << 18 | (mask.bit_count() - 1) << 13 | int(self.cycles) & 0x1FFF * has_cycle
+        high = (
+            site << 18
+            | (mask.bit_count() - 1) << 13
+            | (int(self.cycles) & 0x1FFF if has_cycle else 0)
+        )
         run = [(timer >> 5 & ALL, high)]
         run += [(value, tag << 18 | extra << 1 | 1) for tag, value, extra in data]
         leader = (mask & -mask).bit_length() - 1

@@ -3,7 +3,7 @@
 // The driver loads this at cuInit, through CUDA_INJECTION64_PATH. It is C because CUPTI calls back
 // while it holds its own locks, where waiting for Python's GIL could deadlock the script.
 //
-// Later versions of a record only add to its end, so CUDA 12.0's are read, whichever CUPTI is found.
+// Later versions of a record only add to its end, so CUDA 12.0's are read from any CUPTI.
 
 #define _GNU_SOURCE
 #include <cupti.h>
@@ -129,7 +129,8 @@ static void give_buffer(uint8_t **buffer, size_t *size, size_t *max_records) {
     *max_records = 0;
 }
 
-static void take_buffer(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
+static void take_buffer(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size,
+                        size_t used) {
     static struct row rows[BATCH_ROWS];
     size_t count = 0, dropped = 0;
     CUpti_Activity *record = NULL;
@@ -206,7 +207,8 @@ static int greet(char *path, size_t room) {
     return 0;
 }
 
-static void ignore(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *call) {}
+static void ignore(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                   const void *call) {}
 
 // Most calls say nothing about the GPU's timeline, and recording them would slow the script.
 static void choose_calls(void) {
@@ -239,7 +241,7 @@ static const char *switch_on(const char *path) {
     if (!status) status = CUPTI(cuptiActivityRegisterCallbacks, give_buffer, take_buffer);
     if (!status) {
         CUPTI(cuptiGetThreadIdType, &old_thread_ids);
-        CUPTI(cuptiSetThreadIdType, CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);  // as Python's native ids
+        CUPTI(cuptiSetThreadIdType, CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);  // as Python's are
         for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS && !status; ++i)
             status = CUPTI(cuptiActivityEnable, KINDS[i]);
         status ? switch_off() : choose_calls();

@@ -1,4 +1,4 @@
-// Links what `kerntrace nvcc` has built to the rings of `kerntrace run`, at a kernel's first launch.
+// Links what `kerntrace nvcc` built to the rings of `kerntrace run`, at a kernel's first launch.
 //
 // instrument/launch_hooks.h calls it. It does in C what client/remote.py does in Python. Whatever
 // goes wrong, the launch goes ahead, and records nothing.
@@ -51,7 +51,8 @@ static struct grant ask(int *descriptors, const char *verb, const char *format, 
     va_end(values);
     if (size < 0) return refusal;
     if (channel < 0) channel = connect_to_supervisor();
-    send_all(channel, head, sprintf(head, "{\"do\":\"%s\",\"pid\":%d,\"native\":true,", verb, getpid()));
+    send_all(channel, head,
+             sprintf(head, "{\"do\":\"%s\",\"pid\":%d,\"native\":true,", verb, getpid()));
     send_all(channel, fields, size);
     send_all(channel, "}\n", 2);
     free(fields);
@@ -59,7 +60,8 @@ static struct grant ask(int *descriptors, const char *verb, const char *format, 
     struct iovec part = {&grant, sizeof grant};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = control,
                              .msg_controllen = sizeof control};
-    if (TEMP_FAILURE_RETRY(recvmsg(channel, &message, MSG_CMSG_CLOEXEC | MSG_WAITALL)) != sizeof grant)
+    int flags = MSG_CMSG_CLOEXEC | MSG_WAITALL;
+    if (TEMP_FAILURE_RETRY(recvmsg(channel, &message, flags)) != sizeof grant)
         return refusal;
     const struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
     if (rights && descriptors) memcpy(descriptors, CMSG_DATA(rights), MAPPINGS * sizeof(int));
@@ -117,14 +119,17 @@ static struct link make_link(uint64_t context, const char *table) {
     if (CU(cuCtxGetDevice, &device) || CU(cuDeviceGetUuid, &uuid, device)) return (struct link){0};
     for (int i = 0; i < 16; ++i) sprintf(text + 2 * i, "%02x", (unsigned char)uuid.bytes[i]);
     const struct grant grant = ask(descriptors, "link_built",
-                                   "\"device\":%d,\"uuid\":\"%s\",\"table\":%s", device, text, table);
+                                   "\"device\":%d,\"uuid\":\"%s\",\"table\":%s",
+                                   device, text, table);
     struct link link = {0, grant.slots, grant.first_kernel_id};
     if (grant.slots) {
         const struct known *rings = recall(context, NULL);
-        link.control = rings ? (uintptr_t)rings->value : map_rings(device, descriptors, grant.sizes);
+        link.control =
+            rings ? (uintptr_t)rings->value : map_rings(device, descriptors, grant.sizes);
         if (!rings) remember(context, NULL, (void *)link.control);
         if (!link.control)
-            ask(NULL, "warn", "\"text\":\"what nvcc built cannot map the rings, and runs untraced\"");
+            ask(NULL, "warn",
+                "\"text\":\"what nvcc built cannot map the rings, and runs untraced\"");
     }
     for (int i = 0; i < MAPPINGS; ++i) if (descriptors[i] >= 0) close(descriptors[i]);
     return link;
@@ -145,7 +150,8 @@ static void link_module(uint64_t context, CUmodule module) {
             !CU(cuModuleGetGlobal, &link_at, &size, module, "kerntrace_link")) {
             CU(cuMemcpyHtoDAsync, link_at, &link, sizeof link, stream);
             CU(cuStreamSynchronize, stream);
-            ask(NULL, "set_up", "\"thread\":%ld,\"start_ns\":%lld", syscall(SYS_gettid), (long long)began);
+            ask(NULL, "set_up", "\"thread\":%ld,\"start_ns\":%lld", syscall(SYS_gettid),
+                (long long)began);
         }
         CU(cuStreamDestroy, stream);
     }

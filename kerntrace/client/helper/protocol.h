@@ -1,5 +1,5 @@
 // C's view of what passes between a traced process and `kerntrace run`. kerntrace/protocol.py,
-// ring_layout.py and recording/format.py define it, and tests/test_helper.py checks this against them.
+// ring_layout.py and recording/format.py define it, and tests/test_helper.py compares them.
 
 #include <stddef.h>
 #include <stdint.h>

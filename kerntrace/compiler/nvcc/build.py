@@ -109,7 +109,7 @@ class _Replay:
                 self._instrument(step.output, None)
 
     def _instrument(self, path: str, assembly: Step | None) -> None:
-        """Each target gets a build that has been checked for it."""
+        """Add probes for each target separately, so that each build is checked for its own card."""
         code = self._device_code[path]
         fields: dict[str, Any]
         try:
@@ -167,7 +167,7 @@ class _Replay:
 def build_text(
     nvcc: Sequence[str], text: str, flags: Sequence[str], config: ProbeConfig, *, cooperative: bool
 ) -> InstrumentedModule:
-    """For a front end that would have run `nvcc --cubin` on a source held in a string."""
+    """Build a source in a string, for a front end that would have run `nvcc --cubin` on it."""
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
         source = Path(folder, "module.cu")
         write_file(source, encode(f'#line 1 "{UNNAMED_SOURCE}"\n{text}'))

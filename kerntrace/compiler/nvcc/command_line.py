@@ -112,7 +112,7 @@ def _flattened(arguments: Iterable[Argument]) -> Iterator[Argument]:
 
 @functools.cache
 def _options_of(nvcc: tuple[str, ...]) -> tuple[dict[str, str], set[str]]:
-    """By this nvcc's own help: the long name of each spelling, and those that take a value."""
+    """Read from nvcc's help the long name of each option, and which ones take a value."""
     environment = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
     done = subprocess.run([*nvcc, "--help"], env=environment, capture_output=True)
     long_names: dict[str, str] = {}

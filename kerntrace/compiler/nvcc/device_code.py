@@ -37,7 +37,7 @@ class DeviceCode:
 
     @classmethod
     def read(cls, plan: NvccPlan, step: Step) -> DeviceCode:
-        """After the step that compiles it."""
+        """Collect a file's PTX, once the step that compiles it has run."""
         if {"-olto", "-lto"}.intersection(step.words):
             raise InstrumentError(
                 "kerntrace cannot take part in link-time optimisation; remove -dlto"

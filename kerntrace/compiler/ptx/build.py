@@ -293,7 +293,7 @@ def _blame(changed: rounding.Line, sites: list[Site]) -> RoundingChange:
 
 
 def module_variables(module: Module) -> dict[str, str]:
-    """Those in use: NVRTC declares each constexpr too. The compiler's own tables never change."""
+    """Name the variables that two builds would not share: those in use, less constant tables."""
     mentions = Counter(re.findall(r"[\w$]+", module.text))
     return {
         match[2]: match[1]

@@ -38,14 +38,16 @@ class Flow:
 
     def successors(self, index: int) -> list[int]:
         goes_on = falls_through(self._statements[index]) and index + 1 < len(self._statements)
-        return [*self.targets.get(index, ()), *[index + 1] * goes_on]
+        targets = list(self.targets.get(index, ()))
+        return [*targets, index + 1] if goes_on else targets
 
     def predecessors(self, index: int) -> list[int]:
         follows = index > 0 and falls_through(self._statements[index - 1])
-        return [*self.jumps_to.get(index, ()), *[index - 1] * follows]
+        jumps = list(self.jumps_to.get(index, ()))
+        return [*jumps, index - 1] if follows else jumps
 
     def nearest_before(self, start: int, is_wanted: Callable[[int], bool]) -> Iterator[int]:
-        """On each path to a statement, the last one that is wanted, or ENTRY if there is none."""
+        """Find the last wanted statement on each path to `start`, or ENTRY if a path has none."""
         waiting, seen = [start - 1], set()
         while waiting:
             index = waiting.pop()

@@ -64,7 +64,7 @@ def instrument(
         raise InstrumentError(
             f"the module has {len(sites):,} sites and the limit is {MAX_SITES:,}; split it"
         )
-    if not (kernels if config.auto else sites):
+    if not (sites if config.auto is Auto.OFF else kernels):
         return Instrumented(module.text, [], [], left_out)
 
     numbers = {site: FIRST_SITE + index for index, site in enumerate(sites)}

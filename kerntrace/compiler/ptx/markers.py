@@ -99,10 +99,10 @@ def constraint_for(payload_type: str) -> str:
 
 def write_marker(kind: Kind, name: str, file: str, line: int, payload: str = "") -> str:
     """Inline assembly for LLVM. `payload` is its type and its operand, as in `s32 $1`."""
-    marker = (
-        f"// kerntrace {kind.value}{'+' * bool(payload)} {line} {_quote(name)} @{_quote(file)};"
-    )
-    return f"// kerntrace payload {payload}\n{marker}" if payload else marker
+    site = f"{line} {_quote(name)} @{_quote(file)};"
+    if payload:
+        return f"// kerntrace payload {payload}\n// kerntrace {kind.value}+ {site}"
+    return f"// kerntrace {kind.value} {site}"
 
 
 def _quote(text: str) -> str:

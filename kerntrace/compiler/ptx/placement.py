@@ -180,7 +180,7 @@ class FunctionPass:
         return code
 
     def _resume(self) -> None:
-        """Only a read of the timer follows a wait. Its record can wait for a quieter moment."""
+        """End a wait with only a read of the timer. Its record is written at a quieter moment."""
         if wait := self._open_wait:
             wait.after += [wait.guard, probes.sequence("timer", tick="%kt_resumed")]
             self._run_code = self._place(self._position)

@@ -141,7 +141,7 @@ class ProbeRun:
         )
 
     def publish(self, *, lane_zero_can_wait: bool) -> str:
-        records = self.records - ring_layout.TRAILER_RECORDS * self._has_trailer
+        records = self.records - (ring_layout.TRAILER_RECORDS if self._has_trailer else 0)
         name = "publish_side" if lane_zero_can_wait and not self._has_trailer else "publish"
         return sequence(name, size=records * RECORD_BYTES)
 

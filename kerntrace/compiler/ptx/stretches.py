@@ -44,9 +44,10 @@ class Stretches:
         return whole
 
     def ends_after_wgmma(self, markers: Mapping[int, object]) -> Iterator[tuple[int, int]]:
-        """Each with the statement before which it is better recorded, a few quick steps on.
+        """Find range ends right after a wgmma wait, which are cheaper to record a little later.
 
-        ptxas would have taken those steps during the wgmma, but moves none across a clock read.
+        Gives the later statement and the marker. ptxas would run the integer work between them
+        during the wgmma, but moves nothing across a clock read.
         """
         follows_wgmma = False
         for index, statement in enumerate(self._statements):

@@ -122,7 +122,7 @@ def _spread(
 
 
 def _spin_loops(flow: Flow, polls: set[int], idle: set[int]) -> Iterator[set[int]]:
-    """All that lies on an idle path from one poll to another, which takes in a peeled first try."""
+    """Find each spin loop: all on an idle path between polls, so a peeled first try is in it."""
     after = _spread(polls, flow.successors, idle.__contains__)
     between = _spread(polls, flow.predecessors, after.__contains__)
     while between:
