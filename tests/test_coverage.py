@@ -89,6 +89,10 @@ def test_launches_that_left_no_warps_still_count(tmp_path):
     assert found["unseen"] == [{"name": "k", "launches": 1, "of_launches": 7, "mean_ns": 512_000}]
 
 
+def test_a_share_is_never_rounded_up(tmp_path):
+    assert "rest on 42.8% of its" in summary(launches(tmp_path / "r", 511_000, recorded=range(3)))
+
+
 def test_a_kernel_with_no_warps_at_all_is_named(tmp_path):
     assert "7 of 7 of k (512 µs each)" in summary(launches(tmp_path / "r", 511_000, recorded=()))
     kernels = [KernelInfo(name, 10, 20, []) for name in ("k", "overwritten")]

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import inspect
+import itertools
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -52,11 +53,13 @@ class StandInRecorder:
 class StandInDriver:
     """Not a GPU. It loads by numbering, and launches by taking note of which build it was."""
 
+    _handles = itertools.count(1)  # shared, as an earlier test's kernel may be unloaded in this one
+
     def __init__(self):
         self.utils, self.loaded, self.launched, self.device = self, {}, [], 0
 
     def load(self, cubin, device):
-        handle = max(self.loaded, default=0) + 1
+        handle = next(self._handles)
         self.loaded[handle] = ("traced" if b"kerntrace_link" in cubin else "plain"), device
         return handle
 
@@ -64,7 +67,8 @@ class StandInDriver:
         self.launched.append(self.loaded[function])
 
     def unload_module(self, module):
-        self.loaded[module] = "unloaded"
+        if module in self.loaded:
+            self.loaded[module] = "unloaded"
 
     def load_binary(self, name, cubin, shared, device):
         return (handle := self.load(cubin, device)), handle, 32, 0, 1024
@@ -173,7 +177,8 @@ def compiled_by_torch(driver, monkeypatch):
 
     def load(path, name, shared, device):
         with open(path, "rb") as file:
-            return (handle := driver.load(file.read(), device)), handle, 32, 0
+            handle = driver.load(file.read(), device)
+        return (handle, handle, 32, 0) if keeps_modules else (handle, 32, 0)
 
     launcher = SimpleNamespace(
         _load_kernel=load,
@@ -189,6 +194,7 @@ def compiled_by_torch(driver, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
     monkeypatch.setattr(heuristics.triton_helpers, "set_driver_to_gpu", lambda: None)
     static, tuner = heuristics.StaticallyLaunchedCudaKernel, heuristics.CachingAutotuner
+    keeps_modules = "_unload_kernel" in inspect.getsource(inspect.getmodule(static))
     restored_afterwards(monkeypatch, static, "load_kernel", "run")
     restored_afterwards(monkeypatch, tuner, "bench", "_build_fast_launcher")
     inductor.install(StandInRecorder())

@@ -317,3 +317,12 @@ def test_kernels_that_a_filter_leaves_out_get_no_probes(text, pattern, traced, l
 def test_a_key_must_be_an_integer():
     with pytest.raises(CompileError, match="a key is an integer"):
         built(kernel('KT_FLOW_OUT("x", *p);'))
+
+
+def test_ptx_from_a_newer_linker_is_assembled_if_it_uses_nothing_new():
+    ptxas, ptx = tools.find_ptxas(), ".version 8.0\n.target sm_90\n.entry k() { ret; }"
+    assert ptxas.within_version(ptx) == ptx
+    newer = ptx.replace("8.0", "99.9")
+    with pytest.raises(CompileError, match=r"99\.9"):
+        ptxas.assemble(newer, "sm_90", [])
+    assert ptxas.assemble(ptxas.within_version(newer), "sm_90", []).image

@@ -207,17 +207,22 @@ class Figures:
             )
 
 
+def _share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{1000 * part // whole / 1000:.1%}"
+
+
 def _what_they_rest_on(figures: KernelFigures) -> Iterator[str]:
     seen, whole, launched = figures.warps, figures.whole_warps, figures.warps_launched
     if launched is None:
         yield (
-            f"these figures rest on an unknown share of its warps, and {whole / seen:.1%} of those "
-            "are whole"
+            f"these figures rest on an unknown share of its warps, and {_share(whole, seen)} of "
+            "those are whole"
         )
     elif whole < launched:
         yield (
-            f"these figures rest on {seen / launched:.1%} of its {counted(launched, 'warp')}, and "
-            f"{whole / launched:.1%} are whole"
+            f"these figures rest on {_share(seen, launched)} of its {counted(launched, 'warp')}, "
+            f"and {_share(whole, launched)} are whole"
         )
 
 

@@ -20,6 +20,7 @@ from kerntrace.common.text import decode, encode
 from kerntrace.errors import INSTALL_HINT, CompileError, KerntraceError, MissingToolError
 
 _FILE_NAME = re.compile(r'^\s*\.file\s.*(?="$)', re.MULTILINE)
+_PTX_VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,19 @@ class Ptxas:
 
     def knows(self, arch: str) -> bool:
         return f"'{arch}'" in _run([self.path, "--help"])[1]
+
+    def within_version(self, ptx: str) -> str:
+        """Lower the version that PTX declares to the newest that this ptxas reads.
+
+        pip may install a newer nvJitLink beside it, which stamps its own version on all its PTX.
+        An instruction that really is newer still fails to assemble.
+        """
+        declared = _PTX_VERSION.search(ptx)
+        known = re.findall(r"^(\d+)\.(\d+)$", _run([self.path, "--list-version"])[1], re.MULTILINE)
+        newest = max(((int(major), int(minor)) for major, minor in known), default=None)
+        if not declared or not newest or (int(declared[1]), int(declared[2])) <= newest:
+            return ptx
+        return _PTX_VERSION.sub(".version {}.{}".format(*newest), ptx, count=1)
 
     def assemble(self, ptx: str, arch: str, options: Sequence[str]) -> Cubin:
         with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:

@@ -90,15 +90,16 @@ def describe(library: Any, capability: Any, config: ProbeConfig) -> PtxSource | 
         return None
     if "g" in library._nvvm_options or library.needs_cudadevrt:
         raise InstrumentError("neither debug=True nor a grid-wide synchronise can be traced")
-    plain = _to_ptx(library, capability)
+    ptxas = tools.find_ptxas(tools.nvrtc_version())
+    plain = ptxas.within_version(_to_ptx(library, capability))
     flags = ["-lineinfo"]
     if library._max_registers:
         flags.append(f"--maxrregcount={library._max_registers}")
     return PtxSource(
         plain,
-        _to_ptx(marked, capability) if has_markers else plain,
+        ptxas.within_version(_to_ptx(marked, capability)) if has_markers else plain,
         arch="",
-        ptxas=tools.find_ptxas(tools.nvrtc_version()),
+        ptxas=ptxas,
         flags=tuple(flags),
         config=config,
         names=((library.name, library._entry_name),),

@@ -119,6 +119,7 @@ def variety():
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
+    synchronise()  # on a shared card, the ranges' last events may still be queued
 
 
 def work_in_turns(marks):

@@ -154,9 +154,13 @@ def check_every_kind(trace):
         "copy": (150, 50_000),
         "bulk": (0, 50_000),
         "guarded": (5_000, 1.05 * LATE_NS),  # a lone try may give up early
-        "library": (0.95 * LATE_NS, 2.4 * LATE_NS),  # plus what that try left; it sleeps
-        "called": (0.6 * LATE_NS, 1.05 * LATE_NS),  # less what those sleeps overshot
+        "library": (0.95 * LATE_NS, 3 * LATE_NS),  # plus what that try left; it sleeps
+        "called": (0, 1.05 * LATE_NS),  # less what those sleeps overshot
     }
+    # The lane that makes the lone try comes to the library's wait last.
+    shortest = {name: ns for name, *_, ns in sorted(found, key=lambda row: -row[-1])}
+    together = shortest["guarded"] + shortest["library"] + shortest["called"]
+    assert 0.97 * 3 * LATE_NS <= together <= 1.03 * 3 * LATE_NS, found
     for name, *_, ns in found:
         low, high = bounds.get(name, (0.95 * LATE_NS, 1.05 * LATE_NS))
         assert low <= ns <= high, found
