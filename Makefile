@@ -3,6 +3,8 @@ PYTHON ?= python3
 CUDA ?= cu13
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Short-lived compilers and interpreters spend much of their time on page faults and idle threads.
+QUICK_STARTS := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 OPENBLAS_NUM_THREADS=1
 # One more than the cores, since some tests mostly wait.
 WORKERS ?= $(shell expr $$(nproc) + 1)
 
@@ -21,7 +23,7 @@ demo: $(VENV)/.installed-$(CUDA)
 # The tests start Python hundreds of times, so it must find bytecode even where it may not write any.
 test: $(VENV)/.installed-dev $(VENV)/.node
 	$(BIN)/python -m compileall -q kerntrace tests/support
-	OPENBLAS_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+	$(QUICK_STARTS) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
 # PyTorch pins a Triton that is older than the newest, so the newest is installed after it.
 test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python
