@@ -21,12 +21,12 @@ WORKLOAD = ROOT / "benchmarks" / "workload.py"
 EXPORT_ALONE = """
 import pathlib, re, sys, time
 from kerntrace.cli.export import export_and_report
-from kerntrace.filters import Wanted
-from kerntrace.trace.recording import read_recording
+from kerntrace.config import Selection
+from kerntrace.recording.reader import read_recording
 import kerntrace.perfetto.writer
 start = time.perf_counter()
 recording, trace = read_recording(sys.argv[1]), pathlib.Path(sys.argv[2])
-export_and_report(recording, None, trace, Wanted(max_slices=10**8))
+export_and_report(recording, None, trace, Selection(max_slices=10**8))
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(time.perf_counter() - start, peak)
 """

@@ -152,6 +152,18 @@ def test_it_steps_aside_for_the_scripts_profiler(run, start_cupti, tmp_path, pro
     assert done.stderr.count(f"{STAYS_AWAY}, as the script uses") == 1
 
 
+@pytest.mark.parametrize("has_started", [True, False])
+def test_proton_is_lent_the_copy_of_cupti_that_is_attached(run, start_cupti, tmp_path, has_started):
+    for name in ("__init__", "profiler"):
+        write(tmp_path / "triton" / f"{name}.py", "")
+    use = """import os, kerntrace, triton.profiler
+folder = os.environ.get("TRITON_CUPTI_LIB_PATH")
+with kerntrace.range("x"):
+    print(folder and hasattr(ctypes.CDLL(folder + "/libcupti.so"), "make_up_work"))"""
+    done, _ = run(start_cupti + use if has_started else use)
+    assert done.stdout == ("True\n" if has_started else "None\n")
+
+
 @pytest.mark.parametrize(
     ("variable", "option", "reason"),
     [

@@ -18,6 +18,7 @@ def _helper() -> Any:
     helper = ctypes.CDLL(path)
     helper.kerntrace_stream_id.restype = ctypes.c_int64
     helper.kerntrace_stream_id.argtypes = ctypes.c_void_p, ctypes.c_void_p
+    helper.kerntrace_cupti_file.restype = ctypes.c_char_p
     return helper
 
 
@@ -44,6 +45,11 @@ def step_aside(reason: str) -> None:
     """The GPU must be idle."""
     if helper := _helper():
         helper.kerntrace_step_aside(reason.encode())
+
+
+def file_in_use() -> bytes | None:
+    """The copy of CUPTI that kerntrace has attached to this process, once CUDA has started."""
+    return _helper().kerntrace_cupti_file() if _helper() else None
 
 
 def stream_id(context: int, stream: int) -> int | None:

@@ -23,7 +23,7 @@ _FRONT_ENDS = {
 # These matter only where CUPTI is in use, which is under `kerntrace run`.
 _AROUND_CUPTI = {
     "torch.autograd.profiler": ("profilers", "after_import"),
-    "triton.profiler": ("profilers", "after_import"),
+    "triton.profiler": ("profilers", "lend_to_proton"),
     "cupti": ("profilers", "after_import"),
     "multiprocessing.util": ("workers", "finish_at_exit"),
     "multiprocessing.connection": ("workers", "flush_before_results"),

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import zlib
 from types import ModuleType
 from typing import Any
 
 from kerntrace.client import cupti
+from kerntrace.common.files import cache_folder
 
 
 def make_way_for(tool: str) -> None:
@@ -15,6 +19,18 @@ def make_way_for(tool: str) -> None:
 
         driver.wait_for_gpus()
         cupti.step_aside(f"the script uses {tool}, which needs it")
+
+
+def lend_to_proton(module: ModuleType) -> None:
+    """Point Proton at the copy of CUPTI that is attached, since its own could not subscribe."""
+    make_way_for(module.__name__)
+    if file := cupti.file_in_use():
+        # Proton takes a folder, and looks for a name that NVIDIA's wheels lack.
+        folder = cache_folder() / f"cupti-{zlib.crc32(file):08x}"
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(os.path.abspath(file), folder / "libcupti.so")
+        os.environ["TRITON_CUPTI_LIB_PATH"] = str(folder)
 
 
 def after_import(module: ModuleType) -> None:

@@ -99,6 +99,25 @@ torch.cuda.synchronize()
     assert count(where(trace.activity, kind="stream_range"), "name") == {"before": 1, "after": 1}
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("first", ["", "import triton.profiler"], ids=["late", "early"])
+def test_proton_gets_its_usual_output(run, first):
+    script = f"""{first}{TICK}
+import json, torch
+torch.ones(1, device="cuda")
+tick(1)
+import triton.profiler as proton
+proton.start("profile")
+tick(2)
+cupy.cuda.Device().synchronize()
+proton.finalize()
+print([each["frame"]["name"] for each in json.load(open("profile.hatchet"))[0]["children"]])
+"""
+    done, trace = run(script, TICKS=kernels.TICKS)
+    assert (done.stdout, done.stderr.count(STAYS_AWAY)) == ("['ticks']\n", 1)
+    assert count(trace.marks, "launch") == {0: 1, 1: 2}
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_under_compute_sanitizer_both_tools_work(tmp_path):
     text = f"import cupy, kerntrace, numpy as np\nTICKS = {kernels.TICKS!r}{TICK}"

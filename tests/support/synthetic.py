@@ -18,6 +18,7 @@ from kerntrace.recording.format import (
     Name,
     Process,
     SourceInfo,
+    range_name_id,
 )
 from kerntrace.recording.sites import RESUME, Kind, PayloadType, Site
 from kerntrace.recording.writer import RecordingWriter
@@ -65,7 +66,7 @@ class Rings:
     def act(self, kind, name, start_ns, end_ns, **fields):
         """What a stream or a thread did, on the host's clock."""
         row = np.zeros(1, ACTIVITY)
-        fields |= {"kind": kind, "name": self.names.setdefault(name, len(self.names) + 1)}
+        fields |= {"kind": kind, "name": self.names.setdefault(name, range_name_id(name))}
         fields |= {"start_ns": start_ns + HOST_ORIGIN, "end_ns": end_ns + HOST_ORIGIN}
         for column, value in fields.items():
             row[column] = value

@@ -294,8 +294,8 @@ void kerntrace_pause(int pause) {
     paused = pause;
 }
 
-// Leaves CUPTI to the next tool, for good. It is not finalised: that is not needed, and PyTorch
-// reports that its profiler can then record nothing.
+// Leaves CUPTI to the next tool, for good. It is not finalised: that would not let another copy
+// attach, and PyTorch reports that its profiler can then record nothing.
 void kerntrace_step_aside(const char *reason) {
     snprintf(reason_to_stay_off, sizeof reason_to_stay_off, "%s", reason);
     if (owner != getpid()) return;
@@ -307,6 +307,12 @@ void kerntrace_step_aside(const char *reason) {
         owner = 0;
     }
     pthread_mutex_unlock(&control);
+}
+
+// The file of the copy of CUPTI that has been used here, if any has.
+const char *kerntrace_cupti_file(void) {
+    Dl_info found;
+    return cupti && dladdr(dlsym(cupti, "cuptiSubscribe"), &found) ? found.dli_fname : NULL;
 }
 
 // The number under which CUPTI reports a stream's work, or -1.
