@@ -138,7 +138,7 @@ def test_damage_is_not_blamed_on_the_ring(tmp_path):
     data[sizes[1] - 3] ^= 1
     (tmp_path / "r").write_bytes(data)
     trace = kerntrace.load(tmp_path / "r")
-    assert (trace.lost > 0, [note for note in trace.notes if "ring filled" in note]) == (True, [])
+    assert (trace.lost > 0, [note for note in trace.notes if "ring fill" in note]) == (True, [])
 
 
 def test_advice_on_rings_has_a_size_and_fits_the_kernel(tmp_path):
