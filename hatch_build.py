@@ -6,6 +6,7 @@ take only headers from NVIDIA, and link to nothing of CUDA.
 
 import importlib.metadata
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -14,40 +15,39 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LIBRARIES = {
-    "kerntrace/client/helper/libkerntrace_helper.so": ("CC", "cc", "*.c", ["-pthread", "-ldl"]),
-    "kerntrace/compiler/libkerntrace_occupancy.so": ("CXX", "c++", "*.cpp", ["-std=c++17"]),
-}
+PACKAGE = Path(__file__).with_name("kerntrace")
 
 
-def nvidia_headers() -> Path:
+def nvidia_headers():
     files = importlib.metadata.files("nvidia-cuda-cupti")
-    return next(Path(each.locate()).parent for each in files if each.name == "cupti.h")
+    folder = next(Path(each.locate()).parent for each in files if each.name == "cupti.h")
+    return "-isystem", folder, "-isystem", folder / "cccl"
+
+
+def libraries():
+    """Each one's name, its compiler's variable and default, and that compiler's arguments."""
+    recipe = runpy.run_path(str(PACKAGE / "common" / "native_build.py"))
+    yield recipe["LIBRARY"], "CC", "cc", ["-O3", *recipe["compiler_arguments"]()]
+    if sys.platform == "linux":  # elsewhere, kerntrace only reads recordings
+        common = "-O2", "-Wl,--as-needed,--no-undefined", *nvidia_headers()
+        helper = *common, *sorted(PACKAGE.glob("client/helper/*.c")), "-pthread", "-ldl"
+        yield "client/helper/libkerntrace_helper.so", "CC", "cc", helper
+        occupancy = *common, PACKAGE / "compiler" / "occupancy.cpp", "-std=c++17"
+        yield "compiler/libkerntrace_occupancy.so", "CXX", "c++", occupancy
 
 
 class NativeLibraries(BuildHookInterface):
     def initialize(self, version, build_data):
-        if sys.platform != "linux":  # elsewhere, kerntrace only reads recordings
-            return
-        includes = "-isystem", nvidia_headers(), "-isystem", nvidia_headers() / "cccl"
-        for name, (variable, default, pattern, flags) in LIBRARIES.items():
-            library = Path(self.root, name)
+        for name, variable, default, arguments in libraries():
+            library = PACKAGE / name
             partial = library.with_suffix(f".{os.getpid()}.so")  # a run may have the old one mapped
             compiler = shlex.split(os.environ.get(variable, default))
-            sources = sorted(library.parent.glob(pattern))
-            options = (
-                "-shared",
-                "-fPIC",
-                "-O2",
-                "-Wall",
-                "-Wl,--as-needed,--no-undefined",
-                *includes,
-            )
             try:
-                subprocess.run([*compiler, *options, *sources, *flags, "-o", partial], check=True)
+                command = *compiler, "-shared", "-fPIC", "-Wall", *arguments, "-o", partial
+                subprocess.run(command, check=True)
             except FileNotFoundError:
                 sys.exit(f"Building kerntrace needs {compiler[0]}: install gcc and g++.")
             partial.replace(library)
-        platform = sysconfig.get_platform().replace("-", "_")
+            build_data["artifacts"].append(f"kerntrace/{name}")
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-        build_data["artifacts"] += LIBRARIES

@@ -4,7 +4,17 @@ import traceback
 
 from benchmarks.shared import Row
 
-NAMES = ["event_cost", "slowdown", "auto", "verdicts", "export", "drain", "start_up", "host"]
+NAMES = [
+    "event_cost",
+    "slowdown",
+    "auto",
+    "verdicts",
+    "export",
+    "drain",
+    "start_up",
+    "host",
+    "reading",
+]
 
 
 def show(row):
@@ -19,9 +29,10 @@ def main():
         parser.error(f"no benchmark is called {min(unknown)}")
     from kerntrace.device import driver
 
-    if obstacle := driver.why_no_cupy_kernels():
-        parser.error(f"the benchmarks need a GPU: {obstacle}")
-    show(Row(driver.device_name(0), "kerntrace", "target", "Proton"))
+    obstacle = driver.why_no_cupy_kernels()
+    if obstacle and names != ["reading"]:
+        parser.error(f"all the benchmarks but `reading` need a GPU: {obstacle}")
+    show(Row("no GPU" if obstacle else driver.device_name(0), "kerntrace", "target", "Proton"))
     failures = 0
     for name in names:
         try:

@@ -27,9 +27,9 @@ def run_at(rate, folder):
 
 def measure():
     with tempfile.TemporaryDirectory() as folder:
-        for rate in (101e6, 150e6):
+        for rate in (150e6, 301e6, 450e6):
             written, lost = run_at(rate, folder)
             figure = f"lost at {written / 1e6:.0f} million records a second, for {SECONDS} s"
-            yield Row(figure, f"{lost:,}", "0" if rate < 150e6 else "", "no live drain")
+            yield Row(figure, f"{lost:,}", "0" if rate < 450e6 else "", "no live drain")
             if lost:
                 break

@@ -19,12 +19,11 @@ from pyarrow import parquet
 import kerntrace
 from kerntrace.analysis.comparison import compare
 from kerntrace.cli import main
-from kerntrace.decode.tables import decode_tables
 from kerntrace.recording.format import KernelInfo, ModuleInfo
-from kerntrace.recording.reader import read_recording
 from kerntrace.recording.sites import Kind, Site
 from tests.support.commands import DATA, ROOT, cli, cli_in_process, python, write
 from tests.support.manual import samples
+from tests.support.reading import coverage_of
 from tests.support.rows import count
 from tests.support.synthetic import Rings, random_rings
 
@@ -72,8 +71,7 @@ def test_diff_shows_changes_with_their_noise_and_fails_above_a_limit(tmp_path):
 
 def test_noise_alone_is_seldom_called_a_change(tmp_path):
     every = [
-        decode_tables(read_recording(launches(tmp_path / f"{seed}", 100_000, seed, count=5)))
-        for seed in range(80)
+        coverage_of(launches(tmp_path / f"{seed}", 100_000, seed, count=5)) for seed in range(80)
     ]
     changes = (
         change for pair in zip(every[::2], every[1::2], strict=True) for change in compare(*pair)
@@ -86,7 +84,7 @@ def test_a_cold_first_launch_does_not_hide_a_change(tmp_path):
     both = DATA / "before.v2.ktrace", DATA / "after.v2.ktrace"
     cold, *warm = kerntrace.load(both[0]).launches["duration_ns"].to_pylist()
     assert cold > 1.5 * max(warm)
-    change = compare(*(decode_tables(read_recording(each)) for each in both))[0]
+    change = compare(*map(coverage_of, both))[0]
     assert (change.key.name, change.verdict) == ("launch", "faster")
     assert change.before.means.tolist() == warm
 
@@ -256,9 +254,8 @@ def test_a_long_export_shows_progress_only_on_a_terminal(tmp_path):
     random_rings(3).save(tmp_path / "r.ktrace")
     code = """
         from kerntrace.reports import terminal
-        from kerntrace.decode import batches
         from kerntrace.cli import main
-        terminal._PATIENCE_SECONDS, batches.BATCH_RECORDS = 0, 1
+        terminal._PATIENCE_SECONDS = 0
         main(["export", "r.ktrace"])"""
     script = write(tmp_path / "s.py", code)
     assert "Decoding" not in python(script, cwd=tmp_path).stderr

@@ -11,7 +11,7 @@ from kerntrace.analysis import residency
 from kerntrace.common.spans import parse_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
-from kerntrace.decode import batches
+from kerntrace.decode import scan
 from kerntrace.errors import KerntraceError
 from kerntrace.perfetto import writer
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
@@ -19,6 +19,7 @@ from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.sites import Kind
 from tests.support.commands import cli_in_process
 from tests.support.exported import COUNTERS, SLICES
+from tests.support.reading import coverage_of, in_small_steps
 from tests.support.rows import count, rows
 from tests.support.synthetic import SITES, Rings
 from tests.support.trace_processor import open_trace
@@ -40,10 +41,10 @@ def launches(kernels, slots=range(16), marks=3):
     return rings
 
 
-def draw(rings, tmp_path, **wanted):
+def draw(rings, tmp_path, drains=(), **wanted):
     """Return the slices, how many warps each launch has on each SM, and the notes."""
-    rings.save(tmp_path / "r")
-    writer.write_perfetto(read_recording(tmp_path / "r"), tmp_path / "t", Selection(**wanted))
+    rings.save(tmp_path / "r", drains)
+    writer.write_perfetto(coverage_of(tmp_path / "r"), tmp_path / "t", Selection(**wanted))
     with open_trace(tmp_path / "t") as processor:
         slices = processor.rows(SLICES)
         assert processor.rows("select count(*) from slice")[0][0] <= Selection(**wanted).max_slices
@@ -75,8 +76,10 @@ def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path):
 
 
 def test_an_sm_that_is_too_big_shows_its_newest_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_RECORDS", 100)  # so that parts are decoded again
-    slices, warps, _ = draw(launches([1], marks=500), tmp_path, max_slices=105)
+    in_small_steps(monkeypatch)
+    slices, warps, _ = draw(
+        launches([1], marks=500), tmp_path, range(0, 16_000, 700), max_slices=105
+    )
     assert warps == {(0, "SM 0"): 4}
     own = [(name, ts // 32) for _, track, name, ts, _ in slices if track == "slot 0"]
     assert own == [
@@ -142,12 +145,15 @@ def test_kernel_patterns(pattern, fits):
     assert matches([pattern], "_ZN2ns4gemmIfEEvPT_") == fits
 
 
-@pytest.mark.parametrize("samples", [10_000, 40])
-def test_occupancy_against_the_plain_loop(tmp_path, monkeypatch, samples):
-    monkeypatch.setattr(residency, "MAX_SAMPLES", samples)
-    launches([1, 3, 1], marks=5).save(tmp_path / "r")
+@pytest.mark.parametrize(("samples", "drawn"), [(None, "0-"), (40, "0-"), (40, "1"), (4, "1")])
+def test_occupancy_against_the_plain_loop(tmp_path, monkeypatch, samples, drawn):
+    if samples:
+        in_small_steps(monkeypatch)
+        monkeypatch.setattr(scan, "FEW_WARPS", 10)
+        monkeypatch.setattr(residency, "MAX_SAMPLES", samples)
+    launches([1, 3, 1], marks=5).save(tmp_path / "r", [100, 300, PERIOD + 200, PERIOD + 400])
     trace = kerntrace.load(tmp_path / "r")
-    trace.save(tmp_path / "r.pftrace")
+    cli_in_process("export", "r", f"--launches={drawn}", cwd=tmp_path)
     is_open = np.zeros((16, 3 * PERIOD), bool)
     for sm, slot, start, length in rows(trace.warps, "sm", "slot", "start_ns", "duration_ns"):
         is_open[4 * sm + slot, start : start + length] = True
@@ -156,16 +162,16 @@ def test_occupancy_against_the_plain_loop(tmp_path, monkeypatch, samples):
         found = processor.rows(f"{COUNTERS} order by ts")
     for word, counts in truth.items():
         names, times, values = zip(*(row[1:] for row in found if word in row[1]), strict=True)
-        assert {name.endswith(", mean") for name in names} == {samples == 40}
+        assert {name.endswith(", mean") for name in names} == {bool(samples)}
         means = np.add.reduceat(counts, times) / np.diff([*times, len(counts)])
         assert values == pytest.approx(means)
-        assert max(values) > 1
+        assert max(values) > 1 or samples == 4
 
 
 def test_at_the_size_cap_the_newest_data_stays_and_the_rest_is_counted(tmp_path):
     rings, cap = launches([1] * 200, marks=10), 200_000
     drains = [(number + 0.5) * PERIOD for number in range(200)]
-    sizes = rings.save(tmp_path / "r", drains, max_bytes=cap)
+    sizes = rings.save(tmp_path / "r", drains, max_bytes=cap, packs=False)
     assert cap // 2 < (tmp_path / "r").stat().st_size <= cap
     assert [path.name for path in tmp_path.iterdir()] == ["r"]
     trace = kerntrace.load(tmp_path / "r")

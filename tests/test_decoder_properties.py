@@ -1,4 +1,7 @@
-"""The vectorised decoder against the plain loop, on seeded random recordings."""
+"""The decoder against the plain loop, on seeded random recordings.
+
+Half of them are decoded a chunk at a time, so that all state has to last from one to the next.
+"""
 
 import random
 from collections import Counter
@@ -7,14 +10,22 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.decode import batches
+from kerntrace.api.results import events_of
+from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.live import LiveDecoder
 from kerntrace.recording.reader import Window, read_recording
 from tests.support import plain_decoder
+from tests.support.reading import in_small_steps
 from tests.support.rows import as_plain, count, rows
 from tests.support.synthetic import TIMER_ORIGIN, random_rings
 
 SEEDS = range(100)
+
+
+@pytest.fixture(autouse=True)
+def _half_in_small_steps(monkeypatch, seed):
+    if seed & 2:
+        in_small_steps(monkeypatch)
 
 
 def random_drains(rng, rings):
@@ -34,7 +45,7 @@ def check_against_the_plain_loop(path, rings):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_whole_recordings(tmp_path, seed):
     rings = random_rings(seed, auto=seed % 2)
-    rings.save(tmp_path / "r", random_drains(random.Random(seed), rings))
+    rings.save(tmp_path / "r", random_drains(random.Random(seed), rings), late_sides=seed & 4)
     trace = check_against_the_plain_loop(tmp_path / "r", rings)
     assert (trace.lost, trace.notes) == (0, [])
     assert set(count(trace.warps, "status")) == {"complete"}
@@ -43,7 +54,7 @@ def test_whole_recordings(tmp_path, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_correct_programs_give_the_ranges_they_ran(tmp_path, seed):
     rings = random_rings(seed, tidy=True, auto=seed % 2)
-    rings.save(tmp_path / "r")
+    rings.save(tmp_path / "r", random_drains(random.Random(seed), rings))
     found = rows(kerntrace.load(tmp_path / "r").ranges, "name", "start_ns", "duration_ns")
     assert sorted((name, at // 32, (at + length) // 32) for name, at, length in found) == sorted(
         (name, start // 32, end // 32) for name, start, end in rings.truth
@@ -71,23 +82,14 @@ def test_stale_and_missing_records(tmp_path, seed):
     check_against_the_plain_loop(tmp_path / "r", rings)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_batch_size_changes_nothing(tmp_path, monkeypatch, seed):
-    random_rings(seed).save(tmp_path / "r", capacity=64)
-    whole = kerntrace.load(tmp_path / "r")
-    monkeypatch.setattr(batches, "BATCH_RECORDS", 1)
-    slot_by_slot = kerntrace.load(tmp_path / "r")
-    for table in ("ranges", "marks", "warps", "launches"):
-        assert getattr(slot_by_slot, table).to_pylist() == getattr(whole, table).to_pylist()
-
-
-def decode_live(path, sizes):
+def decode_live(path, sizes, is_idle):
     decoder, start = LiveDecoder(), 1
-    for end in sizes:
+    for end, is_last in [*((end, False) for end in sizes), (sizes[-1], True)]:
         recording = read_recording(path, Window(start, end, pid=1))
-        yield decoder.decode(recording, recording.pieces, is_last=False)
+        catalog = Catalog(recording.modules)
+        batches = decoder.decode(recording, catalog, start, is_idle=is_idle, is_last=is_last)
+        yield events_of(batches, catalog, recording)
         start = end
-    yield decoder.decode(recording, recording.pieces[:0], is_last=True)
 
 
 def measured(tables):
@@ -105,20 +107,26 @@ def measured(tables):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_live_batches_add_up_to_the_trace(tmp_path, seed):
     rings = random_rings(seed, tidy=True, auto=seed % 2)
-    sizes = rings.save(tmp_path / "r", random_drains(random.Random(seed), rings))
-    batches, trace = list(decode_live(tmp_path / "r", sizes)), kerntrace.load(tmp_path / "r")
+    is_busy = seed & 4
+    sizes = rings.save(
+        tmp_path / "r", random_drains(random.Random(seed), rings), late_sides=is_busy
+    )
+    batches, trace = (
+        list(decode_live(tmp_path / "r", sizes, not is_busy)),
+        kerntrace.load(tmp_path / "r"),
+    )
     assert measured(batches) == measured([trace])
     assert sum(len(batch.ranges) for batch in batches) == len(trace.ranges)
     assert sum(len(batch.waits) for batch in batches) == len(trace.waits)
     assert all(set(count(batch.waits, "status")) <= {"complete"} for batch in batches)
     assert sum(len(batch.marks) for batch in batches) == len(trace.marks)
-    assert sum(batch.survey.kept for batch in batches) == rings.written
-    assert sum(batch.survey.lost for batch in batches) == 0
+    assert sum(batch.kept for batch in batches) == rings.written
+    assert sum(batch.lost for batch in batches) == 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_live_batches_account_for_loss(tmp_path, seed):
     rings = random_rings(seed, auto=seed % 2)
     sizes = rings.save(tmp_path / "r", random_drains(random.Random(seed), rings), 16, 4)
-    tallies = [batch.survey for batch in decode_live(tmp_path / "r", sizes)]
+    tallies = list(decode_live(tmp_path / "r", sizes, seed & 4))
     assert sum(tally.kept + tally.lost for tally in tallies) == rings.written

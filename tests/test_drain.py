@@ -15,6 +15,7 @@ from kerntrace.recording.reader import read_recording
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import CONTROL_BYTES, Geometry
 from tests.support.host_rings import MAIN_AT, HostRings
+from tests.support.reading import pieces_of
 
 GEOMETRY = Geometry(sms=2, slots_per_sm=4, main_bytes=1024, side_bytes=256)
 
@@ -54,14 +55,12 @@ def setup(tmp_path):
             rings.during_copy = lambda: None
             drain.finish()
             writer.close()
-            recording, accounted = read_recording(writer.path), np.zeros_like(rings.written)
-            columns = ["ring", "count", "position", "overwritten", "first_word"]
-            for ring, count, position, overwritten, first in recording.pieces[columns].tolist():
-                found = recording.words[first : first + count].tolist()
-                assert found == [word(ring, position + index) for index in range(count)]
-                accounted[ring] += count + overwritten
+            pieces, accounted = pieces_of(read_recording(writer.path)), np.zeros_like(rings.written)
+            for _, ring, position, overwritten, *_, found in pieces:
+                assert found == [word(ring, position + index) for index in range(len(found))]
+                accounted[ring] += len(found) + overwritten
             assert accounted.tolist() == rings.written.tolist()
-            return recording.pieces["overwritten"].sum()
+            return sum(piece.overwritten for piece in pieces)
 
         return rings, drain, finish
 
@@ -132,11 +131,12 @@ def test_a_stuck_warps_records_are_drained_before_their_times_wrap(setup, tmp_pa
         drain.poll()
     rings.record(0, 5)
     assert finish() == 0
-    pieces = read_recording(tmp_path / "r").pieces
-    assert (pieces["count"].tolist(), (pieces["drained_ns"] // 10**9).tolist()) == (
-        [3, 4, 5],
-        [11, 22, 22],
-    )
+    pieces = pieces_of(read_recording(tmp_path / "r"))
+    assert [(len(each.words), each.drained_ns // 10**9) for each in pieces] == [
+        (3, 11),
+        (4, 22),
+        (5, 22),
+    ]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -9,12 +9,11 @@ import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import DebugAnnotation
 
 import kerntrace
-from kerntrace.analysis import nesting
-from kerntrace.decode import batches
-from kerntrace.perfetto import wire
+from kerntrace.perfetto import nesting, wire
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Kind, Site
 from tests.support.exported import check_export
+from tests.support.reading import in_small_steps
 from tests.support.rows import rows
 from tests.support.synthetic import Rings, random_rings
 from tests.support.trace_processor import open_trace
@@ -29,9 +28,13 @@ def export(rings, tmp_path, **options):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_slices_in_are_slices_out(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(batches, "BATCH_RECORDS", 100)
+    in_small_steps(monkeypatch)
     rings = random_rings(seed, auto=seed > 9)
-    rings.save(tmp_path / "r.ktrace", [rings.end_ns // 2], *([32, 4] if seed % 2 else []))
+    rings.save(
+        tmp_path / "r.ktrace",
+        [rings.end_ns * n // 5 for n in range(1, 5)],
+        *([32, 4] if seed % 2 else []),
+    )
     check_export(tmp_path / "r.ktrace", tmp_path)
 
 

@@ -7,10 +7,10 @@ import pytest
 import kerntrace
 from kerntrace.analysis.unfinished import running_launches
 from kerntrace.recording.format import Checkpoint
-from kerntrace.recording.reader import read_recording
 from tests.support import endings
 from tests.support.commands import DATA, cli_in_process
 from tests.support.manual import samples
+from tests.support.reading import survey_of
 from tests.support.rows import count, rows
 from tests.support.synthetic import ALL, Rings
 from tests.support.trace_processor import open_trace
@@ -117,4 +117,4 @@ def test_running_launches_are_told_from_finished_ones(tmp_path):
     rings.warp(0, slot=1, grid=3, mask=0xFF).exit(5000, 0xFF)
     rings.warp(0, slot=2, grid=4).exit(100, 1).mark("a", 4000, 2)
     rings.save(tmp_path / "r", [1000])
-    assert running_launches(read_recording(tmp_path / "r")) == {(0, 2, 1): 1000, (0, 4, 1): 5000}
+    assert running_launches(survey_of(tmp_path / "r").scan) == {(0, 2, 1): 1000, (0, 4, 1): 5000}

@@ -20,6 +20,7 @@ from kerntrace.reports.summary import as_json
 from tests.support import expected, plain_decoder, scene_checks, waiting
 from tests.support.commands import DATA
 from tests.support.exported import check_export
+from tests.support.reading import pieces_of, survey_of
 from tests.support.rows import as_plain, count
 from tests.support.synthetic import random_rings
 
@@ -103,7 +104,7 @@ def test_a_truncated_recording_gives_its_whole_chunks(in_three_chunks):
     path.write_bytes(path.read_bytes()[: sizes[1] + 21])
     trace = kerntrace.load(path)
     assert 0 < trace.kept < written
-    assert trace.kept == read_recording(path).pieces["count"].sum()
+    assert trace.kept == sum(len(each.words) for each in pieces_of(read_recording(path)))
     assert "21 B of the recording is damaged" in trace.notes[0]
     assert "cut short" in trace.notes[1]
 
@@ -159,7 +160,7 @@ def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
         trace.save(tmp_path / "x.pftrace")
         assert min(trace.ranges["duration_ns"].to_pylist(), default=0) >= 0
         assert trace.lost >= 0
-        json.dumps(as_json(Analysis(read_recording(tmp_path / f"{attempt}"))))
+        json.dumps(as_json(Analysis(survey_of(tmp_path / f"{attempt}"))))
         for table in (trace.activity, trace.async_ranges, trace.flows, trace.counters):
             table.validate(full=True)
 

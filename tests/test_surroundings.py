@@ -126,7 +126,7 @@ def test_a_full_disk_is_named_with_its_file(tmp_path, words, limit, message):
 
 def test_running_out_of_memory_gets_one_line(tmp_path):
     code = """import numpy, kerntrace.decode.survey as survey
-survey.group_launches = lambda _: numpy.empty(1 << 50)
+survey.scan_recording = lambda *_: numpy.empty(1 << 50)
 from kerntrace.cli import main; main()"""
     errors = python("-c", code, "summary", DATA / "flood.v1.ktrace", cwd=tmp_path, status=1).stderr
     assert re.fullmatch("Error: there is not enough memory; .*--max-size\n", errors)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import kerntrace
-from kerntrace.decode import batches
 from kerntrace.decode.catalog import Action
 from kerntrace.decode.keyed import KEYED, pair_keyed
 from kerntrace.recording.sites import Kind
 from tests.support import synthetic
 from tests.support.commands import cli
 from tests.support.exported import check_export
+from tests.support.reading import in_small_steps
 from tests.support.rows import count, rows
 from tests.support.synthetic import Rings
 from tests.support.trace_processor import open_trace
@@ -39,7 +39,7 @@ def loads(trace):
 
 
 def test_ranges_in_flight_pair_by_key_within_a_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_RECORDS", 1)
+    in_small_steps(monkeypatch)
     rings = Rings()
     for block in range(2):
         producer = rings.warp(0, slot=2 * block, block=(block, 0, 0))

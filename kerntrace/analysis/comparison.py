@@ -6,17 +6,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, alike, pick
 from kerntrace.common.units import with_role
-from kerntrace.decode.tables import Tables
+from kerntrace.decode import tally
+from kerntrace.decode.catalog import Action, Status
+from kerntrace.decode.held_keys import Paired
+from kerntrace.decode.replay import AS_THEY_END, Excerpt, Scope, replay, replay_pairs
 from kerntrace.errors import KerntraceError
+from kerntrace.recording.sites import Kind
 
 # Student's t for 95%, by degrees of freedom. Each holds up to the next.
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.0}
@@ -110,7 +112,7 @@ class NothingInCommonError(KerntraceError):
     pass
 
 
-def compare(before: Tables, after: Tables) -> list[Change]:
+def compare(before: Coverage, after: Coverage) -> list[Change]:
     sides = _Side(before), _Side(after)
     if sides[0].launches.keys().isdisjoint(sides[1].launches):
         raise NothingInCommonError(
@@ -133,19 +135,6 @@ def compare(before: Tables, after: Tables) -> list[Change]:
     return sorted(changes, key=rank)
 
 
-def _rows(table: pa.Table, keys: list[str], *aggregates: tuple[str, str]) -> list[dict[str, Any]]:
-    columns = {
-        name: table[name].cast(pa.string()).fill_null("") for name in keys if name != "sample"
-    }
-    columns |= {
-        name: table[name] for name in ("sample", "duration_ns") if name in table.column_names
-    }
-    found: list[dict[str, Any]] = (
-        pa.table(columns).group_by(keys, use_threads=False).aggregate(list(aggregates)).to_pylist()
-    )
-    return found
-
-
 def _cold(whose: Array) -> Array:
     """A kernel's first launch in each process finds the caches cold, and would swamp the noise."""
     _, first, counts = np.unique(whose, return_index=True, return_counts=True)
@@ -156,16 +145,15 @@ def _cold(whose: Array) -> Array:
 class _Side:
     """One of the two recordings. Builds of one name count as one kernel."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables, survey = tables, tables.survey
-        self._coverage, builds = Coverage(survey), defaultdict(list)
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage, survey, builds = coverage, coverage.survey, defaultdict(list)
         for kernel in np.unique(survey.launches["kernel"]).tolist():
             builds[survey.catalog.kernels[kernel].name].append(kernel)
         self.launches = {name: self._coverage.launches_of(ids) for name, ids in builds.items()}
         self._unseen = {each.name for each in self._coverage.unseen_kernels()}
         # Unlike a filter's, what survives a loss is no fair sample: long ranges lose their ends.
-        is_damaged = (survey.warps["lost"] > 0) | ~survey.warps["has_start"]
-        damaged = np.unique(survey.warps["kernel"][is_damaged | ~survey.warps["has_exit"]])
+        cells = survey.scan.cells
+        damaged = cells["kernel"][(cells["site"] == tally.WARPS) & (cells["value"] != tally.WHOLE)]
         self._lossy = {survey.catalog.kernels[each].name for each in damaged.tolist()}
 
     def may_have_lost(self, kernel: str) -> bool:
@@ -185,36 +173,65 @@ class _Side:
 
     def samples(self) -> Iterator[tuple[Key, Sample]]:
         """Waits go by their kind, since their lines move when the source is edited."""
-        tables = self._tables
-        cold = _cold(tables.survey.launches[["source", "kernel"]])
-        is_warm = ~pc.field("launch").isin(pa.array(cold, pa.int64()))
-        totals = _rows(tables.warps.filter(is_warm), ["kernel"], ("duration_ns", "sum"))
-        warp_ns = {row["kernel"]: row["duration_ns_sum"] for row in totals}
-        counts = _rows(tables.launches, ["kernel"], ("duration_ns", "count"))
-        repeated = [row["kernel"] for row in counts if row["duration_ns_count"] > 1]
-        for kind, table, column in (
-            (RANGE, tables.ranges, "name"),
-            (RANGE, tables.async_ranges, "name"),
-            (WAIT, tables.waits, "kind"),
+        survey = self._coverage.survey
+        catalog, launches, kernels = survey.catalog, survey.launches, list(self.launches)
+        ids, which = np.unique(launches["kernel"], return_inverse=True)
+        numbers = {name: number for number, name in enumerate(kernels)}
+        kernel = np.array([numbers[catalog.kernels[each].name] for each in ids.tolist()], int)[
+            which
+        ]
+        warm = np.delete(np.arange(len(launches)), _cold(launches[["source", "kernel"]]))
+        warp_ns = np.bincount(kernel[warm], launches["warp_ns"][warm], len(kernels))
+        is_repeated = np.bincount(kernel) > 1
+
+        keys = [
+            (WAIT, f"{site.name} wait") if site.kind is Kind.WAIT else (RANGE, site.name)
+            for site in catalog.sites
+        ]
+        firsts = {key: site for site, key in reversed(list(enumerate(keys)))}
+        like_site = np.array([firsts[key] for key in keys])
+
+        def add_up(warps: Array, launch: Array, rows: Array, ns: Array) -> Array:
+            """Make a cell for each sample, which stands in place of its value."""
+            sample, warp = np.where(is_repeated[kernel[launch]], launch, warps["sm"]), rows["warp"]
+            columns = (
+                kernel[launch][warp],
+                warps["role"][warp],
+                like_site[rows["site"]],
+                sample[warp],
+            )
+            return tally.merge_cells(*columns, np.ones(len(ns), int), ns, np.zeros(len(ns), int))
+
+        def of_ranges(each: Excerpt) -> Array:
+            is_measured = (each.markers["action"] < Action.MARK) & (
+                each.markers["status"] <= Status.SPLIT
+            )
+            rows = pick(each.markers, is_measured)
+            return add_up(each.warps, each.launch, rows, rows["end_ns"] - rows["start_ns"])
+
+        def of_async_ranges(each: Paired) -> Array:
+            is_measured = each.pairs.status[each.pairs.async_rows] == Status.COMPLETE
+            rows = pick(each.pairs.markers, each.pairs.async_rows[is_measured])
+            return add_up(
+                each.warps, each.launch, rows, each.pairs.async_end_ns[is_measured] - rows["ns"]
+            )
+
+        for parts in (
+            replay(survey, Scope(warm), AS_THEY_END, of_ranges),
+            map(of_async_ranges, replay_pairs(survey, Scope(warm))),
         ):
-            table = table.filter(is_warm & pc.field("status").isin(["complete", "split"]))
-            is_repeated = pc.is_in(
-                table["kernel"].cast(pa.string()), pa.array(repeated, pa.string())
-            )
-            table = table.append_column(
-                "sample", pc.if_else(is_repeated, table["launch"], table["sm"])
-            )
-            groups: dict[Key, list[dict[str, Any]]] = {}
-            for row in _rows(
-                table,
-                ["kernel", "role", column, "sample"],
-                ("duration_ns", "mean"),
-                ("duration_ns", "sum"),
-            ):
-                name = f"{row[column]} wait" if kind == WAIT else row[column]
-                name = with_role(name, row["role"])
-                groups.setdefault(Key(row["kernel"], kind, name), []).append(row)
-            for key, rows in groups.items():
-                share = sum(row["duration_ns_sum"] for row in rows) / max(warp_ns[key.kernel], 1)
-                means = np.array([row["duration_ns_mean"] for row in rows])
-                yield key, Sample(means, key.kernel in repeated, share, key.kernel in self._lossy)
+            totals = tally.Tally()
+            for part in parts:
+                totals.add(part)
+            cells = totals.cells()
+            for some in alike(cells["kernel"], cells["role"], cells["site"]):
+                own, (number, role, site, *_) = pick(cells, some), cells[some[0]].item()
+                key = Key(
+                    kernels[number], keys[site][0], with_role(keys[site][1], catalog.names[role])
+                )
+                share = float(own["total_ns"].sum() / max(warp_ns[number], 1))
+                means = own["total_ns"] / own["count"]
+                yield (
+                    key,
+                    Sample(means, bool(is_repeated[number]), share, key.kernel in self._lossy),
+                )

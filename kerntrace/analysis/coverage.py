@@ -53,7 +53,7 @@ class LaunchTimes:
 
 class Coverage:
     def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+        self.survey = survey
         activity, launches = survey.activity, survey.launches
         is_matched = np.zeros(len(activity) + 1, bool)
         is_matched[launches["activity"]] = True
@@ -88,7 +88,7 @@ class Coverage:
         self.is_partial: Array = ~self.is_whole & (is_suspect | (launches["partial_warps"] > 0))
 
     def launches_of(self, builds: list[int]) -> LaunchTimes:
-        survey = self._survey
+        survey = self.survey
         own = np.flatnonzero(np.isin(survey.launches["kernel"], builds))
         extra = self._left_no_warps[np.isin(self._build_of, builds)]
         # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
@@ -121,7 +121,7 @@ class Coverage:
 
     def untouched_kernels(self) -> list[str]:
         """Name the kernels that `--auto` could not trace, the most GPU time first."""
-        config = self._survey.recording.config
+        config = self.survey.recording.config
         if config.auto is Auto.OFF:
             return []
         ns = np.bincount(self._which, _length(self._timed), len(self._names))
@@ -132,7 +132,7 @@ class Coverage:
 
     def _by_traced_name(self, rows: Array) -> dict[str, list[int]]:
         """The count and the total time of each traced kernel's rows."""
-        names, which = self._survey.activity_names(rows)
+        names, which = self.survey.activity_names(rows)
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         for name, count, ns in zip(
             names, np.bincount(which), np.bincount(which, _length(rows)), strict=True
@@ -144,8 +144,8 @@ class Coverage:
 
     def _find_builds(self, rows: Array) -> Array:
         """Guess the build of each of CUPTI's rows from the last such recorded launch, or -1."""
-        launches = self._survey.launches[self._survey.launches["activity"] >= 0]
-        known, builds = self._survey.activity[launches["activity"]], np.full(len(rows), -1)
+        launches = self.survey.launches[self.survey.launches["activity"] >= 0]
+        known, builds = self.survey.activity[launches["activity"]], np.full(len(rows), -1)
         both = np.concatenate([known, rows])
         name = np.unique(both["name"], return_inverse=True)[1]
         for like in alike(name, both["registers"]):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.common.arrays import Array, changes
 from kerntrace.common.units import counted, format_time, shortened
 from kerntrace.decode.catalog import Action
 from kerntrace.decode.survey import Survey
@@ -17,44 +16,45 @@ from kerntrace.ring_layout import LANES, MAX_RING_BYTES, RECORD_BYTES, SIDE_RING
 _MOST_NAMED = 8
 
 
-def notes_of(survey: Survey) -> list[str]:
-    return [*survey.recording.notes, *_on_records(survey), *_on_launches(survey, Coverage(survey))]
+def notes_of(coverage: Coverage) -> list[str]:
+    survey, recording = coverage.survey, coverage.survey.recording
+    return [
+        *recording.notes,
+        *recording.caveats,
+        *_on_records(survey),
+        *_on_launches(survey, coverage),
+    ]
 
 
 def _on_records(survey: Survey) -> Iterator[str]:
-    pieces = survey.recording.pieces
-    overwritten = pieces["overwritten"] - pieces["damaged"]
-    if count := int(overwritten.sum()):
+    if count := sum(survey.scan.overflows["records"].tolist()):
         yield (
             f"{counted(count, 'record')} did not reach the recording, as a ring filled faster than "
-            f"it was drained. {_advise_on_rings(survey, overwritten)}"
+            f"it was drained. {_advise_on_rings(survey)}"
         )
-    if unusable := int(survey.losses["records"].sum()) - count:
+    if unusable := survey.scan.lost - count:
         yield (
             f"{counted(unusable, 'record')} could not be used: damaged, "
             "or cut off from their event or their warp"
         )
-    if survey.disordered_slots:
+    if disordered := survey.scan.disordered_slots:
         yield (
-            f"{counted(survey.disordered_slots, 'slot')} seem to have had two writers, as when "
+            f"{counted(disordered, 'slot')} seem to have had two writers, as when "
             "a preempted warp moves. Events there may be missing, or under the wrong warp"
         )
 
 
-def _advise_on_rings(survey: Survey, overwritten: Array) -> str:
-    pieces, sources = survey.recording.pieces, survey.recording.sources
-    starts = np.flatnonzero(changes(pieces["source"], pieces["ring"]))
-    rings, lost = pieces[starts], np.add.reduceat(overwritten, starts)
-    rings, lost = rings[lost > 0], lost[lost > 0]
+def _advise_on_rings(survey: Survey) -> str:
+    rings, sources = survey.scan.overflows, survey.recording.sources
     is_side = rings["ring"] % LANES != 0
     # A ring with room for all that it lost as well would have kept everything.
     main, side = (survey.of_source(rings, name) for name in ("main_bytes", "side_bytes"))
-    needed = np.where(is_side, side, main) + lost * RECORD_BYTES
+    needed = np.where(is_side, side, main) + rings["records"] * RECORD_BYTES
     needed = np.where(is_side, needed * SIDE_RING_DIVISOR, needed)
     size, source = 1 << (int(needed.max()) - 1).bit_length(), sources[int(rings["source"][0])]
 
     ways = ["--blocks or --kernel"]
-    actions = survey.catalog.action[survey.catalog.sites_of(np.unique(survey.warps["kernel"]))]
+    actions = survey.catalog.action[survey.catalog.sites_of(np.unique(survey.launches["kernel"]))]
     if (actions == Action.WAIT).any():
         ways.append("--auto=warps")
     if (actions > Action.WAIT).any():
@@ -69,7 +69,7 @@ def _advise_on_rings(survey: Survey, overwritten: Array) -> str:
 
 
 def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
-    launches, live = survey.launches, np.unique(survey.launch_of_warp[survey.warps["is_live"]])
+    launches, live = survey.launches, np.flatnonzero(survey.launches["is_live"])
     if len(live):
         yield f"{counted(len(live), 'launch')} had not finished"
     if unseen := coverage.unseen_kernels():

@@ -2,30 +2,89 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from kerntrace.common.arrays import Array, merge_spans
+from kerntrace.common.arrays import Array, merge_spans, pick
+from kerntrace.decode.replay import WARPS_ONLY, Excerpt, Scope, replay
+from kerntrace.decode.survey import Survey
 
 MAX_SAMPLES = 40_000
+_MOST_SAMPLES_OF_A_LAUNCH = 2000
 
 
-def sample_times(warps: Array, launches: Array, is_detailed: Array) -> tuple[Array, bool]:
-    """When to take samples, and whether that is at every change."""
-    if 2 * len(warps) <= MAX_SAMPLES:
-        return np.union1d(warps["start_ns"], warps["end_ns"]), True
-    bounds = np.union1d(launches["start_ns"], launches["end_ns"])
-    bounds = np.append(bounds[:: 1 + 2 * len(bounds) // MAX_SAMPLES], bounds[-1])
-    start, end = (launches[name][is_detailed, None] for name in ("start_ns", "end_ns"))
-    steps = np.linspace(0, 1, min(MAX_SAMPLES // 2 // max(len(start), 1), 2000))
-    return np.union1d(bounds, start + ((end - start) * steps).astype(np.int64)), False
+@dataclass(frozen=True)
+class Residency:
+    """Means from each time to the next."""
+
+    times: Array
+    warps: Array
+    sms: Array
+    is_exact: bool  # there is a time at every change
+    sms_are_bounds: bool = False  # where launches overlap, an SM may count once for each
+
+
+def measure_residency(survey: Survey, source: int, is_detailed: Array) -> Residency:
+    """With many warps, only detailed launches are decoded. Any other has one mean."""
+    warps = pick(survey.scan.few_warps, survey.scan.few_warps["source"] == source)
+    if len(warps):
+        warps = survey.place_warps(warps, survey.launches_of(warps))
+        times = np.union1d(warps["start_ns"], warps["end_ns"])
+        return Residency(
+            times, resident_warps(warps, times), _mean_open(*_busy(warps)[1:], times), True
+        )
+
+    numbers = np.flatnonzero(survey.launches["source"] == source)
+    launches = pick(survey.launches, numbers)
+    burst, start, end = merge_spans(launches["source"], launches["start_ns"], launches["end_ns"])
+    is_fine = np.bincount(burst, ~is_detailed[numbers]) == 0
+    times = _sample_times(start, end, is_fine)
+
+    def measure(excerpt: Excerpt) -> tuple[Array, tuple[Array, Array, Array]]:
+        warps = pick(excerpt.warps, ~excerpt.warps["is_open"])
+        return resident_warps(warps, times), _busy(warps)
+
+    resident, busy = np.zeros(len(times)), _busy(warps)
+    for some, spans in replay(survey, Scope(numbers[is_fine[burst]]), WARPS_ONLY, measure):
+        resident += some
+        busy = _merged(*map(np.append, busy, spans))
+    coarse = pick(launches, ~is_fine[burst])
+    at = np.minimum(
+        np.searchsorted(times, start[burst][~is_fine[burst]], "right") - 1, len(times) - 1
+    )
+    lengths = np.append(np.diff(times), np.inf)
+    resident += np.bincount(at, coarse["warp_ns"], len(times)) / lengths
+    sms = _mean_open(*busy[1:], times) + np.bincount(at, coarse["busy_ns"], len(times)) / lengths
+    are_bounds = bool((np.bincount(burst)[~is_fine] > 1).any())
+    return Residency(
+        times, resident, np.minimum(sms, survey.recording.sources[source].sms), False, are_bounds
+    )
 
 
 def resident_warps(warps: Array, times: Array) -> Array:
     return _mean_open(warps["start_ns"], warps["end_ns"], times)
 
 
-def busy_sms(warps: Array, sm: Array, times: Array) -> Array:
-    return _mean_open(*merge_spans(sm, warps["start_ns"], warps["end_ns"])[1:], times)
+def _sample_times(start: Array, end: Array, is_fine: Array) -> Array:
+    bounds = np.union1d(start, end)
+    bounds = np.append(bounds[:: 1 + 2 * len(bounds) // MAX_SAMPLES], bounds[-1])
+    start, end = start[is_fine, None], end[is_fine, None]
+    steps = np.linspace(
+        0, 1, min(MAX_SAMPLES // 2 // max(len(start), 1), _MOST_SAMPLES_OF_A_LAUNCH)
+    )
+    return np.union1d(bounds, start + ((end - start) * steps).astype(np.int64))
+
+
+def _busy(warps: Array) -> tuple[Array, Array, Array]:
+    return _merged(warps["sm"], warps["start_ns"], warps["end_ns"])
+
+
+def _merged(sm: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
+    merged, start, end = merge_spans(sm, start, end)
+    whose = np.empty(len(start), sm.dtype)
+    whose[merged] = sm
+    return whose, start, end
 
 
 def _mean_open(start: Array, end: Array, times: Array) -> Array:

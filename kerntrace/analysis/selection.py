@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, changes, join, order_by, pick
 from kerntrace.common.spans import Spans, as_spans, format_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
+from kerntrace.decode.replay import WARPS_ONLY, Excerpt, Scope, replay
 from kerntrace.decode.survey import Survey
 from kerntrace.errors import KerntraceError
+from kerntrace.recording.format import MAX_SMS
 
+# Some warps of one launch on one SM, with the id of the earliest.
+SLICE_COUNT = np.dtype(
+    [(name, "i8") for name in ("launch", "sm", "slices", "start_ns", "end_ns", "first_id")]
+)
 _NAMED_SPANS = 5
 
 
@@ -21,24 +27,59 @@ def within(numbers: Array, spans: Spans) -> Array:
     return is_within
 
 
-def is_asked_for(survey: Survey, selection: Selection) -> Array:
+def choose_scope(survey: Survey, selection: Selection) -> tuple[Scope, Array | None]:
+    """Return the launches that have such warps, and with `--sms` their count of slices too."""
     launches, kernels = survey.launches, survey.catalog.kernels
     names = {each: kernels[each].name for each in np.unique(launches["kernel"]).tolist()}
     fitting = [each for each, name in names.items() if matches(selection.kernels, name)]
     is_asked = within(np.arange(len(launches)), selection.launches)
-    is_asked &= np.isin(launches["kernel"], fitting)
-    is_asked = is_asked[survey.launch_of_warp] & within(survey.sm_of_warp, selection.sms)
-    if str(selection) and not is_asked.any():
+    numbers, sms, counts = (
+        np.flatnonzero(is_asked & np.isin(launches["kernel"], fitting)),
+        None,
+        None,
+    )
+    if selection.sms:
+        sms = np.flatnonzero(within(np.arange(MAX_SMS), selection.sms))
+        counts = count_slices(survey, Scope(numbers, sms))
+        numbers = np.unique(counts["launch"])
+    if str(selection) and not len(numbers):
         there_is = "no traced launch"
         if len(launches):
             listed = sorted(set(names.values()))
             there_is = (
                 f"{name_launches(np.arange(len(launches)))}, on SMs "
-                f"{_name_numbers(np.unique(survey.sm_of_warp))}, of {', '.join(listed[:10])}"
+                f"{_name_numbers(survey.used_sms())}, of {', '.join(listed[:10])}"
                 f"{' and others' if len(listed) > 10 else ''}"
             )
         raise KerntraceError(f"no warp fits {selection}; the recording has {there_is}")
-    return is_asked
+    return Scope(numbers, sms), counts
+
+
+def count_slices(survey: Survey, scope: Scope) -> Array:
+    """Give a row for each launch on each SM, in that order."""
+    return sum_counts(
+        join(
+            SLICE_COUNT, replay(survey, scope, WARPS_ONLY, lambda each: sum_counts(as_counts(each)))
+        )
+    )
+
+
+def as_counts(excerpt: Excerpt) -> Array:
+    """Give a row for each warp."""
+    rows = np.empty(len(excerpt.warps), SLICE_COUNT)
+    rows["launch"], rows["first_id"] = excerpt.launch, excerpt.ids
+    for name in ("sm", "slices", "start_ns", "end_ns"):
+        rows[name] = excerpt.warps[name]
+    return pick(rows, ~excerpt.warps["is_open"])
+
+
+def sum_counts(rows: Array) -> Array:
+    rows = pick(rows, order_by(rows["launch"], rows["sm"], rows["start_ns"], rows["first_id"]))
+    starts = np.flatnonzero(changes(rows["launch"], rows["sm"]))
+    sums = pick(rows, starts)
+    sums["slices"] = np.add.reduceat(rows["slices"], starts)
+    sums["end_ns"] = np.maximum.reduceat(rows["end_ns"], starts)
+    return sums
 
 
 def name_launches(numbers: Array) -> str:

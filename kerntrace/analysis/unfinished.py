@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, run_lengths
+from kerntrace.common.arrays import Array
 from kerntrace.config import TIMED_OUT
-from kerntrace.decode.batches import decode_batch, split_into_batches
 from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
-from kerntrace.decode.parts import Markers
 from kerntrace.decode.payloads import payload_values
+from kerntrace.decode.scan import Scan
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.contents import Recording
 from kerntrace.recording.sites import Kind, Site
-from kerntrace.ring_layout import LANES, WARP_BITS
 
 _MOST_LEVELS = 3
 _MOST_PAYLOADS = 4  # with more, they say nothing about who is the odd one out
@@ -69,10 +65,10 @@ class _Standing(NamedTuple):
 
 
 def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
-    warps, states = survey.warps, dict(_states(survey))
+    warps, states = survey.remains, dict(_states(survey))
     was_stopped = survey.recording.exit_status in _STOPPED
-    for launch in np.unique(survey.launch_of_warp[warps["is_live"]]).tolist():
-        own = np.flatnonzero(survey.launch_of_warp == launch)
+    for launch in np.unique(survey.launch_of_remains[warps["is_live"]]).tolist():
+        own = np.flatnonzero(survey.launch_of_remains == launch)
         block = warps["block_x"][own].astype(np.int64) << 32 | warps["block_z"][own]
         block |= warps["block_y"][own].astype(np.int64) << 16
         is_live = warps["is_live"][own]
@@ -98,32 +94,30 @@ def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
 
 
 def _states(survey: Survey) -> Iterator[tuple[int, tuple[State, int]]]:
-    catalog, warps = survey.catalog, survey.warps
-    latest: dict[int, list[tuple[Markers, int]]] = defaultdict(list)
-    for first_warp, markers in survey.latest_markers():
-        for row in np.argsort(-markers.first, kind="stable").tolist():
-            latest[first_warp + int(markers.warp[row])].append((markers, row))
+    catalog, warps = survey.catalog, survey.remains
+    markers = survey.place_markers(survey.scan.latest, warps)
+    latest: dict[int, list[Array]] = defaultdict(list)
+    for row in np.argsort(-markers["first"].astype(np.int64), kind="stable").tolist():
+        latest[int(markers["warp"][row])].append(markers[row])
     for index in np.flatnonzero(warps["is_live"]).tolist():
-        opened = [(each, row) for each, row in latest[index] if each.is_unfinished[row]]
-        ended = [(each, row) for each, row in latest[index] if not each.is_unfinished[row]]
-        inside = tuple(_level(catalog, *each) for each in opened[:_MOST_LEVELS])
+        opened = [each for each in latest[index] if each["is_unfinished"]]
+        ended = [each for each in latest[index] if not each["is_unfinished"]]
+        inside = tuple(_level(catalog, each) for each in opened[:_MOST_LEVELS])
         since, order = int(warps["start_ns"][index]), -1
         if opened:
-            markers, row = opened[0]
-            since, order = int(markers.start_ns[row]), int(markers.first[row])
+            since, order = int(opened[0]["start_ns"]), int(opened[0]["first"])
         after = None
-        if ended and not (inside and inside[0].site.kind is Kind.WAIT):
-            markers, row = ended[0]
-            if markers.last[row] > order:
-                since, after = int(markers.end_ns[row]), catalog.sites[markers.site[row]]
+        is_waiting = inside and inside[0].site.kind is Kind.WAIT
+        if ended and not is_waiting and int(ended[0]["last"]) > order:
+            since, after = int(ended[0]["end_ns"]), catalog.sites[ended[0]["site"]]
         state = State(catalog.names[warps["role"][index]], False, inside, after)
         yield index, (state, int(warps["end_ns"][index]) - since)
 
 
-def _level(catalog: Catalog, markers: Markers, row: int) -> Level:
-    kind = PAYLOAD_TYPES[markers.payload_type[row]]
-    payload = payload_values(kind, markers.payload[row : row + 1])[0].item() if kind else None
-    return Level(catalog.sites[markers.site[row]], int(markers.lanes[row]), payload)
+def _level(catalog: Catalog, marker: Array) -> Level:
+    kind = PAYLOAD_TYPES[marker["payload_type"]]
+    payload = payload_values(kind, np.array([marker["payload"]]))[0].item() if kind else None
+    return Level(catalog.sites[marker["site"]], int(marker["lanes"]), payload)
 
 
 def _groups(found: dict[State, list[_Standing]]) -> Iterator[Group]:
@@ -158,23 +152,7 @@ class Running(NamedTuple):
     kernel: int
 
 
-def running_launches(recording: Recording) -> dict[Running, int]:
-    """Find launches with live warps, and when each last recorded, from each slot's last warp."""
-    pieces = recording.pieces
-    if not len(pieces):
-        return {}
-    slots = np.flatnonzero(changes(pieces["source"], pieces["ring"] // LANES))
-    rings = np.append(np.flatnonzero(changes(pieces["source"], pieces["ring"])), len(pieces))
-    last_of_main = rings[np.searchsorted(rings, slots) + 1] - 1
-    last: Array = np.repeat(pieces["identity"][last_of_main], run_lengths(slots, len(pieces)), 0)
-    pieces = pieces[(pieces["identity"] == last).all(1)]
-    catalog, newest = Catalog(recording.modules), {}
-    tail = dataclasses.replace(recording, pieces=pieces)
-    for batch in split_into_batches(pieces):
-        warps = decode_batch(tail, catalog, batch).outline.warps
-        for row in np.unique(warps[warps["is_live"]][["source", "grid_id", "kernel"]]).tolist():
-            launch = Running(*row)
-            own = (pieces["source"] == launch.source) & (pieces["identity"][:, 2] == launch.grid_id)
-            own &= pieces["identity"][:, 3] >> WARP_BITS == launch.kernel
-            newest[launch] = int(pieces["drained_ns"][own].max(initial=0))
-    return newest
+def running_launches(scan: Scan) -> dict[Running, int]:
+    """Find launches with live warps, and when each last recorded."""
+    live = scan.launches[scan.launches["is_live"]][[*Running._fields, "drained_ns"]]
+    return {Running(*launch): ns for *launch, ns in live.tolist()}

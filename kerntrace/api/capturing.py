@@ -10,19 +10,19 @@ import warnings
 from collections.abc import Iterator
 from types import TracebackType
 
-from kerntrace.api.results import Events, Trace
+from kerntrace.api.results import Events, Trace, events_of
 from kerntrace.client import cupti
 from kerntrace.client.hooks import watch_imports
 from kerntrace.client.recorders import cupy_hook, flush, host_log, recorder
 from kerntrace.common.units import parse_size
 from kerntrace.config import Auto
+from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.live import LiveDecoder
 from kerntrace.device.driver import wait_for_gpus
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.frontends.cupy import COMPILER_MODULE
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.reader import Window, read_recording
-from kerntrace.ring_layout import RECORD_BYTES
 
 _BATCH_SECONDS = 0.02
 _RUNS_OWN_MODE = recorder.config.auto
@@ -83,7 +83,7 @@ class Capture:
                 f"{'; '.join(early)} cannot be traced: CuPy compiled it before any capture, and "
                 "reuses that build. Launch it first inside a capture, or use kerntrace.Kernel"
             )
-            if not len(recording.pieces) and error is None:
+            if not recording.records and error is None:
                 warnings.warn(recording.notes[-1], KerntraceWarning, stacklevel=2)
 
     @property
@@ -110,8 +110,8 @@ class Capture:
             while not is_idle:
                 waiter.join(_BATCH_SECONDS)
                 is_idle = not waiter.is_alive()
-                events = self._next_batch()
-                if events.kept or events.lost:
+                events = self._next_batch(is_idle=is_idle)
+                if events.kept or events.lost or len(events.ranges) or len(events.waits):
                     is_done = False  # the consumer may launch more
                     yield events
 
@@ -119,12 +119,14 @@ class Capture:
         if not self._start:
             raise KerntraceError("the capture has not started; use it in a `with` block")
 
-    def _next_batch(self) -> Events:
+    def _next_batch(self, *, is_idle: bool) -> Events:
         recording = self._recording or self._read_from(self._given_until, is_idle=False)
-        offsets = recording.pieces["first_word"] * RECORD_BYTES + recording.cut.shift
-        pieces = recording.pieces[offsets > self._given_until]
+        catalog, is_last = Catalog(recording.modules), self._recording is not None
+        batches = self._live.decode(
+            recording, catalog, self._given_until, is_idle=is_idle, is_last=is_last
+        )
         self._given_until = recording.end
-        return Events(self._live.decode(recording, pieces, is_last=self._recording is not None))
+        return events_of(batches, catalog, recording)
 
     def _read_from(self, start: int, *, is_idle: bool) -> Recording:
         path, end = flush(is_idle=is_idle)

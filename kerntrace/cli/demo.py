@@ -10,6 +10,7 @@ import click
 from kerntrace.cli.compile import compile_and_report
 from kerntrace.cli.export import export_and_report
 from kerntrace.cli.options import trace_option
+from kerntrace.cli.reading import open_survey
 from kerntrace.common.files import PACKAGE_DIR, check_output, write_file
 from kerntrace.compiler.options import DEFAULT_ARCH
 from kerntrace.config import RunSettings, Selection
@@ -28,7 +29,6 @@ def demo_command(output: Path | None) -> None:
     from kerntrace.cli.tracing import trace_command
     from kerntrace.device import driver
     from kerntrace.errors import MissingToolError
-    from kerntrace.recording.reader import read_recording
 
     output = output or Path("demo.pftrace")
     obstacle = driver.why_no_cupy_kernels()
@@ -46,8 +46,9 @@ def demo_command(output: Path | None) -> None:
     except MissingToolError as error:
         done = f"It was not compiled either: {error}"
     write_file(recording, bundled.read_bytes())
-    export_and_report(read_recording(recording), str(recording), output, Selection())
-    (source,) = read_recording(bundled).sources.values()
+    survey = open_survey([recording])
+    export_and_report(survey, str(recording), output, Selection())
+    (source,) = survey.recording.sources.values()
     click.echo(
         f"\nNo GPU can run the kernel here ({obstacle}). {done}.\nThis trace comes from a "
         f"recording that is bundled with kerntrace, made on a real {source.device_name}.",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli.options import FAILED, INCONCLUSIVE
+from kerntrace.cli.reading import open_survey
 
 if TYPE_CHECKING:
     from kerntrace.analysis.comparison import Change
@@ -29,15 +30,14 @@ if TYPE_CHECKING:
 def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
     from kerntrace.analysis.comparison import LAUNCH, NothingInCommonError, compare
+    from kerntrace.analysis.coverage import Coverage
     from kerntrace.analysis.notes import notes_of
-    from kerntrace.decode.tables import decode_tables
-    from kerntrace.recording.reader import read_recording
     from kerntrace.reports.diff import show_changes
-    from kerntrace.reports.terminal import new_console, say, with_progress
+    from kerntrace.reports.terminal import new_console, say
 
     if fail_above != fail_above:
         raise click.BadParameter("it takes a number", param_hint="'--fail-above'")
-    both = [decode_tables(read_recording(path), with_progress) for path in (before, after)]
+    both = [Coverage(open_survey([path])) for path in (before, after)]
     try:
         changes, console = compare(*both), new_console()
     except NothingInCommonError as error:
@@ -46,12 +46,12 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
     show_changes(console, changes)
     lines = [
         f"Note: {path}: {note}."
-        for path, tables in zip((before, after), both, strict=True)
-        for note in notes_of(tables.survey)
+        for path, coverage in zip((before, after), both, strict=True)
+        for note in notes_of(coverage)
     ]
     settings = [
         (each.config, {source.device_name for source in each.sources.values()})
-        for each in (tables.survey.recording for tables in both)
+        for each in (coverage.survey.recording for coverage in both)
     ]
     if settings[0] != settings[1]:
         lines.append("Note: they were recorded on different GPUs, or with different options.")

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli import options
+from kerntrace.cli.reading import open_survey
 from kerntrace.common.files import check_output
 from kerntrace.common.spans import Spans
 from kerntrace.common.units import counted, format_size
 from kerntrace.config import Selection
 
 if TYPE_CHECKING:
-    from kerntrace.recording.contents import Recording
+    from kerntrace.decode.survey import Survey
 
 _TABLES = ("slices", "warps", "launches", "flows", "activity", "losses")
 
@@ -49,8 +50,6 @@ def export_command(
     The trace goes beside the recording, unless -o says otherwise. The summary covers the whole
     recording, whatever is drawn.
     """
-    from kerntrace.recording.merge import read_recordings
-
     if output is None and len(recordings) > 1:
         raise click.UsageError("name the merged trace with -o")
     output = output or recordings[0].with_suffix(".pftrace")
@@ -66,38 +65,42 @@ def export_command(
     label = str(recordings[0]) if len(recordings) == 1 else f"{len(recordings)} recordings"
     selection = Selection(launches, kernels, sms, max_slices)
     if output.suffix == ".pftrace":
-        export_and_report(read_recordings(recordings), label, output, selection)
+        export_and_report(
+            open_survey(recordings, checks_all=not str(selection)), label, output, selection
+        )
     else:
-        _export_table(read_recordings(recordings), table or _TABLES[0], output, selection)
+        _export_table(open_survey(recordings), table or _TABLES[0], output, selection)
 
 
-def _export_table(recording: Recording, name: str, output: Path, selection: Selection) -> None:
+def _export_table(survey: Survey, name: str, output: Path, selection: Selection) -> None:
+    from kerntrace.analysis.coverage import Coverage
     from kerntrace.analysis.notes import notes_of
-    from kerntrace.decode.tables import decode_tables
     from kerntrace.reports.table_files import write_table
-    from kerntrace.reports.terminal import new_console, say, with_progress
+    from kerntrace.reports.terminal import new_console, say
 
-    tables, console = decode_tables(recording, with_progress), new_console(stderr=True)
-    rows = write_table(tables, name, output, selection)
-    for note in notes_of(tables.survey):
+    coverage, console = Coverage(survey), new_console(stderr=True)
+    rows = write_table(coverage, name, output, selection)
+    for note in notes_of(coverage):
         say(console, f"Note: {note}.")
     size = format_size(output.stat().st_size)
     say(console, f"Wrote {output} ({size}), with {counted(rows, 'row')} of {name}.")
 
 
 def export_and_report(
-    recording: Recording,
+    survey: Survey,
     label: str | None,
     output: Path,
     selection: Selection,
     already_said: frozenset[str] = frozenset(),
 ) -> None:
     """`label` names the recording. With none, the trace is only a passing file."""
+    from kerntrace.analysis.figures import Figures
     from kerntrace.perfetto.writer import write_perfetto
     from kerntrace.reports.summary import show_short
-    from kerntrace.reports.terminal import new_console, say, with_progress
+    from kerntrace.reports.terminal import new_console, say
 
-    figures, left_out = write_perfetto(recording, output, selection, with_progress)
+    figures = Figures(survey)
+    left_out = write_perfetto(figures.coverage, output, selection)
     show_short(console := new_console(stderr=True), figures, left_out, already_said)
     if label:
         size = format_size(output.stat().st_size)

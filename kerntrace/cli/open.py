@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
+from kerntrace.cli.reading import open_survey
 
 
 @click.command("open", epilog="Example: kerntrace open script.pftrace")
@@ -31,7 +32,6 @@ def open_command(file: Path, no_browser: bool, ui: str, port: int) -> None:
     from kerntrace.cli.serving import show_in_browser
     from kerntrace.config import Selection
     from kerntrace.perfetto.check import check_trace
-    from kerntrace.recording.reader import read_recording
 
     if file.suffix == ".pftrace":
         check_trace(file)
@@ -39,5 +39,5 @@ def open_command(file: Path, no_browser: bool, ui: str, port: int) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
         trace = Path(folder, file.with_suffix(".pftrace").name)
-        export_and_report(read_recording(file), None, trace, Selection())
+        export_and_report(open_survey([file]), None, trace, Selection())
         show_in_browser(trace, ui, port, launch=not no_browser)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from kerntrace.cli.reading import open_survey
 from kerntrace.common.files import check_output
 from kerntrace.errors import KerntraceError
 
@@ -25,11 +26,10 @@ def plot_command(
     recording: Path, output: Path | None, launch: int | None, block: str | None
 ) -> None:
     """Draw one block's warps, and all SMs, for a launch. Needs the extra plot, and no GPU."""
+    from kerntrace.analysis.coverage import Coverage
     from kerntrace.analysis.notes import notes_of
-    from kerntrace.decode.tables import decode_tables
-    from kerntrace.recording.reader import read_recording
     from kerntrace.reports.plot import plot
-    from kerntrace.reports.terminal import new_console, say, with_progress
+    from kerntrace.reports.terminal import new_console, say
 
     output = output or recording.with_suffix(".png")
     if output.suffix not in (".png", ".svg"):
@@ -38,13 +38,13 @@ def plot_command(
         raise KerntraceError(f"{block!r} is not a block; write one like 7 or 3,1")
     check_output(output, recording)
     x, y, z, *_ = *map(int, (block or "0").split(",")), 0, 0
-    tables, console = (
-        decode_tables(read_recording(recording), with_progress),
+    coverage, console = (
+        Coverage(open_survey([recording], checks_all=False)),
         new_console(stderr=True),
     )
-    drawn = plot(tables, output, launch, (x, y, z) if block else None)
+    drawn = plot(coverage, output, launch, (x, y, z) if block else None)
     for line in (
-        *(f"Note: {note}." for note in notes_of(tables.survey)),
+        *(f"Note: {note}." for note in notes_of(coverage)),
         f"Wrote {output}: {drawn}.",
     ):
         say(console, line)

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from kerntrace.cli import options
+from kerntrace.cli.reading import open_survey
 
 
 @click.command("summary", epilog="Example: kerntrace summary gemm.ktrace --overlap load mma")
@@ -26,11 +27,10 @@ def summary_command(
 ) -> None:
     """Say where each kernel's time goes, and where unfinished launches were. Needs no GPU."""
     from kerntrace.analysis.details import Analysis
-    from kerntrace.recording.merge import read_recordings
     from kerntrace.reports.summary import as_json, show_in_full
-    from kerntrace.reports.terminal import new_console, with_progress
+    from kerntrace.reports.terminal import new_console
 
-    analysis = Analysis(read_recordings(recordings), overlaps, with_progress)
+    analysis = Analysis(open_survey(recordings), overlaps)
     if wants_json:
         click.echo(json.dumps(as_json(analysis), indent=2))
     else:

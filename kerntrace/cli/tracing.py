@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from kerntrace import protocol
 from kerntrace.cli.export import export_and_report
+from kerntrace.cli.reading import open_survey
 from kerntrace.common.files import check_output, native_library
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.messages import tell
@@ -22,10 +23,11 @@ from kerntrace.errors import KerntraceError, explain
 from kerntrace.supervisor.script import running_script
 
 if TYPE_CHECKING:
-    from kerntrace.recording.contents import Recording
+    from kerntrace.decode.survey import Survey
     from kerntrace.supervisor.run_state import RunState
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has 107 bytes at most
+_LONGEST_TURN_SECONDS = 0.0002  # for which another thread may keep the drain waiting
 
 
 def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -> tuple[int, bool]:
@@ -46,8 +48,8 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         with running_script(command, variables) as script, listener:
             # All this loads while the script is starting, rather than before or after it.
             from kerntrace.device import driver
-            from kerntrace.recording.reader import read_recording
             from kerntrace.recording.writer import RecordingWriter
+            from kerntrace.reports.terminal import with_progress
             from kerntrace.supervisor.activity_feed import without_cupti
             from kerntrace.supervisor.run_state import RunState
             from kerntrace.supervisor.server import Supervisor
@@ -56,12 +58,13 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             writer = RecordingWriter(
                 recording.absolute(), command, settings.config, settings.max_size, origin_ns
             )
+            sys.setswitchinterval(_LONGEST_TURN_SECONDS)
             supervisor = Supervisor(listener, run := RunState(writer, settings))
 
-            def show(recorded: Recording) -> None:
+            def show(survey: Survey) -> None:
                 selection = Selection(max_slices=settings.max_slices)
                 export_and_report(
-                    recorded, str(recording), output, selection, frozenset(run.warnings)
+                    survey, str(recording), output, selection, frozenset(run.warnings)
                 )
 
             run.has_python |= command[0] == sys.executable
@@ -72,7 +75,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             no_gpu = driver.why_no_gpu()
             importlib.import_module("kerntrace.perfetto.writer")
             status = Watch(script, supervisor, show).wait()
-            supervisor.stop(status)
+            supervisor.stop(status, with_progress)
 
     has_data = writer.has_data
     if writer.failure:
@@ -81,7 +84,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         status = status or 1
     try:
         if has_data:
-            show(read_recording(recording))
+            show(open_survey([recording], checks_all=False))
     except (KerntraceError, OSError, MemoryError) as error:
         tell(f"no trace was written: {explain(error)}. Later, try: kerntrace export {recording}")
         return status or 1, False

@@ -20,7 +20,8 @@ from kerntrace.device.collector import Collector
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.recording.format import Name, OwnWork
-from kerntrace.recording.writer import ModuleTable, RecordingWriter
+from kerntrace.recording.module_table import ModuleTable
+from kerntrace.recording.writer import RecordingWriter
 
 
 class _Session:
@@ -28,7 +29,10 @@ class _Session:
 
     def __init__(self, ring_size: int | None, drained: bool) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="kerntrace-")
-        self.writer = RecordingWriter(Path(self.folder.name, "capture.ktrace"), sys.argv)
+        # The file is only passing, and the processor is the script's.
+        self.writer = RecordingWriter(
+            Path(self.folder.name, "capture.ktrace"), sys.argv, packs=False
+        )
         self.collector = Collector(self.writer, ring_size)
         self.drained = drained
         self.open_rings: list[Rings] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,19 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
         return values.take(spans(starts, lengths))
     bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     return np.concatenate([values[start:end] for start, end in bounds])
+
+
+def join(dtype: np.dtype[Any], tables: Iterable[Array]) -> Array:
+    """`np.concatenate` for structured rows, which NumPy would copy field by field."""
+    opaque = f"V{dtype.itemsize}"
+    rows: Array = np.concatenate([np.zeros(0, opaque), *(each.view(opaque) for each in tables)])
+    return rows.view(dtype)
+
+
+def pick(rows: Array, which: Array) -> Array:
+    """`rows[which]` for structured rows, and several times faster."""
+    picked: Array = rows.take(np.flatnonzero(which) if which.dtype == bool else which)
+    return picked
 
 
 def order_by(*keys: Array) -> Array:

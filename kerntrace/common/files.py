@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -70,7 +71,7 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
 def native_library(name: str) -> Path:
     """One that was built with the package. Loading a truncated one would end the process."""
     path = PACKAGE_DIR / name
-    if not path.is_file() or not is_whole_elf(path.read_bytes()):
+    if not path.is_file() or (sys.platform == "linux" and not is_whole_elf(path.read_bytes())):
         raise MissingToolError(f"{path} is missing or damaged; install kerntrace again")
     return path
 

@@ -37,15 +37,15 @@ class Headers:
 
 def scan_headers(text: str, flags: Sequence[str], folder: str | None = None) -> Headers:
     """Scan a source's headers. `folder` is the source's own, if it has a file."""
-    return _Scan(flags, folder, libraries=True).run(text)
+    return _IncludeSearch(flags, folder, libraries=True).run(text)
 
 
 def scan_own_headers(text: str, flags: Sequence[str], folder: str | None = None) -> Headers:
     """Leave out CUDA's and CuPy's headers, which is quick enough to do for every kernel."""
-    return _Scan(flags, folder, libraries=False).run(text)
+    return _IncludeSearch(flags, folder, libraries=False).run(text)
 
 
-class _Scan:
+class _IncludeSearch:
     def __init__(self, flags: Sequence[str], folder: str | None, *, libraries: bool) -> None:
         self._folder = folder or os.getcwd()
         self._forced = list(options.values(flags, "-include", "--pre-include"))

@@ -55,8 +55,7 @@ class Alignment:
         for source, anchors in self._anchors.items():
             timer, host = np.array([(each.timer_ns, each.host_ns) for each in anchors]).T
             self._lines[source] = _Line.through(timer, host - timer)
-        used = np.unique(recording.pieces["source"]).tolist()
-        self._first = min(used or recording.sources, default=None)
+        self._first = min(recording.records or recording.sources, default=None)
         self.error_ns = 0  # between the host and a GPU
 
     def to_host(self, source: int, ns: Array) -> Array:

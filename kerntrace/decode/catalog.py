@@ -8,9 +8,9 @@ from enum import IntEnum
 import numpy as np
 
 from kerntrace.common.arrays import Array, spans
+from kerntrace.decode.rows import KERNEL, SITE
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Kind, PayloadType, Site
-from kerntrace.ring_layout import FIRST_SITE, MAX_KERNEL_ID, Tag
 
 PAYLOAD_TYPES: list[PayloadType | None] = [None, *PayloadType]
 
@@ -33,6 +33,26 @@ class Action(IntEnum):
     ROLE = 12
 
 
+class Status(IntEnum):
+    """How a range began and ended. Only the first two have a measured duration."""
+
+    COMPLETE = 0
+    SPLIT = 1
+    NO_END = 2
+    NO_BEGIN = 3
+    END_LOST = 4
+    BEGIN_LOST = 5
+    UNFINISHED = 6  # only as drawn: the tables say NO_END or END_LOST
+
+
+STATUSES = [status.name.lower() for status in Status]
+
+
+def is_keyed(action: Array) -> Array:
+    found: Array = (action >= Action.ASYNC_BEGIN) & (action <= Action.FLOW_IN)
+    return found
+
+
 def place_of(site: Site) -> str:
     return f"{os.path.basename(site.file)}:{site.line}" if site.line else "line unknown"
 
@@ -42,18 +62,23 @@ def label_of(site: Site) -> str:
 
 
 class Catalog:
-    """Numbers every module's sites in one sequence, so that names cannot cross modules."""
+    """Numbers every module's sites in one sequence, so that names cannot cross modules.
+
+    Adding a module changes no earlier number.
+    """
 
     def __init__(self, modules: list[ModuleInfo]) -> None:
         self.sites = [Site(Kind.MARK, "", "", 0)] * 2
         self.kernels: dict[int, KernelInfo] = {}
-        self._first_site = np.zeros(MAX_KERNEL_ID + 2, np.int32)
-        self._site_count = np.full(MAX_KERNEL_ID + 2, -1, np.int32)
+        end = max((each.first_kernel_id + len(each.kernels) for each in modules), default=1)
+        self.kernel_table = np.zeros(end, KERNEL)
         for module in modules:
             ids = range(module.first_kernel_id, module.first_kernel_id + len(module.kernels))
             self.kernels.update(zip(ids, module.kernels, strict=True))
-            self._first_site[ids.start : ids.stop] = len(self.sites)
-            self._site_count[ids.start : ids.stop] = len(module.sites)
+            actions = np.array([Action[site.kind.name] for site in module.sites], int)
+            own = self.kernel_table[ids.start : ids.stop]
+            own["id"], own["first_site"], own["sites"] = ids, len(self.sites), len(module.sites)
+            own["has_roles"], own["has_keys"] = Action.ROLE in actions, is_keyed(actions).any()
             self.sites += module.sites
 
         labels = list(map(label_of, self.sites))
@@ -62,24 +87,12 @@ class Catalog:
         self.name_id = np.array([name_ids[label] for label in labels], np.int32)
         self.action = np.array([Action[site.kind.name] for site in self.sites], np.int8)
         self.action[:2] = Action.START, Action.EXIT
-        self.lacks_cycle = (self.action == Action.RESUME) | (self.action == Action.WAIT)
         payloads = [site.payload for site in self.sites]
-        self.payload_type = np.array(list(map(PAYLOAD_TYPES.index, payloads)), np.int8)
-        self.payload_records = np.array([p.records if p else 0 for p in payloads], np.int8)
+        self.site_table = table = np.zeros(len(self.sites), SITE)
+        table["name"], table["action"] = self.name_id, self.action
+        table["payload_type"] = list(map(PAYLOAD_TYPES.index, payloads))
+        table["payload_records"] = [each.records if each else 0 for each in payloads]
 
     def sites_of(self, kernels: Array) -> Array:
         """List the sites of these kernels' modules."""
-        return spans(self._first_site[kernels], self._site_count[kernels])
-
-    def knows(self, kernel: Array) -> Array:
-        known: Array = self._site_count.take(kernel, mode="clip") >= 0
-        return known
-
-    def look_up(self, kernel: Array, number: Array) -> Array:
-        """Turn the site numbers in known kernels' records into catalog sites, or -1."""
-        index = number - FIRST_SITE
-        site: Array = self._first_site.take(kernel) + index
-        site[index >= self._site_count.take(kernel)] = -1
-        fixed = np.flatnonzero(index < 0)
-        site[fixed] = number[fixed] - Tag.START
-        return site.astype(np.int32, copy=False)
+        return spans(self.kernel_table["first_site"][kernels], self.kernel_table["sites"][kernels])

@@ -17,12 +17,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.common.arrays import Array, changes, number_runs, order_by, running_max
-from kerntrace.decode.catalog import Action
-from kerntrace.decode.pairing import Status
+from kerntrace.decode.catalog import Action, Status
 
 KEYED = np.dtype(
     [
         ("warp", "i8"),
+        ("first", "u4"),  # its place among its warp's events
         ("site", "i4"),
         ("action", "i1"),
         ("name", "i4"),
@@ -30,7 +30,7 @@ KEYED = np.dtype(
         ("key", "i8"),
         ("has_key", "?"),
         ("block", "i8"),
-        ("sm", "i8"),  # different for each source
+        ("sm", "i8"),
         ("block_end_ns", "i8"),
         ("block_has_loss", "?"),
     ]

@@ -3,81 +3,67 @@
 from __future__ import annotations
 
 import dataclasses
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, offsets, order_by
-from kerntrace.decode.batches import read_batch, split_into_batches
-from kerntrace.decode.catalog import Action, Catalog
-from kerntrace.decode.pairing import Ranges, pair_ranges
-from kerntrace.decode.parts import Part
-from kerntrace.decode.survey import Survey
-from kerntrace.decode.tables import Tables
-from kerntrace.decode.timeline import Timeline
-from kerntrace.recording.contents import STORED_PIECE, Recording
-from kerntrace.recording.format import Cut
-from kerntrace.ring_layout import RECORD_BYTES, WARP_BITS
+from kerntrace.decode.alignment import Alignment
+from kerntrace.decode.catalog import Catalog
+from kerntrace.decode.decoder import ALL, Batch, Decoder, Wishes
+from kerntrace.decode.feeding import Stride, feed
+from kerntrace.decode.segments import Segment
+from kerntrace.recording.contents import Recording
+from kerntrace.recording.stored import StoredRecords
+
+
+@dataclass
+class _LiveSource:
+    decoder: Decoder
+    behind: list[StoredRecords] = field(default_factory=list)  # whose main rings are still to come
 
 
 class LiveDecoder:
-    """Holds back the records of unfinished business, and decodes them again with what follows."""
-
     def __init__(self) -> None:
-        self._held = np.zeros(0, STORED_PIECE)  # placed as if nothing had been let go
+        self._sources: dict[int, _LiveSource] = {}
+        self._round, self._is_over = 0, False
 
-    def decode(self, recording: Recording, pieces: Array, *, is_last: bool) -> Tables:
-        """`pieces` are those of `recording` that have not been given before."""
-        catalog, cut = Catalog(recording.modules), recording.cut
-        earlier = self._held[self._held["first_word"] * RECORD_BYTES >= cut.until_offset]
-        earlier["first_word"] -= cut.shift // RECORD_BYTES
-        pieces = np.concatenate([earlier, pieces])
-        pieces = pieces[order_by(pieces["source"], pieces["ring"])]
-        parts, held = [], [pieces[:0]]
-        for some in split_into_batches(pieces):
-            timeline = read_batch(recording, catalog, some)
-            found = pair_ranges(timeline, catalog)
-            is_held = _unfinished(timeline, found) & (not is_last)
-            held.append(_as_pieces(timeline, some, np.flatnonzero(is_held)))
-            part = Part.of(timeline, found.select(~is_held[found.marker]), some, catalog)
-            outline = dataclasses.replace(
-                part.outline,
-                kept=part.outline.kept - int(held[-1]["count"].sum()),
-                events=part.outline.events - int((timeline.action[is_held] > Action.EXIT).sum()),
+    def decode(
+        self, recording: Recording, catalog: Catalog, after: int, *, is_idle: bool, is_last: bool
+    ) -> list[Batch]:
+        """Take the chunks beyond the offset `after`. All rings must have been drained since.
+
+        While the GPU works, main rings lag by one call, so that their side rings are there too.
+        """
+        if self._is_over:
+            return []
+        self._is_over = is_last
+        self._round, strides, alignment = self._round + 1, [], Alignment(recording)
+        for number in recording.records.keys() - self._sources.keys():
+            self._sources[number] = _LiveSource(Decoder(recording, number, catalog))
+        for number, source in sorted(self._sources.items()):
+            source.decoder.catalog = catalog
+            new = [
+                dataclasses.replace(each, round=self._round)
+                for each in recording.records.get(number, ())
+                if each.start + recording.cut.shift > after
+            ]
+            mains, ripe_round = source.behind, self._round - 2
+            if is_idle or is_last:
+                mains, ripe_round = [*mains, *new], ALL
+            source.behind = [] if is_idle or is_last else new
+            segment, sms = (
+                Segment(0, mains, new, ripe_round, is_last),
+                np.arange(source.decoder.source.sms),
             )
-            parts.append(dataclasses.replace(part, outline=outline))
-        self._held = np.concatenate(held)
-        self._held["first_word"] += cut.shift // RECORD_BYTES
-        just_these = dataclasses.replace(recording, activity=recording.activity[:0], cut=Cut())
-        return Tables(
-            Survey(just_these, catalog, [part.outline for part in parts]), parts, is_whole=False
-        )
+            strides.append(
+                Stride(source.decoder, [segment], Wishes(gives_markers=True), sms, [None])
+            )
 
+        def align(stride: Stride, batch: Batch) -> Batch:
+            for name in ("start_ns", "end_ns"):
+                batch.markers[name] = alignment.from_gpu(
+                    stride.decoder.source.id, batch.markers[name]
+                )
+            return batch
 
-def _unfinished(timeline: Timeline, ranges: Ranges) -> Array:
-    """The events that later ones may need: a running warp's START, EXITs, role, open ranges."""
-    warps = timeline.warps
-    is_last_in_slot = np.roll(changes(warps["slot"]), -1)
-    # A split warp's last records can arrive after the first of the next warp in its slot.
-    is_running = ~warps["has_exit"] & (is_last_in_slot | (warps["lost"] == 0))
-    # What is held comes back with no gap after it, so nothing from before a gap may be paired.
-    gaps = np.cumsum(timeline.lost_before > 0)
-    horizon = np.where(is_last_in_slot, timeline.warp_last, timeline.warp_last + 1)
-    no_gap_follows = gaps == gaps[horizon][timeline.warp]
-    is_needed = np.isin(timeline.action, (Action.START, Action.EXIT, Action.ROLE))
-    is_needed |= ranges.is_open & no_gap_follows
-    unfinished: Array = is_running[timeline.warp] & is_needed
-    return unfinished
-
-
-def _as_pieces(timeline: Timeline, pieces: Array, rows: Array) -> Array:
-    events, starts = timeline.events, offsets(pieces["count"])
-    index = np.searchsorted(starts, events.record[rows], "right") - 1
-    pieces, within = pieces[index], events.record[rows] - starts[index]
-    pieces["position"] += within
-    pieces["first_word"] += within
-    pieces["count"], pieces["overwritten"] = events.size[rows], 0
-    warps = timeline.warps[timeline.warp[rows]]
-    yz = warps["block_y"] | warps["block_z"].astype(np.uint32) << 16
-    who = warps["kernel"] << WARP_BITS | warps["warp"]
-    pieces["identity"] = np.column_stack([warps["block_x"], yz, warps["grid_id"], who])
-    return pieces
+        return [batch for _, batch, _ in feed(strides, align)]

@@ -5,15 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kerntrace.common.arrays import Array
-from kerntrace.decode.catalog import Catalog
 from kerntrace.recording.sites import PayloadType
-
-
-def payload_types(catalog: Catalog, site: Array, records: Array) -> Array:
-    """Indices into PAYLOAD_TYPES: 0 where there is no payload, or where it was lost."""
-    is_whole = records == 1 + catalog.payload_records.take(site)
-    types: Array = np.where(is_whole, catalog.payload_type.take(site), 0)
-    return types
 
 
 def payload_values(kind: PayloadType, bits: Array) -> Array:

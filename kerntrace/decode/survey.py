@@ -1,54 +1,141 @@
-"""All that can be known only once every part has been seen: launches, pairs, and one clock."""
+"""A whole recording's launches, figures and activity, on one clock. Its events stay in the file."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, merge_spans, number_runs, offsets, order_by
+from kerntrace.common.arrays import Array, alike, offsets, order_by, pick
+from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode.activity import find_causes, find_kernels, settle
 from kerntrace.decode.alignment import Alignment
 from kerntrace.decode.catalog import Catalog
-from kerntrace.decode.clock import time_error_ns
-from kerntrace.decode.keyed import KEYED, pair_keyed
-from kerntrace.decode.launches import group_launches
-from kerntrace.decode.parts import Markers, Outline, Part
-from kerntrace.decode.payloads import as_numbers
-from kerntrace.decode.timeline import LOSS, WARP
+from kerntrace.decode.decoder import time_error_ns
+from kerntrace.decode.index import read_index
+from kerntrace.decode.launches import find_launches
+from kerntrace.decode.scan import Scan, scan_recording
+from kerntrace.decode.segments import Segment, split_into_segments
 from kerntrace.recording.contents import Recording
-from kerntrace.recording.format import MAX_SMS, Name
-from kerntrace.ring_layout import LANES
+from kerntrace.recording.format import Name
+
+
+def survey_recording(
+    recording: Recording, progress: Progress = quietly, *, checks_all: bool = True
+) -> Survey:
+    """Use the index if there is one. Unless it `checks_all`, damage shows only where it is read."""
+    catalog = Catalog(recording.modules)
+    if recording.index and checks_all:
+        chunks = [chunk for own in recording.records.values() for chunk in own]
+        for chunk in progress(chunks, len(chunks), "Checking"):
+            chunk.read()
+    scan = read_index(recording, catalog) or scan_recording(recording, catalog, progress)
+    return Survey(recording, catalog, scan, progress)
 
 
 class Survey:
-    """A whole recording's launches, warps and losses, with all times on the trace's one clock."""
+    """All times are on the trace's one clock. `progress` is for whoever reads the events again."""
 
-    def __init__(self, recording: Recording, catalog: Catalog, outlines: Sequence[Outline]) -> None:
-        self.recording, self.catalog, self._outlines = recording, catalog, outlines
-        self.warps = np.concatenate([np.zeros(0, WARP), *(each.warps for each in outlines)])
-        self.losses = np.concatenate([np.zeros(0, LOSS), *(each.losses for each in outlines)])
-        self.first_warps = offsets(np.array([len(each.warps) for each in outlines], int))
-        self.first_keyed = offsets(np.array([len(each.keyed) for each in outlines], int))
-        self.events = sum(each.events for each in outlines)
-        self.kept = sum(each.kept for each in outlines)
-        self.lost = int(self.losses["records"].sum()) + recording.cut.records
-        self.disordered_slots = sum(each.disordered_slots for each in outlines)
+    def __init__(
+        self, recording: Recording, catalog: Catalog, scan: Scan, progress: Progress = quietly
+    ) -> None:
+        self.recording, self.catalog, self.scan, self.progress = recording, catalog, scan, progress
+        self.events, self.kept = scan.events, scan.kept
+        self.lost = scan.lost + recording.cut.records
         self.time_error_ns = max(map(time_error_ns, recording.sources.values()), default=0)
-
         self.activity = settle(recording.activity)
         self.causes = find_causes(self.activity)
         self._alignment = Alignment(recording)
-        self.launches, self.launch_of_warp = group_launches(self.warps)
+
+        launches = scan.launches
+        order = order_by(*(launches[name] for name in ("start_ns", "source", "kernel", "grid_id")))
+        self.launches = pick(launches, order)
         self._align()
-        self._extend_live_warps()
-        self.sm_of_warp = self.warps["slot"] // self.of_source(self.warps, "slots_per_sm")
-        self.sm_of_loss = (
-            self.losses["ring"] // LANES // self.of_source(self.losses, "slots_per_sm")
-        )
-        self.pairs = pair_keyed(self._keyed(), self._gaps(), self.time_error_ns)
+        by_trace_time = order_by(self.launches["start_ns"])
+        self.launches, order = pick(self.launches, by_trace_time), order[by_trace_time]
+        self._on_own_clocks = pick(launches, order)
+        self.slowest_blocks = scan.slowest_blocks.copy()
+        self.slowest_blocks["launch"] = np.argsort(order)[scan.slowest_blocks["launch"]]
+        self._extend_live_launches()
+        self.loss_periods = self.in_trace_time(scan.loss_periods)
+
+    @functools.cached_property
+    def segments(self) -> dict[int, list[Segment]]:
+        records = sorted(self.recording.records.items())
+        return {source: list(split_into_segments(chunks)) for source, chunks in records}
+
+    @functools.cached_property
+    def ordinals(self) -> dict[int, Array]:
+        """By source: a row for each segment, and then one with each slot's count of warps."""
+        found, rest = {}, self.scan.ordinals
+        for number, own in self.segments.items():
+            source = self.recording.sources[number]
+            size = (len(own) + 1) * source.sms * source.slots_per_sm
+            found[number], rest = rest[:size].reshape(len(own) + 1, -1), rest[size:]
+        return found
+
+    def warp_ids(self, warps: Array) -> Array:
+        """Warps are numbered by source, slot and time."""
+        return self._ids(warps["source"], warps["slot"], warps["ordinal"])
+
+    def first_warp_ids(self) -> Array:
+        """Of each launch's earliest warp."""
+        return self._ids(self.launches["source"], *np.divmod(self.launches["first_warp"], 1 << 32))
+
+    def used_sms(self) -> Array:
+        used = [
+            np.flatnonzero(own[-1]) // self.recording.sources[source].slots_per_sm
+            for source, own in self.ordinals.items()
+        ]
+        return np.unique(np.concatenate([np.zeros(0, int), *used]))
+
+    def launches_of(self, warps: Array, among: Array | None = None) -> Array:
+        """Find the launch of each of the decoder's warps, or -1 if it is not `among` these."""
+        found = np.full(len(warps), -1)
+        numbers = np.arange(len(self.launches)) if among is None else among
+        for rows in alike(warps["source"]):
+            source = int(warps["source"][rows[0]])
+            own = numbers[self.launches["source"][numbers] == source]
+            # Decoded from the middle of the file, a time can fall elsewhere within its step.
+            slack_ns = time_error_ns(self.recording.sources[source])
+            some = warps if len(rows) == len(warps) else pick(warps, rows)
+            launches = pick(self._on_own_clocks, own)
+            at = find_launches(launches, some, slack_ns)
+            is_inside = some["start_ns"] <= np.append(launches["end_ns"], 0)[at] + slack_ns
+            found[rows] = np.where(is_inside, np.append(own, -1)[at], -1)
+        return found
+
+    def place_warps(self, warps: Array, launch: Array) -> Array:
+        """Put the decoder's warps on the trace's clock, with the live ones until they last ran."""
+        warps = self.in_trace_time(warps)
+        if warps["is_live"].any():
+            warps = warps.copy()
+            warps["is_live"] &= self.launches["is_live"][launch]
+            live = np.flatnonzero(warps["is_live"])
+            added = np.maximum(self.launches["end_ns"][launch[live]] - warps["end_ns"][live], 0)
+            warps["end_ns"][live] += added
+            warps["unseen_ns"][live] += added
+        return warps
+
+    def place_markers(self, markers: Array, warps: Array) -> Array:
+        """Do the same for the markers of warps that have been placed."""
+        if len(self.recording.sources) > 1:
+            markers = self.in_trace_time(markers, warps["source"][markers["warp"]])
+        if len(rows := np.flatnonzero(markers["is_unfinished"])):
+            markers, whose = markers.copy(), pick(warps, markers["warp"][rows])
+            markers["is_unfinished"][rows], markers["end_ns"][rows] = (
+                whose["is_live"],
+                whose["end_ns"],
+            )
+        return markers
+
+    def in_trace_time(self, rows: Array, source: Array | None = None) -> Array:
+        if len(self.recording.sources) > 1:
+            rows, source = rows.copy(), rows["source"] if source is None else source
+            for own in alike(source):
+                for name in ("start_ns", "end_ns"):
+                    rows[name][own] = self._alignment.from_gpu(int(source[own[0]]), rows[name][own])
+        return rows
 
     def of_source(self, rows: Array, name: str) -> Array:
         """A field of each row's source."""
@@ -58,36 +145,38 @@ class Survey:
         found: Array = values[rows["source"]]
         return found
 
-    def markers_of(self, part: Part, first_warp: int) -> Markers:
-        return self.in_trace_time(part.markers, part.outline.source, first_warp)
+    def _ids(self, source: Array, slot: Array, ordinal: Array) -> Array:
+        ids = ordinal.astype(np.int64)
+        for own in alike(source):
+            ids[own] += self._first_ids_of_slots[int(source[own[0]])].take(slot[own], mode="clip")
+        return ids
 
-    def latest_markers(self) -> Iterator[tuple[int, Markers]]:
-        """Give the live warps' last markers, each with the number of its part's first warp."""
-        for outline, first_warp in zip(self._outlines, self.first_warps.tolist(), strict=True):
-            yield first_warp, self.in_trace_time(outline.latest, outline.source, first_warp)
+    @functools.cached_property
+    def _first_ids_of_slots(self) -> dict[int, Array]:
+        firsts, total = {}, 0
+        for source, own in self.ordinals.items():
+            firsts[source], total = total + offsets(own[-1]), total + int(own[-1].sum())
+        return firsts
 
-    def in_trace_time(self, markers: Markers, source: int, first_warp: int) -> Markers:
-        start, end = (
-            self._alignment.from_gpu(source, ns) for ns in (markers.start_ns, markers.end_ns)
-        )
-        if markers.is_unfinished.any():
-            warp_end = self.warps["end_ns"][markers.warp + first_warp]
-            end = np.where(markers.is_unfinished, warp_end, end)
-        return dataclasses.replace(markers, start_ns=start, end_ns=end)
-
-    def _extend_live_warps(self) -> None:
-        """End live warps when they last ran: at their process's end or, after a fault, at the
-        last record of their launch."""
-        warps, launches = self.warps, self.launches
-        live = np.flatnonzero(warps["is_live"])
-        for number in np.unique(self.launch_of_warp[live]).tolist():
-            checkpoint = self.recording.checkpoints.get(int(launches["source"][number]))
+    def _extend_live_launches(self) -> None:
+        """End them when they last ran: at their process's end or, after a fault, at their last
+        record."""
+        launches = self.launches
+        for number in np.flatnonzero(launches["is_live"]).tolist():
+            launch = launches[number]
+            checkpoint = self.recording.checkpoints.get(int(launch["source"]))
             if checkpoint and not checkpoint.fault:
                 (seen_ns,) = self._alignment.from_host(np.array([checkpoint.host_ns]))
-                launches["end_ns"][number] = max(launches["end_ns"][number], seen_ns)
-        added = launches["end_ns"][self.launch_of_warp[live]] - warps["end_ns"][live]
-        warps["end_ns"][live] += added
-        warps["unseen_ns"][live] += added
+                added, finished = max(seen_ns - launch["end_ns"], 0), launch["finished_sms"]
+                launch["end_ns"] += added
+                launch["tail_ns"] += added if finished else 0
+                launch["idle_ns"] += added * finished
+                launch["busy_ns"] += added * (launch["sms"] - finished)
+        recorded = self.scan.remains
+        self.launch_of_remains = self.launches_of(recorded)
+        self.remains = self.place_warps(recorded, self.launch_of_remains)
+        added = self.remains["unseen_ns"] - recorded["unseen_ns"]
+        np.add.at(launches["warp_ns"], self.launch_of_remains, added)
 
     def activity_names(self, rows: Array) -> tuple[list[Name], Array]:
         """The different names of some activity, and which is each row's."""
@@ -95,17 +184,6 @@ class Survey:
         return [
             self.recording.names.get(each, Name(each, "unknown")) for each in ids.tolist()
         ], which
-
-    @functools.cached_property
-    def loss_periods(self) -> Array:
-        """For each source, the stretches of time in which any of its rings lost records."""
-        losses = self.losses
-        period, start_ns, end_ns = merge_spans(losses["source"], *_spans(losses))
-        periods = np.zeros(len(start_ns), LOSS)
-        periods["start_ns"], periods["end_ns"] = start_ns, end_ns
-        periods["source"][period] = losses["source"]
-        np.add.at(periods["records"], period, losses["records"])
-        return periods
 
     @property
     def clock_error_ns(self) -> int:
@@ -133,57 +211,7 @@ class Survey:
         activity["start_ns"], end_ns = alignment.from_host(_spans(activity))
         activity["end_ns"] = np.maximum(end_ns, activity["start_ns"])
         launches["is_cut"] = launches["start_ns"] < self.recording.cut.until_ns
-        if len(self.recording.sources) > 1:
-            for rows in (self.warps, self.losses, launches):
-                for source in np.unique(rows["source"]).tolist():
-                    own = rows["source"] == source
-                    rows["start_ns"][own], rows["end_ns"][own] = alignment.from_gpu(
-                        source, _spans(rows[own])
-                    )
-            order = order_by(launches["start_ns"])
-            self.launches, self.launch_of_warp = (
-                launches[order],
-                np.argsort(order)[self.launch_of_warp],
-            )
-
-    def _keyed(self) -> Array:
-        keyed = np.zeros(sum(len(each.keyed) for each in self._outlines), KEYED)
-        if not len(keyed):
-            return keyed
-        for outline, first, first_warp in zip(
-            self._outlines, self.first_keyed, self.first_warps, strict=True
-        ):
-            found = outline.keyed
-            rows = keyed[first : first + len(found)]
-            rows["warp"], rows["site"] = found.warp + first_warp, found.site
-            rows["ns"] = self._alignment.from_gpu(outline.source, found.start_ns)
-            _, rows["key"], rows["has_key"] = as_numbers(found.payload_type, found.payload)
-        keyed["action"] = self.catalog.action[keyed["site"]]
-        keyed["name"] = self.catalog.name_id[keyed["site"]]
-
-        warps = self.warps
-        columns = self.launch_of_warp, warps["block_x"], warps["block_y"], warps["block_z"]
-        order = order_by(*columns)
-        new_block = changes(*(column[order] for column in columns))
-        starts, block = np.flatnonzero(new_block), np.empty(len(warps), np.int64)
-        block[order] = number_runs(new_block)
-        is_cut = self.launches["is_cut"][self.launch_of_warp]
-        has_loss = (warps["lost"] > 0) | ~warps["has_start"] | is_cut
-        keyed["block"] = block = block[keyed["warp"]]
-        keyed["block_end_ns"] = np.maximum.reduceat(warps["end_ns"][order], starts)[block]
-        keyed["block_has_loss"] = np.logical_or.reduceat(has_loss[order], starts)[block]
-        keyed["sm"] = distinct_sm(warps["source"], self.sm_of_warp)[keyed["warp"]]
-        return keyed
-
-    def _gaps(self) -> tuple[Array, Array, Array]:
-        losses = self.losses
-        return distinct_sm(losses["source"], self.sm_of_loss), losses["start_ns"], losses["end_ns"]
-
-
-def distinct_sm(source: Array, sm: Array) -> Array:
-    """A number that no other source's SM has."""
-    numbers: Array = source * MAX_SMS + sm
-    return numbers
+        self.launches = self.in_trace_time(launches)
 
 
 def _spans(rows: Array) -> Array:

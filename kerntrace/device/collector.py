@@ -28,6 +28,12 @@ class Collector:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kerntrace-drain", daemon=True)
 
+    @property
+    def is_pressed(self) -> bool:
+        """Whether a drain has lately had trouble keeping up."""
+        now = self._writer.now()
+        return any(now < drain.pressed_until_ns for drain in list(self._drains.values()))
+
     def open(self, rings: Rings, pid: int, device: int, *, on: bool, drained: bool = True) -> None:
         """Give the rings their memory, and start draining them. `device` is as `pid` numbers it."""
         source_id = self._writer.new_source_id()

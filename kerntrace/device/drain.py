@@ -17,6 +17,8 @@ from kerntrace.ring_layout import LANES, MAX_RUN_RECORDS, RECORD_BYTES
 _URGENT_SHARE = 8
 # or until this long has passed.
 _FLUSH_NS = 50_000_000
+# Once a ring has been this full, other work gives way for a while.
+_PRESSING_SHARE, _PRESSED_NS = 4, 200_000_000
 RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
 _IDENTITY_WORDS = ring_layout.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
@@ -57,7 +59,7 @@ class Drain:
         self._drained = np.zeros(self._seen.size, np.int64)
         self._overwritten = np.zeros(self._seen.size, np.int64)  # since the ring's last piece
         self._is_waiting = np.zeros(self._seen.size, bool)
-        self._is_urgent = False
+        self._is_urgent, self.pressed_until_ns = False, 0
         self._holding = np.zeros(0, np.int64)  # each ring with unpublished records, and where
         self._last_flush = self._last_movement = self._last_rescue = writer.now()
 
@@ -152,8 +154,11 @@ class Drain:
         self._published[moved] += advance // RECORD_BYTES
         self._is_waiting[moved] = True
         backlog = self._published[moved] - self._drained[moved]
-        self._is_urgent |= bool((backlog * _URGENT_SHARE >= self._capacity(moved)).any())
+        fullest = float((backlog / self._capacity(moved)).max(initial=0))
+        self._is_urgent |= fullest * _URGENT_SHARE >= 1
         self._last_movement = self._writer.now()
+        if fullest * _PRESSING_SHARE >= 1:
+            self.pressed_until_ns = self._last_movement + _PRESSED_NS
 
     def _drain_waiting(self) -> None:
         since, self._last_flush = self._last_flush, self._writer.now()

@@ -9,9 +9,9 @@ from kerntrace.common.arrays import Array, alike
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.arrows import Arrows
+from kerntrace.perfetto.labels import status_suffix
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.tracks import Track, Tracks
-from kerntrace.perfetto.warp_slices import status_suffix
 from kerntrace.recording.format import ActivityKind, thread_name_id
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.common.arrays import Array, changes, order_by
+from kerntrace.common.arrays import Array, order_by
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.choice import Choice
+from kerntrace.perfetto.keyed_slices import KeyedSlices
 
 
 class FlowIds:
@@ -36,7 +37,7 @@ class FlowIds:
 class Arrows:
     """The flow ids that lead from a call to its work and its first warp, and between markers."""
 
-    def __init__(self, survey: Survey, choice: Choice) -> None:
+    def __init__(self, survey: Survey, choice: Choice, keyed: KeyedSlices) -> None:
         work, timed = choice.activity, survey.launches["activity"]
         caused = work[survey.causes[work] >= 0]
         self.activity = FlowIds(np.append(work, survey.causes[caused]), 1 + np.append(work, caused))
@@ -44,11 +45,7 @@ class Arrows:
         next_id, is_on_stream = 1 + len(survey.activity), np.isin(timed, work)
         ids = np.where(is_on_stream, 1 + timed, next_id + np.arange(len(timed)))
         self.launches = FlowIds(np.flatnonzero(~is_on_stream), ids[~is_on_stream])
-        drawn, start_ns = np.flatnonzero(choice.quota), survey.warps["start_ns"]
-        drawn = drawn[order_by(survey.launch_of_warp[drawn], start_ns[drawn])]
-        first = drawn[changes(survey.launch_of_warp[drawn])]
-        self.warps = FlowIds(first, ids[survey.launch_of_warp[first]])
+        self.warps = FlowIds(choice.quotas.first_ids[choice.is_detailed], ids[choice.is_detailed])
 
-        pairs = survey.pairs
-        ids = next_id + len(timed) + np.arange(len(pairs.flow_from))
-        self.keyed = FlowIds(np.append(pairs.flow_from, pairs.flow_to), np.tile(ids, 2))
+        ids = next_id + len(timed) + np.arange(len(keyed.flow_from))
+        self.keyed = FlowIds(np.append(keyed.flow_from, keyed.flow_to), np.tile(ids, 2))

@@ -39,7 +39,7 @@ def _valid(text: str) -> str:
 
 class PacketSequence:
     def __init__(self, sequence_id: int) -> None:
-        self._id = sequence_id
+        self.id = sequence_id
         self._head = Trace()
         self._first = self._head.packet.add(
             trusted_packet_sequence_id=sequence_id,
@@ -51,7 +51,7 @@ class PacketSequence:
 
     def add_wall_clock(self, unix_ns: int) -> None:
         """Say what the time of day was at the trace's zero."""
-        snapshot = self._head.packet.add(trusted_packet_sequence_id=self._id).clock_snapshot
+        snapshot = self._head.packet.add(trusted_packet_sequence_id=self.id).clock_snapshot
         snapshot.clocks.add(clock_id=BUILTIN_CLOCK_BOOTTIME, timestamp=0)
         snapshot.clocks.add(clock_id=BUILTIN_CLOCK_REALTIME, timestamp=unix_ns)
 
@@ -61,7 +61,7 @@ class PacketSequence:
     def add_track(
         self, uuid: int, name: str, parent: int, rank: int, *, is_counter: bool = False
     ) -> Any:
-        track = self._head.packet.add(trusted_packet_sequence_id=self._id).track_descriptor
+        track = self._head.packet.add(trusted_packet_sequence_id=self.id).track_descriptor
         track.uuid, track.name, track.sibling_order_rank = uuid, _valid(name), rank
         if parent:
             track.parent_uuid = parent
@@ -69,14 +69,18 @@ class PacketSequence:
             track.counter.SetInParent()
         return track
 
-    def add_tracks(self, uuid: Array, name: Columns, parent: Array, rank: Array) -> None:
+    def add_tracks(
+        self, uuid: Array, name: Columns, parent: Array, rank: Array, *, is_group: bool
+    ) -> None:
         track = [
             *wire.number(TrackDescriptor, "uuid", uuid),
             *wire.number(TrackDescriptor, "parent_uuid", parent),
             *wire.number(TrackDescriptor, "sibling_order_rank", rank),
             *wire.nested(TrackDescriptor, "name", name),
         ]
-        packet = wire.number(TracePacket, "trusted_packet_sequence_id", self._id)
+        if is_group:
+            track += wire.number(TrackDescriptor, "child_ordering", TrackDescriptor.EXPLICIT)
+        packet = wire.number(TracePacket, "trusted_packet_sequence_id", self.id)
         packet += wire.nested(TracePacket, "track_descriptor", track)
         places = sum(len(places) for places, _ in self._tracks) + np.arange(len(uuid))
         self._tracks.append((places, wire.nested(Trace, "packet", packet)))
@@ -146,7 +150,7 @@ class PacketSequence:
         event = wire.number(TrackEvent, "track_uuid", track) + wire.number(TrackEvent, "type", kind)
         # The time comes last, so that all that repeats is in one piece for the compressor.
         packet = [
-            *wire.number(TracePacket, "trusted_packet_sequence_id", self._id),
+            *wire.number(TracePacket, "trusted_packet_sequence_id", self.id),
             *wire.number(TracePacket, "sequence_flags", TracePacket.SEQ_NEEDS_INCREMENTAL_STATE),
             *wire.nested(TracePacket, "track_event", event + details),
             *wire.number(TracePacket, "timestamp", np.maximum(ns, 0)),

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
 
-from kerntrace.analysis import nesting
 from kerntrace.common.arrays import Array, alike, changes, number_runs, order_by
-from kerntrace.perfetto import wire
+from kerntrace.perfetto import nesting, wire
 from kerntrace.perfetto.packets import PacketSequence, Slices
 
 Namer = Callable[[int, int], str]  # from a track's index and row
@@ -64,11 +63,18 @@ class Tracks:
     def add_group(self, label: str) -> None:
         self._sequence.add_group(int(self.uuid(Track.GROUP)), label)
 
-    def add_sms(self, sms: Iterable[int]) -> None:
-        group = int(self.uuid(Track.GROUP))
-        for sm in sms:
-            rank = Track.SM << _INDEX_BITS | sm
-            self._sequence.add_group(int(self.uuid(Track.SM, sm)), f"SM {sm}", group, rank)
+    def add_sms(self, sms: Array) -> None:
+        sms = np.unique(sms).astype(np.int64)
+        parents = self.uuid(Track.GROUP, 0 * sms)
+        self._add_numbered(
+            b"SM ",
+            sms,
+            b"",
+            self.uuid(Track.SM, sms),
+            parents,
+            Track.SM << _INDEX_BITS | sms,
+            is_group=True,
+        )
 
     def add(self, kind: Track, uuids: Array, name: Namer | None = None) -> None:
         uuids = np.unique(uuids)
@@ -82,11 +88,7 @@ class Tracks:
             parents = self.uuid(Track.GROUP, 0 * index)
             ranks = kind << _INDEX_BITS | index
         if kind in _SLOT_SUFFIXES:  # there are thousands of these
-            lengths = wire.count_digits(index)
-            for some in alike(lengths):
-                digits = wire.digits(index[some], int(lengths[some[0]]))
-                text: wire.Columns = [b"slot ", *digits, _SLOT_SUFFIXES[kind]]
-                self._sequence.add_tracks(uuids[some], text, parents[some], ranks[some])
+            self._add_numbered(b"slot ", index, _SLOT_SUFFIXES[kind], uuids, parents, ranks)
             return
         is_counter = kind in (Track.COUNTER, Track.OCCUPANCY)
         for uuid, number, parent, rank in np.column_stack([uuids, index, parents, ranks]).tolist():
@@ -120,3 +122,12 @@ class Tracks:
         self.add(kind, track := self.uuid(kind, index, row), name)
         taken = self._sequence.packets
         return Slices(track, start, end, begin_at + taken, end_at + taken)
+
+    def _add_numbered(
+        self, before: bytes, number: Array, after: bytes, *columns: Array, is_group: bool = False
+    ) -> None:
+        lengths = wire.count_digits(number)
+        for some in alike(lengths):
+            name: wire.Columns = [before, *wire.digits(number[some], int(lengths[some[0]])), after]
+            uuid, parent, rank = (each[some] for each in columns)
+            self._sequence.add_tracks(uuid, name, parent, rank, is_group=is_group)

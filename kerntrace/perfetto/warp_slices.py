@@ -1,164 +1,148 @@
-"""Draws one part's warps, and what lies inside them."""
+"""Draws an excerpt's warps, and what lies inside them."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.analysis import nesting
-from kerntrace.common.arrays import Array, alike, order_by
+from kerntrace.common.arrays import Array, alike, order_by, pick
 from kerntrace.common.units import with_role
-from kerntrace.decode.catalog import PAYLOAD_TYPES, Action, Catalog
-from kerntrace.decode.pairing import STATUSES, Status
-from kerntrace.decode.parts import Part
+from kerntrace.decode.catalog import PAYLOAD_TYPES, STATUSES, Action, Status, is_keyed
 from kerntrace.decode.payloads import as_numbers, payload_values
+from kerntrace.decode.replay import Excerpt
+from kerntrace.decode.rows import WARP_STATUSES, warp_status
 from kerntrace.decode.survey import Survey
-from kerntrace.decode.timeline import WARP_STATUSES, warp_status
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.arrows import Arrows
-from kerntrace.perfetto.choice import Choice
-from kerntrace.perfetto.packets import PacketSequence, Slices
+from kerntrace.perfetto.keyed_slices import KeyedSlices, marker_ids
+from kerntrace.perfetto.labels import name_sites, status_suffix
+from kerntrace.perfetto.nested_slices import LEFT_OUT, NestedSlices
+from kerntrace.perfetto.packets import PacketSequence
+from kerntrace.perfetto.quotas import Quotas
 from kerntrace.perfetto.tracks import Track, Tracks
 from kerntrace.recording.sites import PayloadType
 from kerntrace.ring_layout import LANES
 
-
-def status_suffix(status: str) -> str:
-    """A slice whose length is not a measurement says so in its name."""
-    return "" if status in ("complete", "split") else f" ({status.replace('_', ' ')})"
+_Described = Iterator[tuple[Array, wire.Columns]]  # some rows, and what their begins say
 
 
-def name_sites(
-    sequence: PacketSequence, catalog: Catalog, site: Array, status: Array
-) -> tuple[Array, Array]:
-    """The interned name of each marker, and its interned source line."""
-    label = site * len(Status) + status
-    ids = np.zeros((2, label.max(initial=0) + 1), np.int32)
-    for each in np.flatnonzero(np.bincount(label)).tolist():
-        found = catalog.sites[each // len(Status)]
-        text = catalog.names[catalog.name_id[each // len(Status)]]
-        name = sequence.name(text + status_suffix(STATUSES[each % len(Status)]))
-        ids[:, each] = name, sequence.location(found.file, found.line)
-    return ids[0].take(label), ids[1].take(label)
+@dataclass(frozen=True)
+class Drawn:
+    packets: bytes
+    keyed: Array  # the ids of the keyed markers that are to be shown
+    warps: Array
+    launch: Array  # of each of those
 
 
-def grid_dimensions(warps: Array) -> Array:
-    """Count the dimensions that each kernel's grids are seen to have, by kernel id."""
-    dimensions = np.ones(warps["kernel"].max(initial=0) + 1, np.int8)
-    for count, axis in ((2, "block_y"), (3, "block_z")):
-        dimensions[warps["kernel"][warps[axis] > 0]] = count
-    return dimensions
+class WarpDrawer:
+    """Any thread may use it."""
 
+    def __init__(self, survey: Survey, quotas: Quotas, arrows: Arrows, keyed: KeyedSlices) -> None:
+        self._survey, self._catalog, self._quotas = survey, survey.catalog, quotas
+        self._arrows, self._keyed = arrows, keyed
+        self._dimensions = np.ones(len(survey.catalog.kernel_table), np.int32)
+        np.maximum.at(self._dimensions, survey.launches["kernel"], survey.launches["dimensions"])
 
-class PartEncoder:
-    """Turns decoded slots into packets. Slices are numbered warps first, then markers."""
-
-    def __init__(
-        self,
-        survey: Survey,
-        choice: Choice,
-        arrows: Arrows,
-        dimensions: Array,
-        number: int,
-        part: Part,
-        sequence: PacketSequence,
-    ) -> None:
-        self._catalog, self._arrows, self._dimensions = survey.catalog, arrows, dimensions
-        self._part, self._sequence = part, sequence
-        source = survey.recording.sources[part.outline.source]
-        self._tracks = Tracks(sequence, source.id, source.slots_per_sm)
-        self._first_warp = int(survey.first_warps[number])
-        own = slice(self._first_warp, self._first_warp + len(part.outline.warps))
-        self._warps, self._quota = survey.warps[own], choice.quota[own]
-        self._markers = markers = survey.markers_of(part, self._first_warp)
-        self._keyed = keyed = np.full(len(markers), -1)
-        keyed[part.keyed_rows] = survey.first_keyed[number] + np.arange(len(part.keyed_rows))
-        self._status = np.where(markers.is_unfinished, Status.UNFINISHED, markers.status).astype(
-            "i1"
+    def draw(self, excerpt: Excerpt, sequence_id: int) -> Drawn:
+        """Async ranges are left to the caller."""
+        quota = self._quotas.of(excerpt.warps, excerpt.launch, excerpt.ids)
+        warps, markers, drawn = excerpt.warps, _within(excerpt, quota), np.flatnonzero(quota)
+        if not len(drawn):
+            return Drawn(b"", drawn, warps[:0], drawn)
+        sequence = PacketSequence(sequence_id)
+        tracks = Tracks(
+            sequence, excerpt.source, self._survey.recording.sources[excerpt.source].slots_per_sm
         )
-        self._status[part.keyed_rows] = survey.pairs.status[keyed[part.keyed_rows]]
+        nested, uuids = NestedSlices(sequence.id), tracks.uuid(Track.SLOT, warps["slot"])
+        tracks.add_sms(warps["sm"][drawn])
+        tracks.add(Track.SLOT, uuids[drawn])
+        warp_texts = np.full(len(warps), LEFT_OUT)
+        for rows, details in self._describe_warps(
+            sequence, pick(warps, drawn), excerpt.ids[drawn], quota[drawn]
+        ):
+            warp_texts[drawn[rows]] = nested.add_texts(len(rows), details)
 
-    def encode(self) -> Array:
-        """Return the keyed markers that are to be shown. Async ranges are left to the caller."""
-        part, markers = self._part, self._markers
-        is_drawn = self._within_quota()
-        keyed = self._keyed[part.keyed_rows[is_drawn[part.keyed_rows]]]
-        instants = part.range_count + np.flatnonzero(is_drawn[part.range_count :])
-        action = self._catalog.action.take(markers.site[instants])
-        is_drawn[instants[(action == Action.ASYNC_BEGIN) | (action == Action.ASYNC_END)]] = False
+        # Most markers say only which site they are, so a site's all share one text.
+        site = markers["site"].astype(np.intp)
+        sites, by_site = (
+            np.flatnonzero(np.bincount(site)),
+            np.zeros(len(self._catalog.sites), np.int64),
+        )
+        by_site[sites] = nested.add_texts(len(sites), self._name(sequence, sites, 0 * sites))
+        marker_texts, others = by_site.take(site), np.flatnonzero(~markers["is_plain"])
+        unusual = pick(markers, others)
+        ids = marker_ids(excerpt.ids, unusual)
+        if len(others):
+            marker_texts[others] = self._draw_unusual(sequence, tracks, nested, warps, unusual, ids)
+        blocks = nested.encode(warps, warp_texts, uuids, markers, marker_texts)
+        packets = b"".join([sequence.serialise(), *blocks])
+        return Drawn(
+            packets, ids[is_keyed(unusual["action"])], pick(warps, drawn), excerpt.launch[drawn]
+        )
 
+    def _draw_unusual(
+        self,
+        sequence: PacketSequence,
+        tracks: Tracks,
+        nested: NestedSlices,
+        warps: Array,
+        markers: Array,
+        ids: Array,
+    ) -> Array:
+        """Draw those that have tracks of their own, and return the texts of the rest."""
+        action, slot = markers["action"], warps["slot"][markers["warp"]]
+        is_left = (action != Action.ASYNC_BEGIN) & (action != Action.ASYNC_END)
         # A value that was lost, or that no graph can show, becomes an instant.
-        counters = instants[(action == Action.COUNTER) & (markers.payload_type[instants] > 0)]
-        values = as_numbers(markers.payload_type[counters], markers.payload[counters])[0]
+        counters = np.flatnonzero((action == Action.COUNTER) & (markers["payload_type"] > 0))
+        values = as_numbers(markers["payload_type"][counters], markers["payload"][counters])[0]
         counters, values = counters[np.isfinite(values)], values[np.isfinite(values)]
-        is_drawn[counters] = False
-        self._add_slices(np.flatnonzero(np.append(self._quota > 0, is_drawn)))
-        self._add_counters(counters, values)
-        return keyed
+        if len(counters):
+            is_left[counters], names = False, self._catalog.names
+            track = tracks.uuid(
+                Track.COUNTER, slot[counters], self._catalog.name_id[markers["site"][counters]]
+            )
+            tracks.add(Track.COUNTER, track, lambda slot, name: f"slot {slot}: {names[name]}")
+            sequence.add_counters(track, markers["start_ns"][counters], values)
+        if len(apart := np.flatnonzero(~markers["nests"])):
+            is_left[apart], own = False, pick(markers, apart)
+            slices = tracks.side_by_side(
+                Track.OVERLAPPING, slot[apart], own["start_ns"], own["end_ns"]
+            )
+            for rows, details in self._describe_markers(sequence, own, ids[apart]):
+                sequence.add_begins(slices, rows, details)
+            sequence.add_ends(slices)
+        texts, left = np.full(len(markers), LEFT_OUT), np.flatnonzero(is_left)
+        for rows, details in self._describe_markers(sequence, pick(markers, left), ids[left]):
+            texts[left[rows]] = nested.add_texts(len(rows), details)
+        return texts
 
-    def _within_quota(self) -> Array:
-        markers, quota, slices = self._markers, self._quota, self._warps["slices"]
-        is_drawn: Array = (quota == slices)[markers.warp]
-        if (is_trimmed := (quota > 1) & (quota < slices)).any():
-            rows = np.flatnonzero(is_trimmed[markers.warp])
-            rows = rows[order_by(markers.warp[rows], -markers.last[rows])]
-            warp = markers.warp[rows]
-            is_drawn[rows] = 1 + np.arange(len(rows)) - np.searchsorted(warp, warp) < quota[warp]
-        return is_drawn
-
-    def _add_slices(self, numbers: Array) -> None:
-        part, markers, warps, tracks = self._part, self._markers, self._warps, self._tracks
-        first = np.append(part.warp_first, markers.first)[numbers]
-        last = np.append(part.warp_last, markers.last)[numbers]
-        slot = np.append(warps["slot"], warps["slot"][markers.warp])
-        start_ns = np.append(warps["start_ns"], markers.start_ns)
-        end_ns = np.append(warps["end_ns"], markers.end_ns)
-
-        fitting, begin_at, end_at = nesting.nest(first, last)
-        nested = numbers[fitting]
-        if (is_instant := nested >= len(warps) + part.range_count).any():
-            is_taken = np.ones(2 * len(nested), bool)
-            is_taken[end_at[is_instant]] = False
-            place = np.cumsum(is_taken) - 1
-            begin_at, end_at = place[begin_at], np.where(is_instant, -1, place[end_at])
-        tracks.add(Track.SLOT, tracks.uuid(Track.SLOT, warps["slot"][self._quota > 0]))
-        track = tracks.uuid(Track.SLOT, slot[nested])
-        self._add(nested, Slices(track, start_ns[nested], end_ns[nested], begin_at, end_at))
-
-        if len(nested) < len(numbers):
-            rest = np.delete(numbers, fitting)
-            span = slot[rest], start_ns[rest], end_ns[rest]
-            self._add(rest, tracks.side_by_side(Track.OVERLAPPING, *span))
-
-    def _add(self, numbers: Array, slices: Slices) -> None:
-        rows = np.flatnonzero(numbers < len(self._warps))
-        self._begin_warps(slices, rows, numbers[rows])
-        rows = np.flatnonzero(numbers >= len(self._warps))
-        self._begin_markers(slices, rows, numbers[rows] - len(self._warps))
-        self._sequence.add_ends(slices)
-
-    def _begin_warps(self, slices: Slices, rows: Array, numbers: Array) -> None:
-        warps, flows = self._warps[numbers], self._arrows.warps
+    def _describe_warps(
+        self, sequence: PacketSequence, warps: Array, ids: Array, quota: Array
+    ) -> _Described:
+        flows = self._arrows.warps
         kernels, which = np.unique(warps["kernel"], return_inverse=True)
         names = (self._catalog.kernels[kernel].name for kernel in kernels.tolist())
-        category = np.array([self._sequence.category(name) for name in names], int)[which]
+        category = np.array([sequence.category(name) for name in names], int)[which]
         dimensions, status = self._dimensions[warps["kernel"]], warp_status(warps)
         status[warps["is_live"]] = len(WARP_STATUSES)
-        is_trimmed = self._quota[numbers] < warps["slices"]
+        is_trimmed = quota < warps["slices"]
         places = [
             warps[name].astype(np.int64) for name in ("block_x", "block_y", "block_z", "warp")
         ]
         lengths = [wire.count_digits(each) for each in places]
-        numbers = numbers + self._first_warp
-        shape = warps["role"], status, is_trimmed, flows.count(numbers), dimensions, *lengths
-        for some in alike(*shape):
+        for some in alike(
+            warps["role"], status, is_trimmed, flows.count(ids), dimensions, *lengths
+        ):
             one = some[0]
-            *block, warp = (
-                wire.digits(each[some], int(length[one]))
-                for each, length in zip(places, lengths, strict=True)
-            )
-            name: wire.Columns = [b"block ", *block[0]]
-            for coordinate in block[1 : dimensions[one]]:
+            numbers = [
+                wire.digits(places[axis][some], int(lengths[axis][one]))
+                for axis in (*range(dimensions[one]), -1)
+            ]
+            name: wire.Columns = [b"block ", *numbers[0]]
+            for coordinate in numbers[1:-1]:
                 name += [b",", *coordinate]
             role = self._catalog.names[warps["role"][one]]
             remarks = with_role("", role) + status_suffix(
@@ -166,49 +150,48 @@ class PartEncoder:
             )
             if is_trimmed[one]:
                 remarks += " (earlier slices left out)"
-            name += [b" warp ", *warp, remarks.encode(errors="replace")]
+            name += [b" warp ", *numbers[-1], remarks.encode(errors="replace")]
             details = [
                 *wire.number(TrackEvent, "category_iids", category[some]),
-                *self._sequence.argument("grid id", warps["grid_id"][some]),
+                *sequence.argument("grid id", warps["grid_id"][some]),
                 *wire.nested(TrackEvent, "name", name),
-                *flows.field(numbers[some]),
+                *flows.field(ids[some]),
             ]
-            self._sequence.add_begins(slices, rows[some], details)
+            yield some, details
 
-    def _begin_markers(self, slices: Slices, rows: Array, numbers: Array) -> None:
-        sequence, markers, flows = self._sequence, self._markers, self._arrows.keyed
-        status, lanes = self._status[numbers], markers.lanes[numbers]
-        name, location = name_sites(sequence, self._catalog, markers.site[numbers], status)
-        types, is_unusual = (
-            markers.payload_type[numbers],
-            (status != Status.COMPLETE) | (lanes != LANES),
-        )
-        keyed, shape = self._keyed[numbers], [types * 2 + is_unusual]
-        if len(self._part.keyed_rows):
-            shape += [keyed >= 0, flows.count(keyed)]
-        for some in alike(*shape):
-            one = some[0]
-            details = [
-                *wire.number(TrackEvent, "name_iid", name[some]),
-                *wire.number(TrackEvent, "source_location_iid", location[some]),
-            ]
-            if is_unusual[one]:
+    def _describe_markers(self, sequence: PacketSequence, markers: Array, ids: Array) -> _Described:
+        status = np.where(markers["is_unfinished"], Status.UNFINISHED, markers["status"])
+        has_key, flows = is_keyed(markers["action"]), self._arrows.keyed
+        status[has_key], arrows = self._keyed.status_of(ids[has_key]), np.zeros(len(ids), int)
+        arrows[has_key] = flows.count(ids[has_key])
+        types, lanes = markers["payload_type"], markers["lanes"].astype(np.int8)
+        is_odd = (status != Status.COMPLETE) | (lanes != LANES)
+        for some in alike(types, is_odd, has_key, arrows):
+            one, details = some[0], self._name(sequence, markers["site"][some], status[some])
+            if is_odd[one]:
                 details += sequence.text_argument("status", STATUSES, status[some])
                 details += sequence.argument("lanes", lanes[some])
             if kind := PAYLOAD_TYPES[types[one]]:
-                values = payload_values(kind, markers.payload[numbers[some]])
+                values = payload_values(kind, markers["payload"][some])
                 values = values != 0 if kind is PayloadType.BOOL else values
-                details += sequence.argument("key" if keyed[one] >= 0 else "payload", values)
-            if keyed[one] >= 0:
-                details += flows.field(keyed[some])
-            sequence.add_begins(slices, rows[some], details)
+                details += sequence.argument("key" if has_key[one] else "payload", values)
+            yield some, details + flows.field(ids[some]) if arrows[one] else details
 
-    def _add_counters(self, rows: Array, values: Array) -> None:
-        markers, names = self._markers, self._catalog.names
-        slot, name = (
-            self._warps["slot"][markers.warp[rows]],
-            self._catalog.name_id[markers.site[rows]],
+    def _name(self, sequence: PacketSequence, site: Array, status: Array) -> wire.Columns:
+        name, location = name_sites(sequence, self._catalog, site, status)
+        return wire.number(TrackEvent, "name_iid", name) + wire.number(
+            TrackEvent, "source_location_iid", location
         )
-        track = self._tracks.uuid(Track.COUNTER, slot, name)
-        self._tracks.add(Track.COUNTER, track, lambda slot, name: f"slot {slot}: {names[name]}")
-        self._sequence.add_counters(track, markers.start_ns[rows], values)
+
+
+def _within(excerpt: Excerpt, quota: Array) -> Array:
+    """The markers that fit their warp's quota."""
+    markers, slices = excerpt.markers, excerpt.warps["slices"]
+    if (quota == slices).all():
+        return markers
+    is_drawn = (quota == slices)[markers["warp"]]
+    rows = np.flatnonzero(((quota > 1) & (quota < slices))[markers["warp"]])
+    rows = rows[order_by(markers["warp"][rows], -markers["last"][rows].astype(np.int64))]
+    warp = markers["warp"][rows]
+    is_drawn[rows] = 1 + np.arange(len(rows)) - np.searchsorted(warp, warp) < quota[warp]
+    return pick(markers, is_drawn)

@@ -18,7 +18,7 @@ from kerntrace.common.arrays import Array
 Columns = list[bytes | Array]
 
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
-_BLOCK_BYTES = 384 << 10  # Perfetto wants each compressed packet under 512 kB
+BLOCK_BYTES = 384 << 10  # Perfetto wants each compressed packet under 512 kB
 
 
 def _plain_varint(value: int) -> bytes:
@@ -99,7 +99,7 @@ def interleave(groups: Sequence[tuple[Array, Columns]]) -> tuple[Array, Array]:
     ends = np.cumsum(widths)
     data = np.empty(ends[-1] if len(ends) else 0, np.uint8)
     for places, columns in groups:
-        if len(places):
+        if len(places) and _width(columns):
             rows = _rows(len(places), columns)
             at_any_byte: Array = np.ndarray(len(data) - rows.itemsize + 1, rows.dtype, data, 0, 1)
             at_any_byte[ends[places] - rows.itemsize] = rows
@@ -119,9 +119,13 @@ def _rows(count: int, columns: Columns) -> Array:
 
 def compress(data: Array, ends: Array) -> Iterator[bytes]:
     """Wrap serialised packets, which end at `ends`, in compressed packets."""
-    cuts = np.searchsorted(ends, np.arange(_BLOCK_BYTES, len(data), _BLOCK_BYTES))
+    cuts = np.searchsorted(ends, np.arange(BLOCK_BYTES, len(data), BLOCK_BYTES))
+    return compress_blocks(data, [*ends[cuts].tolist(), len(data)])
+
+
+def compress_blocks(data: Array, ends: list[int]) -> Iterator[bytes]:
     start = 0
-    for end in [*ends[cuts].tolist(), len(data)]:
+    for end in ends:
         if end > start:
             block = isal_zlib.compress(data[start:end].data, 1)
             inner = nested(TracePacket, "compressed_packets", [block])

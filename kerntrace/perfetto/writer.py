@@ -2,98 +2,81 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 import numpy as np
 
-from kerntrace.analysis.figures import Durations, Figures, durations_of
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array
 from kerntrace.common.files import replace_atomically
 from kerntrace.config import Selection
-from kerntrace.decode.batches import (
-    Progress,
-    decode_batch,
-    in_parallel,
-    quietly,
-    split_into_batches,
-)
-from kerntrace.decode.catalog import Catalog
-from kerntrace.decode.parts import Part
+from kerntrace.decode.decoder import ALL, Wishes
+from kerntrace.decode.replay import replay
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto.arrows import Arrows
 from kerntrace.perfetto.choice import Choice
-from kerntrace.perfetto.overview import Overview, add_async_ranges
+from kerntrace.perfetto.keyed_slices import KeyedSlices
+from kerntrace.perfetto.overview import Overview, add_notes
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.view import MOST_SMS, View
-from kerntrace.perfetto.warp_slices import PartEncoder, grid_dimensions
-from kerntrace.recording.contents import Recording
+from kerntrace.perfetto.warp_slices import Drawn, WarpDrawer
 
-MAX_HELD_SLICES = 16_000_000  # 43 bytes each
-_VIEW_SEQUENCE = 1 << 30
-_OVERVIEW = -1  # in place of a part's number
+# Each part of the file clears its sequence's state first, so the warps' can all share one.
+# Perfetto keeps 1 for its own packets.
+_OVERVIEW, _WARPS, _CLOSING, _VIEW = range(2, 6)
 
 
-def write_perfetto(
-    recording: Recording, path: Path, selection: Selection, progress: Progress = quietly
-) -> tuple[Figures, list[str]]:
-    """Return the summary's figures, and notes on what was left out.
-
-    What to draw depends on all the parts. Those that are too many to hold are decoded twice.
-    """
-    catalog, batches = Catalog(recording.modules), split_into_batches(recording.pieces)
-
-    def measure(pieces: Array) -> tuple[Part, Durations]:
-        part = decode_batch(recording, catalog, pieces)
-        return part, durations_of(part, catalog)
-
-    outlines, durations, held = [], [], {}
-    room = min(2 * selection.max_slices, MAX_HELD_SLICES)
-    for number, (part, measured) in enumerate(
-        progress(in_parallel(measure, batches), len(batches), "Decoding")
-    ):
-        outlines.append(part.outline)
-        durations.append(measured)
-        if (room := room - len(part.markers)) >= 0:
-            held[number] = part
-
-    survey = Survey(recording, catalog, outlines)
-    choice, dimensions = Choice(survey, selection), grid_dimensions(survey.warps)
-    arrows = Arrows(survey, choice)
-
-    def encode(number: int) -> tuple[bytes, Array]:
-        sequence, keyed = PacketSequence(number + 3), np.zeros(0, int)
-        if number == _OVERVIEW:
-            Overview(survey, choice, arrows, sequence).encode()
-        else:
-            part = held.pop(number, None) or decode_batch(recording, catalog, batches[number])
-            keyed = PartEncoder(survey, choice, arrows, dimensions, number, part, sequence).encode()
-        return sequence.serialise(), keyed
-
-    drawn = np.searchsorted(survey.first_warps, np.flatnonzero(choice.quota), "right") - 1
+def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list[str]:
+    """Return notes on what was left out."""
+    survey, choice = coverage.survey, Choice(coverage, selection)
+    scopes = list(choice.quotas.scopes())
+    keyed = KeyedSlices(survey, scopes)
+    arrows = Arrows(survey, choice, keyed)
+    drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
+    draw = functools.partial(drawer.draw, sequence_id=_WARPS)
+    wishes = Wishes(gives_markers=True, most_held=min(selection.max_slices, ALL))
+    shown, focus = [np.zeros(0, np.int64)], _Focus()
     with replace_atomically(path) as file:
-        shown_markers, numbers = [], [_OVERVIEW, *np.unique(drawn).tolist()]
-        for packets, keyed in progress(in_parallel(encode, numbers), len(numbers), "Writing"):
-            file.write(packets)
-            shown_markers.append(keyed)
-        add_async_ranges(survey, np.concatenate(shown_markers), sequence := PacketSequence(1))
+        Overview(coverage, choice, arrows, sequence := PacketSequence(_OVERVIEW)).encode()
         file.write(sequence.serialise())
-        file.write(_first_view(survey, choice))
-    return Figures(survey, durations), choice.notes
+        for drawn in (
+            each for scope in scopes for each in replay(survey, scope, wishes, draw, "Writing")
+        ):
+            file.write(drawn.packets)
+            shown.append(drawn.keyed)
+            focus.add(drawn)
+        keyed.add_async_ranges(np.concatenate(shown), sequence := PacketSequence(_CLOSING))
+        add_notes(coverage, choice, sequence)  # last, since reading the warps may find damage
+        file.write(sequence.serialise())
+        file.write(focus.encode(survey))
+    return choice.notes
 
 
-def _first_view(survey: Survey, choice: Choice) -> bytes:
-    """The last launch that has its warps drawn, or the one that did not finish."""
-    drawn = np.flatnonzero(choice.quota)
-    if not len(drawn):
-        return b""
-    live = drawn[survey.warps["is_live"][drawn]]
-    launch = survey.launch_of_warp[candidates := live if len(live) else drawn].max()
-    sms = np.unique(survey.sm_of_warp[candidates[survey.launch_of_warp[candidates] == launch]])
-    start_ns, end_ns = survey.launches[launch][["start_ns", "end_ns"]].tolist()
-    # The UI ignores a view that reaches outside the trace.
-    margin = (end_ns - start_ns) // 30
-    start_ns = max(start_ns - margin, int(survey.launches["start_ns"].min()))
-    end_ns = min(end_ns + margin, int(survey.launches["end_ns"].max()))
-    sequence = PacketSequence(_VIEW_SEQUENCE)
-    sequence.name(str(View(start_ns, end_ns, tuple(sms[:MOST_SMS].tolist()))))
-    return sequence.serialise()
+class _Focus:
+    """The first view: the last launch that has its warps drawn, or the one that did not finish."""
+
+    def __init__(self) -> None:
+        self._best = False, -1  # whether it is live, and its number
+        self._sms: Array = np.zeros(0, int)
+
+    def add(self, drawn: Drawn) -> None:
+        is_live = drawn.warps["is_live"]
+        if len(rows := np.flatnonzero(is_live == is_live.any())):
+            found = bool(is_live.any()), int(drawn.launch[rows].max())
+            sms = drawn.warps["sm"][rows[drawn.launch[rows] == found[1]]]
+            if found >= self._best:
+                self._sms = np.union1d(sms, self._sms if found == self._best else sms)[:MOST_SMS]
+                self._best = found
+
+    def encode(self, survey: Survey) -> bytes:
+        if not len(self._sms):
+            return b""
+        start_ns, end_ns = survey.launches[self._best[1]][["start_ns", "end_ns"]].tolist()
+        # The UI ignores a view that reaches outside the trace.
+        margin = (end_ns - start_ns) // 30
+        start_ns = max(start_ns - margin, int(survey.launches["start_ns"].min()))
+        end_ns = min(end_ns + margin, int(survey.launches["end_ns"].max()))
+        sequence = PacketSequence(_VIEW)
+        sequence.name(str(View(start_ns, end_ns, tuple(self._sms.tolist()))))
+        return sequence.serialise()

@@ -57,6 +57,10 @@ class ChunkFile:
         """The size that the file would have if nothing had been let go."""
         return self._size + self._cut.shift
 
+    def has_room_for(self, size: int) -> bool:
+        """And for the chunk that ends the file."""
+        return not self._max_bytes or self._size + size + _CUT_BYTES <= self._max_bytes
+
     def append(self, kind: Chunk, *parts: bytes | memoryview, data: Data | None = None) -> None:
         size = format.CHUNK_HEADER.size + sum(map(len, parts))
         if cap := self._max_bytes:

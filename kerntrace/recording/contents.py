@@ -1,4 +1,4 @@
-"""What a recording holds, once its chunks have been read. Its records are still undecoded."""
+"""What a recording holds, once its chunks have been read. Its records are still in the file."""
 
 from __future__ import annotations
 
@@ -20,29 +20,18 @@ from kerntrace.recording.format import (
     Process,
     SourceInfo,
 )
+from kerntrace.recording.open_file import OpenFile
+from kerntrace.recording.stored import StoredChunk, StoredRecords
 
-# A piece, with what the decoder needs to know about its place in the file.
-STORED_PIECE = np.dtype(
-    [
-        ("source", "i4"),
-        ("ring", "i4"),
-        ("count", "i8"),
-        ("position", "i8"),
-        ("overwritten", "i8"),  # all that is missing just before it
-        ("damaged", "i8"),  # the part of that which was in damaged chunks
-        ("identity", "u4", 4),
-        ("first_word", "i8"),
-        ("drained_ns", "i8"),
-    ]
-)
 STORED_ACTIVITY = np.dtype([*format.ACTIVITY.descr, ("pid", "<i8")])
 
 
 @dataclass
 class Recording:
-    words: Array  # the whole file, as 64-bit words
-    pieces: Array  # in order of source, ring and position
+    files: list[OpenFile]
     activity: Array  # in the order in which it was written
+    records: dict[int, list[StoredRecords]] = field(default_factory=dict)  # by source, in order
+    index: StoredChunk | None = None
     end: int = 0  # the offset after the last whole chunk, had nothing been let go
     command: list[str] = field(default_factory=list)
     unix_ns: int = 0  # when it began
@@ -58,11 +47,25 @@ class Recording:
     processes: dict[int, Process] = field(default_factory=dict)
     expected_kernels: set[str] = field(default_factory=set)  # built with probes, launched or not
     exit_status: int | None = None
-    is_intact: bool = True  # neither damaged nor cut short, so that every loss has been counted
-    has_all_activity: bool = True
+    lacks_activity: bool = False  # that was let go or dropped
+    late_sources: set[int] = field(default_factory=set)  # whose earlier records are not its concern
     # In a merged one: by source, the ids of the kernels that its records name; the clocks' error.
     kernel_ids: dict[int, Array] = field(default_factory=dict)
     merge_error_ns: int = 0
+
+    @property
+    def is_intact(self) -> bool:
+        """Neither damaged nor cut short, so that every loss has been counted."""
+        return all(each.is_complete and not each.damage for each in self.files)
+
+    @property
+    def has_all_activity(self) -> bool:
+        return self.is_intact and not self.lacks_activity
+
+    @property
+    def caveats(self) -> list[str]:
+        """What is wrong with its files, as far as they have been read."""
+        return [f"{each.label}{text}" for each in self.files for text in each.caveats()]
 
     def process(self, pid: int) -> Process:
         return self.processes.get(pid) or Process(pid, self.machine.name, None)

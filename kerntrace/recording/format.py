@@ -15,13 +15,16 @@ from kerntrace.recording.sites import Site
 from kerntrace.ring_layout import LAP_FACTOR, RECORD_BYTES
 
 MAGIC = b"KTRACE\r\n"
-VERSION = 2
+VERSION = 3
 MAX_SOURCES = MAX_SMS = 1 << 12
 FILE_HEADER = struct.Struct("<8sI4x")
 
 SYNC = b"\xd3KT\x9c"
 CHUNK_HEADER = struct.Struct("<4s4sII")  # SYNC, kind, bytes (a multiple of 8), checksum
 RECORDS_HEADER = struct.Struct("<IIqq")  # source, pieces, when the drain last looked, and now
+# After that in a packed chunk: records, deflated bytes, cycles in 256 ticks, its first and last
+# ring, and whether it has main rings and side rings.
+PACKED_HEADER = struct.Struct("<IIIII??2x")
 
 # A piece is a stretch of one ring. Positions count records since the ring was made.
 PIECE = np.dtype(
@@ -84,6 +87,8 @@ class Chunk(bytes, Enum):
     SOURCE = b"SRC "
     MODULE = b"MOD "
     RECORDS = b"RECS"
+    PACKED_RECORDS = b"RECZ"
+    INDEX = b"INDX"
     ANCHOR = b"ANCH"
     ACTIVITY = b"ACTS"
     NAMES = b"NAME"

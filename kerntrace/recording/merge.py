@@ -16,6 +16,7 @@ from kerntrace.common.units import format_time
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import RecordingError
 from kerntrace.recording.contents import Recording
+from kerntrace.recording.fields import LATEST_NS
 from kerntrace.recording.format import MAX_SOURCES, Cut, ModuleInfo, thread_name_id
 from kerntrace.recording.reader import read_recording
 from kerntrace.ring_layout import MAX_KERNEL_ID
@@ -33,21 +34,21 @@ def read_recordings(paths: Sequence[Path]) -> Recording:
     both = sorted(zip(paths, recordings, strict=True), key=lambda pair: (pair[1].unix_ns, pair[0]))
     paths, recordings = [path for path, _ in both], [recording for _, recording in both]
     starts = _starts(recordings)
+    if max(starts) - min(starts) >= LATEST_NS:
+        raise RecordingError("the recordings began decades apart; merge only those of one job")
     merged = Recording(
-        words=np.concatenate([each.words for each in recordings]),
-        pieces=recordings[0].pieces[:0],
+        files=[file for each in recordings for file in each.files],
         activity=recordings[0].activity[:0],
         unix_ns=min(starts),
         config=_common_config([each.config for each in recordings]),
         expected_kernels=set().union(*(each.expected_kernels for each in recordings)),
-        is_intact=all(each.is_intact for each in recordings),
-        has_all_activity=all(each.has_all_activity for each in recordings),
+        lacks_activity=any(each.lacks_activity for each in recordings),
     )
-    first_word, modules = 0, dict[str, ModuleInfo]()
+    modules: dict[str, ModuleInfo] = {}
     for path, recording, start in zip(paths, recordings, starts, strict=True):
-        _add(merged, recording, start - merged.unix_ns, first_word, modules)
-        merged.notes += (f"{os.path.basename(path)}: {note}" for note in recording.notes)
-        first_word += len(recording.words)
+        _add(merged, recording, start - merged.unix_ns, modules)
+        label = recording.files[0].label = f"{os.path.basename(path)}: "
+        merged.notes += (label + note for note in recording.notes)
     merged.notes.append(_describe_alignment(merged, recordings))
     return merged
 
@@ -89,9 +90,7 @@ def _describe_alignment(merged: Recording, recordings: list[Recording]) -> str:
     )
 
 
-def _add(
-    merged: Recording, one: Recording, shift: int, first_word: int, modules: dict[str, ModuleInfo]
-) -> None:
+def _add(merged: Recording, one: Recording, shift: int, modules: dict[str, ModuleInfo]) -> None:
     first_source = max(merged.sources, default=-1) + 1
     if first_source + max(one.sources, default=0) >= MAX_SOURCES:
         raise RecordingError(f"a trace holds at most {MAX_SOURCES:,} processes and devices")
@@ -102,6 +101,13 @@ def _add(
             source, id=number, pid=pids[source.pid], timer_origin_ns=origin_ns
         )
         merged.kernel_ids[number] = kernel_ids
+        if chunks := one.records.get(source.id):
+            merged.records[number] = [
+                replace(each, since_ns=each.since_ns + shift, drained_ns=each.drained_ns + shift)
+                for each in chunks
+            ]
+        if source.id in one.late_sources:
+            merged.late_sources.add(number)
         if seen := one.checkpoints.get(source.id):
             merged.checkpoints[number] = replace(seen, source=number, host_ns=seen.host_ns + shift)
     merged.anchors += (
@@ -114,15 +120,11 @@ def _add(
         for each in one.anchors
         if each.source in one.sources
     )
-    pieces, activity = one.pieces.copy(), one.activity.copy()
-    pieces["source"] += first_source
-    pieces["first_word"] += first_word
-    pieces["drained_ns"] += shift
+    activity = one.activity.copy()
     activity["start_ns"] += shift
     activity["end_ns"] += shift
     for old, new in pids.items():
         activity["pid"][one.activity["pid"] == old] = new
-    merged.pieces = np.concatenate([merged.pieces, pieces])
     merged.activity = np.concatenate([merged.activity, activity])
     for number, name in one.names.items():
         pid, thread = divmod(number, 1 << 32)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import errno
 import json
-import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kerntrace.common.arrays import changes, offsets, order_by
-from kerntrace.common.units import counted, format_size, format_time
+from kerntrace.common.arrays import Array, join
+from kerntrace.common.units import counted, format_time
 from kerntrace.config import ProbeConfig
-from kerntrace.errors import RecordingError
 from kerntrace.recording import format
-from kerntrace.recording.contents import STORED_ACTIVITY, STORED_PIECE, Recording
+from kerntrace.recording.contents import STORED_ACTIVITY, Recording
 from kerntrace.recording.fields import (
     LATEST_NS,
     read_bounded,
@@ -37,17 +35,14 @@ from kerntrace.recording.format import (
     Name,
     Process,
 )
-from kerntrace.ring_layout import LANES, RECORD_BYTES
+from kerntrace.recording.open_file import OpenFile
+from kerntrace.recording.stored import StoredChunk, StoredRecords
+from kerntrace.ring_layout import RECORD_BYTES
 
-# A record's time wraps every 137 s. It is taken to lie within 107 s before its drain, or, since
-# the host's and the GPU's clocks drift apart, within 30 s after.
-DRIFT_ALLOWANCE_NS = 30 * 10**9
-_LONGEST_STALL_NS = 100 * 10**9
-# No ring fills faster than 5 ns a record, so a cursor takes at least this long to wrap.
-_CURSOR_WRAP_NS = 2 * 10**9
-
+_RECORDS = Chunk.RECORDS, Chunk.PACKED_RECORDS
+_STORED = *_RECORDS, Chunk.INDEX
 # Of no use to a window that starts later.
-_PASSING = Chunk.RECORDS, Chunk.ACTIVITY, Chunk.NOTE, Chunk.CHECKPOINT
+_PASSING = *_STORED, Chunk.ACTIVITY, Chunk.NOTE, Chunk.CHECKPOINT
 
 
 @dataclass(frozen=True)
@@ -63,98 +58,97 @@ class Window:
 
 
 def read_recording(path: str | os.PathLike[str], window: Window | None = None) -> Recording:
-    data = _map(Path(path))
-    reader = _ChunkReader(data, window)
-    for kind, start, end in reader.chunks():
-        try:
-            reader.read(kind, start, end)
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            reader.damaged_bytes += end - start + format.CHUNK_HEADER.size
-    return reader.finish()
+    reader = Reader(Path(path), window)
+    reader.read_on()
+    return reader.recording()
 
 
-def _map(path: Path) -> mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            header = file.read(format.FILE_HEADER.size)
-            if len(header) < format.FILE_HEADER.size or not header.startswith(format.MAGIC):
-                raise RecordingError(
-                    f"{path} is not a kerntrace recording; name the .ktrace file that "
-                    "`kerntrace run` wrote"
-                )
-            _, version = format.FILE_HEADER.unpack(header)
-            if version > format.VERSION:
-                raise RecordingError(
-                    f"{path} has format {version}, and this kerntrace reads up to "
-                    f"{format.VERSION}; upgrade kerntrace"
-                )
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise MemoryError from error
-        raise RecordingError(f"cannot read {path}: {error.strerror}") from None
+class Reader:
+    """With a window that has no end, it can follow a file as that grows."""
 
-
-class _ChunkReader:
-    def __init__(self, data: mmap.mmap, window: Window | None) -> None:
-        self.damaged_bytes = 0
-        self._data, self._window = data, window
-        words = np.frombuffer(data, "<u8", len(data) // RECORD_BYTES)
-        self._recording = Recording(words, np.zeros(0, STORED_PIECE), np.zeros(0, STORED_ACTIVITY))
-        self._pieces = [self._recording.pieces]
-        self._activity = [self._recording.activity]
+    def __init__(self, path: Path, window: Window | None) -> None:
+        self.file, self._window = OpenFile(path, is_growing=window is not None), window
+        self._recording = Recording([self.file], np.zeros(0, STORED_ACTIVITY))
+        self._activity: list[Array] = []
         self._dropped_activities = 0
-        self._is_complete = window is not None
-        self._stall_ns = self._lossy_stall_ns = 0
+        self._position = format.FILE_HEADER.size
 
-    def chunks(self) -> Iterator[tuple[bytes, int, int]]:
-        data, position, window = self._data, format.FILE_HEADER.size, self._window
-        while position < (size := self._size()):
+    def read_on(self) -> Recording:
+        """Read the chunks that are new. What is returned grows too, and lacks the activity."""
+        for chunk in self._chunks():
+            try:
+                if chunk.kind in _RECORDS:
+                    self._add_records(chunk)
+                elif chunk.kind == Chunk.INDEX:
+                    self._recording.index = chunk
+                elif (body := chunk.read()) is not None:
+                    self._read(chunk.kind, bytes(body))
+            except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+                chunk.count_as_damaged()
+        return self._recording
+
+    def recording(self) -> Recording:
+        """All that has been read, apart from whatever is read later."""
+        fields = {
+            each.name: copy.copy(getattr(self._recording, each.name))
+            for each in dataclasses.fields(Recording)
+        }
+        recording, window = Recording(**fields), self._window
+        recording.records = {source: list(own) for source, own in recording.records.items()}
+        recording.activity = join(STORED_ACTIVITY, self._activity)
+        if window and window.start >= recording.cut.until_offset:
+            # What was let go came before the window.
+            recording.cut = dataclasses.replace(recording.cut, records=0, activities=0, until_ns=0)
+        recording.lacks_activity = bool(recording.cut.activities or self._dropped_activities)
+        recording.notes += self._notes(recording)
+        return recording
+
+    def _chunks(self) -> Iterator[StoredChunk]:
+        file, window, file_size = self.file, self._window, self.file.size()
+        while (position := self._position) < (size := self._limit(file_size)):
             start = end = position + format.CHUNK_HEADER.size
-            if start <= size:
-                sync, kind, length, crc = format.CHUNK_HEADER.unpack_from(data, position)
+            header = file.read(position, format.CHUNK_HEADER.size)
+            if start <= size and len(header) == format.CHUNK_HEADER.size:
+                sync, kind, length, crc = format.CHUNK_HEADER.unpack(header)
                 end += length
                 if sync == format.SYNC and end <= size and not (length | start) % RECORD_BYTES:
-                    if window and start + self._shift < window.start and kind in _PASSING:
-                        position = end
+                    chunk = StoredChunk(file, kind, start, length, crc)
+                    is_early = window and start + self._shift < window.start and kind in _PASSING
+                    # A length that leads to the next chunk is right, whatever the body holds.
+                    is_framed = end == size or file.read(end, len(sync)) == sync
+                    if is_early or is_framed or chunk.read() is not None:
+                        self._position = end
+                        if not is_early:
+                            yield chunk
                         continue
-                    if format.checksum(kind, memoryview(data)[start:end]) == crc:
-                        yield kind, start, end
-                        position = end
-                        continue
+                    del file.damage[start]
             if window and end > size:
                 break  # still being written
-            following = data.find(format.SYNC, position + 1, size)
-            following = size if following < 0 else following
-            self.damaged_bytes += following - position
-            position = following
-        self._recording.end = position + self._shift
+            self._position = file.find(format.SYNC, position + 1, size)
+            file.damage[position] = self._position - position
+        self._recording.end = self._position + self._shift
 
     @property
     def _shift(self) -> int:
         return self._recording.cut.shift
 
-    def _size(self) -> int:
+    def _limit(self, file_size: int) -> int:
         end = self._window.end if self._window else None
         # If all the window has been let go, what followed is all there is.
         if not end or end < self._recording.cut.until_offset:
-            return len(self._data)
-        return min(len(self._data), end - self._shift)
+            return file_size
+        return min(file_size, end - self._shift)
 
-    def read(self, kind: bytes, start: int, end: int) -> None:
+    def _read(self, kind: bytes, body: bytes) -> None:
         recording = self._recording
-        if kind == Chunk.RECORDS:
-            self._read_records(start, end)
-        elif kind == Chunk.END:
-            self._is_complete = True
-            status = json.loads(self._data[start:end])["exit_status"]
+        if kind == Chunk.END:
+            self.file.is_complete = True
+            status = json.loads(body)["exit_status"]
             recording.exit_status = None if status is None else int(status)
         elif kind == Chunk.EXPECTED:
-            recording.expected_kernels.update(
-                map(str, json.loads(self._data[start:end])["kernels"])
-            )
+            recording.expected_kernels.update(map(str, json.loads(body)["kernels"]))
         elif kind == Chunk.RUN:
-            fields = json.loads(self._data[start:end])
+            fields = json.loads(body)
             recording.command = list(map(str, fields["command"]))
             recording.unix_ns = read_bounded(fields["unix_ns"], 0, 1 << 63)
             recording.config = ProbeConfig.from_fields(fields.get("filter", []))
@@ -162,7 +156,7 @@ class _ChunkReader:
                 read_machine(fields["machine"]) if "machine" in fields else Machine()
             )
         elif kind == Chunk.PROCESS:
-            fields = json.loads(self._data[start:end])
+            fields = json.loads(body)
             pid, rank = read_bounded(fields["pid"], 0, 1 << 31), fields["rank"]
             rank = recording.process(pid).rank if rank is None else read_bounded(rank, 0, 1 << 31)
             has_lost = (
@@ -170,71 +164,57 @@ class _ChunkReader:
             )
             recording.processes[pid] = Process(pid, str(fields["host"]), rank, has_lost)
         elif kind == Chunk.ACTIVITY:
-            self._read_activity(start, end)
+            self._read_activity(body)
         elif kind == Chunk.NAMES:
-            for number, text, file, line in json.loads(self._data[start:end])["names"]:
+            for number, text, file, line in json.loads(body)["names"]:
                 name = Name(int(number), str(text), str(file), read_bounded(line, 0, 1 << 31))
                 recording.names[name.id] = name
         elif kind == Chunk.ANCHOR:
-            recording.anchors.append(Anchor(**read_counts(self._data[start:end], -LATEST_NS)))
+            recording.anchors.append(Anchor(**read_counts(body, -LATEST_NS)))
         elif kind == Chunk.CHECKPOINT:
-            fields = json.loads(self._data[start:end])
+            fields = json.loads(body)
             seen = int(fields["source"]), read_bounded(fields["host_ns"], 0, LATEST_NS)
             recording.checkpoints[seen[0]] = Checkpoint(
                 *seen, str(fields["fault"]), bool(fields.get("may_have_faulted"))
             )
         elif kind == Chunk.CUT:
-            recording.cut = Cut(**read_counts(self._data[start:end], 0))
+            recording.cut = Cut(**read_counts(body, 0))
         elif kind == Chunk.NOTE:
-            recording.notes.append(str(json.loads(self._data[start:end])["text"]))
+            recording.notes.append(str(json.loads(body)["text"]))
         elif kind == Chunk.MODULE:
-            recording.modules.append(read_module(json.loads(self._data[start:end])))
+            recording.modules.append(read_module(json.loads(body)))
         elif kind == Chunk.SOURCE:
-            source = read_source(json.loads(self._data[start:end]))
+            source = read_source(json.loads(body))
             recording.sources.setdefault(source.id, source)
 
-    def _read_records(self, start: int, end: int) -> None:
-        table = start + format.RECORDS_HEADER.size
-        if table > end:
+    def _add_records(self, chunk: StoredChunk) -> None:
+        room = chunk.size - format.RECORDS_HEADER.size
+        header = self.file.read(chunk.start, format.RECORDS_HEADER.size)
+        if room < format.PACKED_HEADER.size or len(header) < format.RECORDS_HEADER.size:
             raise ValueError("no header")
-        source_id, count, since_ns, drained_ns = format.RECORDS_HEADER.unpack_from(
-            self._data, start
-        )
-        source = self._recording.sources[source_id]
-        if self._window and self._window.leaves_out(source.pid):
+        number, count, since_ns, drained_ns = format.RECORDS_HEADER.unpack(header)
+        recording, window = self._recording, self._window
+        if window and window.leaves_out(recording.sources[number].pid):
             return
-        first_byte = table + count * format.PIECE.itemsize
-        if not count or first_byte > end or not 0 <= drained_ns < LATEST_NS:
+        is_too_small = chunk.kind == Chunk.RECORDS and count * format.PIECE.itemsize > room
+        if number not in recording.sources or not count or is_too_small:
             raise ValueError("impossible header")
-        written = np.frombuffer(self._data, format.PIECE, count, table)
-        position, overwritten = written["position"], written["overwritten"]
-        if (
-            first_byte + int(written["count"].sum(dtype=np.int64)) * RECORD_BYTES != end
-            or written["count"].min() == 0
-            or written["ring"].max() >= source.sms * source.slots_per_sm * LANES
-            or ((overwritten < 0) | (overwritten > position) | (position >= 1 << 48)).any()
-        ):
-            raise ValueError("impossible pieces")
-        pieces = np.empty(count, STORED_PIECE)
-        for name in format.PIECE.names or ():
-            pieces[name] = written[name]
-        pieces["source"], pieces["drained_ns"] = source_id, drained_ns
-        pieces["first_word"] = first_byte // RECORD_BYTES + offsets(pieces["count"])
-        self._pieces.append(pieces)
-        self._stall_ns = max(self._stall_ns, drained_ns - since_ns)
-        if overwritten.any():
-            self._lossy_stall_ns = max(self._lossy_stall_ns, drained_ns - since_ns)
+        read_bounded(drained_ns, 0, LATEST_NS)
+        own = recording.records.setdefault(number, [])
+        round = own[-1].round + (since_ns != own[-1].since_ns) if own else 0
+        place = self.file, chunk.kind, chunk.start, chunk.size, chunk.checksum
+        own.append(StoredRecords(*place, count, since_ns, drained_ns, round))
+        if (window and window.start) or recording.cut.records:
+            recording.late_sources.add(number)
 
-    def _read_activity(self, start: int, end: int) -> None:
-        count, rest = divmod(end - start - format.ACTIVITY_HEADER.size, format.ACTIVITY.itemsize)
+    def _read_activity(self, body: bytes) -> None:
+        count, rest = divmod(len(body) - format.ACTIVITY_HEADER.size, format.ACTIVITY.itemsize)
         if count < 0 or rest:
             raise ValueError("impossible size")
-        pid, claimed, dropped = format.ACTIVITY_HEADER.unpack_from(self._data, start)
+        pid, claimed, dropped = format.ACTIVITY_HEADER.unpack_from(body)
         if self._window and self._window.leaves_out(pid):
             return
-        written = np.frombuffer(
-            self._data, format.ACTIVITY, count, start + format.ACTIVITY_HEADER.size
-        )
+        written = np.frombuffer(body, format.ACTIVITY, count, format.ACTIVITY_HEADER.size)
         kind, first, last = written["kind"], written["start_ns"], written["end_ns"]
         is_possible = (kind >= min(ActivityKind)) & (kind <= max(ActivityKind))
         is_possible &= (first > -LATEST_NS) & (first <= last) & (last < LATEST_NS)
@@ -246,33 +226,8 @@ class _ChunkReader:
         self._activity.append(rows)
         self._dropped_activities += dropped + count - len(rows)
 
-    def finish(self) -> Recording:
-        recording = self._recording
-        recording.activity = np.concatenate(self._activity)
-        pieces = np.concatenate(self._pieces)
-        self._pieces.clear()
-        pieces = pieces[order_by(pieces["source"], pieces["ring"])]
-        # Go by positions, so that the records of a damaged chunk count as lost too.
-        first = changes(pieces["source"], pieces["ring"])
-        expected = np.roll(pieces["position"] + pieces["count"], 1)
-        is_tail = self._window or recording.cut.records
-        expected[first] = (pieces["position"] - pieces["overwritten"])[first] if is_tail else 0
-        missing = np.maximum(pieces["position"] - expected, 0)
-        pieces["damaged"] = np.maximum(missing - pieces["overwritten"], 0)
-        pieces["overwritten"] = missing
-        recording.pieces = pieces
-        if self._window and self._window.start >= recording.cut.until_offset:
-            # What was let go came before the window.
-            recording.cut = dataclasses.replace(recording.cut, records=0, activities=0, until_ns=0)
-        recording.is_intact = self._is_complete and not self.damaged_bytes
-        recording.has_all_activity = recording.is_intact and not (
-            recording.cut.activities or self._dropped_activities
-        )
-        recording.notes += self._caveats()
-        return recording
-
-    def _caveats(self) -> Iterator[str]:
-        config, cut = self._recording.config, self._recording.cut
+    def _notes(self, recording: Recording) -> Iterator[str]:
+        config, cut = recording.config, recording.cut
         if str(config):
             yield f"only the warps that fit {config} were recorded"
         if cut.records or cut.activities:
@@ -286,21 +241,4 @@ class _ChunkReader:
             yield (
                 f"{counted(self._dropped_activities, 'host or stream slice')} could not be timed, "
                 "as happens to work that is unfinished when its process ends"
-            )
-        if self.damaged_bytes:
-            yield (
-                f"{format_size(self.damaged_bytes)} of the recording is damaged, and was skipped. "
-                "Not all of its records can be counted; if you have another copy, use that"
-            )
-        if not self._is_complete:
-            yield "the recording is cut short: what came after is neither shown nor counted as lost"
-        if self._stall_ns > _LONGEST_STALL_NS:
-            yield (
-                f"the drain was held up for {format_time(self._stall_ns)}: events from that "
-                "time may be shown late by multiples of 137 s"
-            )
-        if self._lossy_stall_ns > _CURSOR_WRAP_NS:
-            yield (
-                f"the drain was held up for {format_time(self._lossy_stall_ns)}: a ring that lost "
-                f"over {counted(1 << 28, 'record')} in that time is undercounted"
             )

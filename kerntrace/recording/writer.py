@@ -2,67 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kerntrace import __version__
 from kerntrace.common.arrays import Array, changes
+from kerntrace.common.cores import usable_cores
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
-from kerntrace.errors import InstrumentError
+from kerntrace.errors import KerntraceError
 from kerntrace.recording import format
 from kerntrace.recording.chunk_file import ChunkFile, Data, as_json
 from kerntrace.recording.format import (
     Anchor,
     Checkpoint,
     Chunk,
-    KernelInfo,
     ModuleInfo,
     Name,
     Process,
     SourceInfo,
 )
 from kerntrace.recording.machine import this_machine
-from kerntrace.recording.sites import Site
-from kerntrace.ring_layout import MAX_KERNEL_ID, RECORD_BYTES
+from kerntrace.recording.packing import pack
+from kerntrace.ring_layout import RECORD_BYTES
 
 _MAX_BACKLOG_BYTES = 128 << 20
-_Waiting = tuple[Chunk, tuple[bytes | memoryview, ...], Data]
+_MOST_UNPACKED_BYTES = 64 << 20  # of backlog; beyond it, the drain's pace counts for more than size
+_CHUNK_BYTES = 4 << 20
+_MOST_PACKERS = 8
+_Body = tuple[Chunk, tuple[bytes | memoryview, ...]]
 
 
-class ModuleTable:
-    """Gives kernels their ids. A cubin that is loaded again keeps the ones it has."""
-
-    def __init__(self) -> None:
-        self._modules: dict[str, ModuleInfo] = {}
-        self._next_id = 1
-        self._lock = threading.Lock()
-
-    def add(self, table: dict[str, Any], to: RecordingWriter | None) -> int:
-        """Return the first kernel's id."""
-        digest, kernels = table["digest"], [KernelInfo(**kernel) for kernel in table["kernels"]]
-        sites = [Site.from_fields(site) for site in table["sites"]]
-        with self._lock:
-            if digest not in self._modules:
-                if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
-                    raise InstrumentError(f"a recording holds at most {MAX_KERNEL_ID:,} kernels")
-                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites)
-                self._next_id += len(kernels)
-                if to:
-                    to.add_module(self._modules[digest])
-            return self._modules[digest].first_kernel_id
-
-    def modules(self) -> list[ModuleInfo]:
-        with self._lock:
-            return list(self._modules.values())
+class _Waiting(NamedTuple):
+    body: _Body | Future[_Body]
+    size: int
+    data: Data
 
 
 class RecordingWriter:
@@ -79,6 +63,8 @@ class RecordingWriter:
         config: ProbeConfig = DEFAULT_CONFIG,
         max_bytes: int | None = None,
         origin_ns: int | None = None,
+        *,
+        packs: bool = True,
     ) -> None:
         self.path, self._max_bytes = path, max_bytes
         self.has_records = self.has_activity = False
@@ -100,10 +86,17 @@ class RecordingWriter:
         self._backlog_bytes = 0
         self._backlog_changed = threading.Condition()
         self._scribe: threading.Thread | None = None
+        self._clocks_khz: dict[int, int] = {}  # by source
+        packers = min(max(usable_cores() // 2, 1), _MOST_PACKERS)
+        self._packers = ThreadPoolExecutor(packers, "kerntrace-pack") if packs else None
 
     @property
     def has_data(self) -> bool:
         return self.has_records or self.has_activity
+
+    @property
+    def is_behind(self) -> bool:
+        return self._backlog_bytes >= _MOST_UNPACKED_BYTES
 
     def now(self) -> int:
         return host_clock_ns() - self.origin_ns
@@ -112,6 +105,7 @@ class RecordingWriter:
         return next(self._source_ids)
 
     def add_source(self, source: SourceInfo) -> None:
+        self._clocks_khz[source.id] = source.clock_khz
         self._append(Chunk.SOURCE, as_json(dataclasses.asdict(source)))
 
     def add_module(self, module: ModuleInfo) -> None:
@@ -138,14 +132,20 @@ class RecordingWriter:
     def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None:
         now, starts = self.now(), np.append(0, np.cumsum(pieces["count"], dtype=np.int64))
         # The cap lets go of whole chunks, so each has to be a small share of it.
-        share = self._max_bytes // 16 if self._max_bytes else 1 << 62
+        share = min(self._max_bytes // 16, _CHUNK_BYTES) if self._max_bytes else _CHUNK_BYTES
         sizes = starts[:-1] * RECORD_BYTES + np.arange(len(pieces)) * pieces.itemsize
         bounds = [*np.flatnonzero(changes(sizes // share)).tolist(), len(pieces)]
         for first, end in itertools.pairwise(bounds):
             some, words = pieces[first:end], records[starts[first] : starts[end]]
             header = format.RECORDS_HEADER.pack(source, len(some), since_ns, now)
             data = Data(records=len(words) + int(some["overwritten"].sum()), until_ns=now)
-            self._queue(Chunk.RECORDS, (header, some.tobytes(), words.data.cast("B")), data)
+            body: _Body | Future[_Body] = (
+                Chunk.RECORDS,
+                (header, some.tobytes(), words.data.cast("B")),
+            )
+            if self._packers and not self.is_behind:
+                body = self._packers.submit(_packed, header, some, words, self._clocks_khz[source])
+            self._queue(_Waiting(body, len(header) + some.nbytes + words.nbytes, data))
 
     def add_activity(self, pid: int, rows: Array, dropped: int = 0) -> None:
         """The rows' times are readings of `host_clock_ns`."""
@@ -154,7 +154,14 @@ class RecordingWriter:
         rows["end_ns"] -= self.origin_ns
         header = format.ACTIVITY_HEADER.pack(pid, len(rows), dropped)
         data = Data(activities=len(rows) + dropped, until_ns=self.now())
-        self._queue(Chunk.ACTIVITY, (header, rows.tobytes()), data)
+        body = Chunk.ACTIVITY, (header, rows.tobytes())
+        self._queue(_Waiting(body, len(header) + rows.nbytes, data))
+
+    def add_index(self, index: bytes) -> None:
+        """It comes last. It is left out if it would push records over the cap."""
+        with self._lock:
+            if self._file and self._file.has_room_for(len(index)):
+                self._append(Chunk.INDEX, index)
 
     def flush(self) -> int:
         """Wait for all that has been added to be in the file, and return how much was written."""
@@ -181,18 +188,21 @@ class RecordingWriter:
                 self._backlog.append(None)
                 self._backlog_changed.notify_all()
             self._scribe.join()
+        if self._packers:
+            self._packers.shutdown()
+            self._packers = None
         with self._lock:
             if self._file:
                 self._append(Chunk.END, as_json({"exit_status": exit_status}))
                 self._file.close()
             self._is_closed = True
 
-    def _queue(self, kind: Chunk, parts: tuple[bytes | memoryview, ...], data: Data) -> None:
+    def _queue(self, waiting: _Waiting) -> None:
         """Leave the writing to another thread, unless that is too far behind."""
         with self._backlog_changed:
             self._backlog_changed.wait_for(lambda: self._backlog_bytes < _MAX_BACKLOG_BYTES)
-            self._backlog.append((kind, parts, data))
-            self._backlog_bytes += sum(map(len, parts))
+            self._backlog.append(waiting)
+            self._backlog_bytes += waiting.size
             if self._scribe is None:
                 self._scribe = threading.Thread(
                     target=self._write_backlog, name="kerntrace-writer", daemon=True
@@ -207,13 +217,15 @@ class RecordingWriter:
                 waiting = self._backlog.popleft()
             if waiting is None:
                 return
-            kind, parts, data = waiting
-            self._append(kind, *parts, data=data)
+            kind, parts = (
+                waiting.body.result() if isinstance(waiting.body, Future) else waiting.body
+            )
+            self._append(kind, *parts, data=waiting.data)
             if not self.failure:
-                self.has_records |= kind is Chunk.RECORDS
+                self.has_records |= kind is not Chunk.ACTIVITY
                 self.has_activity |= kind is Chunk.ACTIVITY
             with self._backlog_changed:
-                self._backlog_bytes -= sum(map(len, parts))
+                self._backlog_bytes -= waiting.size
                 self._backlog_changed.notify_all()
 
     def _append_aside(self, kind: Chunk, fields: dict[str, Any]) -> None:
@@ -233,3 +245,10 @@ class RecordingWriter:
                     self._file.append(kind, *parts, data=data)
                 except OSError as error:
                     self.failure = error
+
+
+def _packed(header: bytes, pieces: Array, records: Array, clock_khz: int) -> _Body:
+    """Whatever keeps records from being packed must not keep them from being written."""
+    with contextlib.suppress(KerntraceError, OSError, MemoryError, ValueError):
+        return Chunk.PACKED_RECORDS, (header, pack(pieces, records, clock_khz))
+    return Chunk.RECORDS, (header, pieces.tobytes(), records.data.cast("B"))

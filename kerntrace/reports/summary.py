@@ -15,6 +15,7 @@ from kerntrace.analysis.figures import Figures, KernelFigures, Row
 from kerntrace.analysis.notes import notes_of
 from kerntrace.common.units import counted, format_time
 from kerntrace.decode.survey import Survey
+from kerntrace.decode.tally import QUANTILE_ERROR
 from kerntrace.recording.format import ActivityKind, OwnWork
 from kerntrace.reports.post_mortem import name_block, post_mortem
 from kerntrace.reports.terminal import Table, say, show_title
@@ -53,7 +54,7 @@ def show_short(
     if more := len(figures.ranked[_MOST_SHOWN:]):
         console.print(f"\n{counted(more, 'more kernel')} in `kerntrace summary`")
     notes = [
-        note for note in (*notes_of(figures.survey), *left_out) if note not in set(already_said)
+        note for note in (*notes_of(figures.coverage), *left_out) if note not in set(already_said)
     ]
     _show_run(console, figures.survey, notes)
 
@@ -63,7 +64,7 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
         _show_kernel(console, kernel, analysis.details(kernel))
     if analysis.figures.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
-    _show_run(console, analysis.survey, notes_of(analysis.survey))
+    _show_run(console, analysis.survey, notes_of(analysis.figures.coverage))
 
 
 def as_json(analysis: Analysis) -> dict[str, Any]:
@@ -78,8 +79,9 @@ def as_json(analysis: Analysis) -> dict[str, Any]:
         "kernels": kernels,
         **{name: getattr(survey, name) for name in totals},
         "lost_is_exact": survey.recording.is_intact,
+        "quantile_error": QUANTILE_ERROR if survey.scan.is_rounded else 0.0,
         "unseen": list(map(dataclasses.asdict, analysis.figures.coverage.unseen_kernels())),
-        "notes": notes_of(survey),
+        "notes": notes_of(analysis.figures.coverage),
         "unfinished": [line.strip() for line in post_mortem(survey)],
     }
 
@@ -100,6 +102,8 @@ def _show_run(console: Console, survey: Survey, notes: Sequence[str]) -> None:
     if timed := [counted(counts[kind], noun) for kind, noun in _NOUNS.items() if counts[kind]]:
         lines[0] += f" Timed {', '.join(timed)}."
     lines += filter(None, [describe_clocks(survey)])
+    if survey.scan.is_rounded:
+        lines.append(f"Medians and p99s are good to {QUANTILE_ERROR:.1%}.")
     if len(set_up := own_work(survey.activity, OwnWork.SET_UP)):
         ns = (set_up["end_ns"] - set_up["start_ns"]).sum()
         lines.append(

@@ -13,7 +13,8 @@ from kerntrace.device.drain import RESCUE_NS
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import Process
-from kerntrace.recording.writer import ModuleTable, RecordingWriter
+from kerntrace.recording.module_table import ModuleTable
+from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor import processes
 
 

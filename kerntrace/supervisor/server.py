@@ -9,10 +9,10 @@ import threading
 from collections import Counter
 
 from kerntrace import protocol
+from kerntrace.common.progress import Progress, quietly
 from kerntrace.errors import KerntraceError
-from kerntrace.recording.contents import Recording
-from kerntrace.recording.reader import Window, read_recording
 from kerntrace.supervisor.activity_feed import read_feed
+from kerntrace.supervisor.follower import Follower
 from kerntrace.supervisor.run_state import RunState
 from kerntrace.supervisor.traced_process import TracedProcess
 
@@ -25,10 +25,13 @@ class Supervisor:
         self._processes: dict[int, TracedProcess] = {}
         self._link_counts: Counter[int] = Counter()
         self._lock = threading.Lock()
+        self.follower = Follower(
+            run.writer, lambda: run.writer.is_behind or run.collector.is_pressed
+        )
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
-    def stop(self, exit_status: int) -> None:
+    def stop(self, exit_status: int, progress: Progress = quietly) -> None:
         """Drain the last records and end the recording, once the script has exited."""
         self.run.is_stopping = True
         with socket.socket(socket.AF_UNIX) as wake_up:
@@ -40,6 +43,7 @@ class Supervisor:
         for _, thread in self._links:
             thread.join()
         self.run.collector.stop()
+        self.follower.finish(progress)
         self.run.writer.close(exit_status)
 
     def snapshot(self) -> int:
@@ -48,10 +52,6 @@ class Supervisor:
         for process in list(self._processes.values()):
             process.note_alive(self.run.writer.now())
         return self.run.writer.flush()
-
-    def read(self, size: int) -> Recording | None:
-        writer = self.run.writer
-        return read_recording(writer.path, Window(0, size)) if writer.has_data else None
 
     def _accept(self) -> None:
         while not self.run.is_stopping:

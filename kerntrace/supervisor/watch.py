@@ -12,8 +12,8 @@ from kerntrace.analysis.unfinished import Running, running_launches
 from kerntrace.common.messages import tell
 from kerntrace.common.units import format_time
 from kerntrace.config import TIMED_OUT
+from kerntrace.decode.survey import Survey
 from kerntrace.errors import KerntraceError, explain
-from kerntrace.recording.contents import Recording
 from kerntrace.supervisor.script import ENDING_SIGNALS, Script
 from kerntrace.supervisor.server import Supervisor
 
@@ -28,7 +28,7 @@ class Watch:
         self,
         script: Script,
         supervisor: Supervisor,
-        show: Callable[[Recording], None],
+        show: Callable[[Survey], None],
     ) -> None:
         """`show` writes a snapshot's trace and its summary."""
         self._script, self._supervisor, self._show = script, supervisor, show
@@ -101,18 +101,21 @@ class Watch:
 
     def _look(self, *, whole: bool) -> dict[Running, int]:
         size = self._supervisor.snapshot() if whole else self._writer.flush()
-        if size != self._looked_at and (recording := self._supervisor.read(size)):
-            self._looked_at, self._running = size, running_launches(recording)
+        try:
+            if size != self._looked_at and (scan := self._supervisor.follower.scan()):
+                self._looked_at, self._running = size, running_launches(scan)
+        except (KerntraceError, OSError, MemoryError) as error:
+            self._run.warn(f"hangs cannot be watched for: {explain(error)}")
         return self._running
 
     def _snapshot(self, reason: str) -> None:
-        recording = self._supervisor.read(self._supervisor.snapshot())
-        if recording is None:
-            tell("nothing has been recorded yet")
-            return
-        tell(f"{reason}. The script goes on")
-        recording.notes.append("this is a snapshot, taken while the script was running")
+        self._supervisor.snapshot()
         try:
-            self._show(recording)
+            if (survey := self._supervisor.follower.survey()) is None:
+                tell("nothing has been recorded yet")
+                return
+            tell(f"{reason}. The script goes on")
+            survey.recording.notes.append("this is a snapshot, taken while the script was running")
+            self._show(survey)
         except (KerntraceError, OSError, MemoryError) as error:
             tell(f"no snapshot was written: {explain(error)}")

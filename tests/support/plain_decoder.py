@@ -1,4 +1,4 @@
-"""The decoder as a plain loop over records: the oracle for the vectorised one.
+"""The decoder as a plain loop over records: the oracle for the one in C.
 
 Times are left in ticks of the timer. Ranges whose length is a guess have no times.
 """
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from kerntrace.recording.sites import Kind
+from tests.support.reading import pieces_of
 
 START, EXIT, PAYLOAD, PAYLOAD_HIGH, BLOCK_X, BLOCK_YZ, GRID = range(1, 8)
 
@@ -46,11 +47,11 @@ def decode(recording):
         for index in range(len(module.kernels))
     }
     result = Decoded()
-    for _, pieces in groupby(recording.pieces, lambda p: (p["source"], p["ring"] // 32)):
+    for _, pieces in groupby(pieces_of(recording), lambda each: (each.source, each.ring // 32)):
         events, written = [], {}
         for piece in pieces:
             events += _read_piece(recording, piece)
-            written[piece["ring"]] = int(piece["position"] + piece["count"])
+            written[piece.ring] = piece.position + len(piece.words)
         if any(site.kind is Kind.WAIT for table in sites.values() for site in table):
             _borrow_cycles(events)
         events = _usable(events, sites)
@@ -63,13 +64,12 @@ def decode(recording):
 
 
 def _read_piece(recording, piece):
-    first, position = int(piece["first_word"]), int(piece["position"])
-    records = []
-    for index, word in enumerate(recording.words[first : first + piece["count"]].tolist()):
+    position, records = piece.position, []
+    for index, word in enumerate(piece.words):
         high = ((word >> 32) - (position + index) * 8 * 0x55555400) % 2**32
         is_good = word and high >> 30 == 0
         records.append((high >> 18, high % 2**18, word % 2**32) if is_good else (0, 0, 0))
-    latest = recording.sources[piece["source"]].timer_origin_ns + int(piece["drained_ns"])
+    latest = recording.sources[piece.source].timer_origin_ns + piece.drained_ns
     latest = (latest + 30 * 10**9) // 32
     events, fragment, bad_in_a_row = [], [], 0
 
@@ -104,11 +104,11 @@ def _read_piece(recording, piece):
             if number == EXIT and following == [BLOCK_X, BLOCK_YZ, GRID]:
                 size = 4
             tick = latest - (latest - low) % 2**32
-            lane, lanes = int(piece["ring"]) % 32, (rest >> 13) + 1
+            lane, lanes = piece.ring % 32, (rest >> 13) + 1
             event = Event(lane, position + index, number, tick, rest % 2**13, lanes, size, bits)
             events.append(event)
             fragment.append(event)
-    close(tuple(piece["identity"].tolist()))
+    close(piece.identity)
     return events
 
 

@@ -79,10 +79,20 @@ class Rings:
     def written(self):
         return sum(len(run) for runs in self.runs.values() for _, run, _ in runs)
 
-    def save(self, path, drains=(), capacity=1 << 30, side_capacity=None, spoil=None, **options):
+    def save(
+        self,
+        path,
+        drains=(),
+        capacity=1 << 30,
+        side_capacity=None,
+        spoil=None,
+        late_sides=False,
+        **options,
+    ):
         """Drain at the given times and at the end, as rings of this many records would allow.
 
-        `spoil(ring, position, word)` may change a record. Return the file's size after each drain.
+        `spoil(ring, position, word)` may change a record. With `late_sides`, side rings are
+        drained as they stood at the drain before. Return the file's size after each drain.
         """
         writer = RecordingWriter(path, origin_ns=HOST_ORIGIN, **options)
         sizes = [8 * capacity & ALL, 8 * (side_capacity or capacity) & ALL]
@@ -97,10 +107,12 @@ class Rings:
             writer.add_names([Name(number, text) for text, number in self.names.items()])
             writer.add_activity(1, np.concatenate(self.activity))
         drained, sizes = defaultdict(int), []
-        for now in [*drains, self.end_ns]:
+        times = [*drains, self.end_ns]
+        side_times = [-1, *drains[:-1], self.end_ns] if late_sides and drains else times
+        for now, side_now in zip(times, side_times, strict=True):
             pieces, words = [], []
             for ring, runs in sorted(self.runs.items()):
-                published = [run for run in runs if run[0] <= now]
+                published = [run for run in runs if run[0] <= (side_now if ring % 32 else now)]
                 records = [record for _, run, _ in published for record in run]
                 room = side_capacity if ring % 32 and side_capacity else capacity
                 start = max(drained[ring], len(records) - room)

@@ -29,19 +29,6 @@ def nest(first: Array, last: Array) -> tuple[Array, Array, Array]:
     return kept, begin_at, begin_at + 2 * inside + 1
 
 
-def self_times(first: Array, last: Array, duration: Array) -> Array:
-    """Each slice's duration, less that of the slices directly inside it on its track."""
-    kept, begin_at, _ = nest(first, last)
-    index = np.arange(len(kept))
-    rank = (2 * index - begin_at) * len(kept) + index  # by depth, then in order
-    order = np.argsort(rank)
-    inner = np.flatnonzero(rank >= len(kept))
-    parent = order[np.searchsorted(rank[order], rank[inner] - len(kept)) - 1]
-    own: Array = duration.copy()
-    np.subtract.at(own, kept[parent], duration[kept[inner]])
-    return own
-
-
 def _places(first: Array, last: Array) -> tuple[Array, Array]:
     """Find the place of each slice's begin, and how many begin inside it. Outer ones come first."""
     events, index = last.max(initial=0) + 2, np.arange(len(first))

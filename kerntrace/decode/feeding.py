@@ -1,0 +1,148 @@
+"""The one loop that drives the decoder: it loads chunks, and shares out the SMs among threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kerntrace.common.arrays import Array, changes, offsets
+from kerntrace.common.cores import usable_cores
+from kerntrace.decode.decoder import Batch, Decoder, LoadedChunk, Wishes, load
+from kerntrace.decode.segments import Segment
+from kerntrace.recording.stored import StoredRecords
+from kerntrace.ring_layout import LANES
+
+BATCH_WORDS = 1 << 19
+_FEWEST_SHARED_WORDS = 1 << 16  # less than this is not worth a second thread
+_MOST_THREADS = 12
+Result = TypeVar("Result")
+_Submit = Callable[..., Future[Any]]
+
+
+@dataclass(frozen=True)
+class Stride:
+    """Segments that are in memory together. An SM goes through them all before it gives a batch."""
+
+    decoder: Decoder
+    segments: Sequence[Segment]
+    wishes: Wishes
+    sms: Array
+    ordinals: Sequence[Array | None]  # for each segment
+
+    @functools.cached_property
+    def chunks(self) -> list[StoredRecords]:
+        """Those that may have something for its SMs."""
+        mains = dict.fromkeys(chunk for each in self.segments for chunk in each.mains)
+        sides = (chunk for each in self.segments for chunk in each.sides if chunk not in mains)
+        chunks = [*mains, *(chunk for chunk in sides if chunk.has_side_rings)]
+        if len(self.sms) == self.decoder.source.sms:
+            return chunks
+        return [each for each in chunks if np.diff(self.sms.searchsorted(self._span(each)))]
+
+    @functools.cached_property
+    def groups(self) -> list[Array]:
+        """Its SMs, in runs with about equal work. Each gives a batch."""
+        words = np.zeros(self.decoder.source.sms)
+        for chunk in self.chunks:
+            first, end = self._span(chunk)
+            words[first:end] += chunk.words / max(end - first, 1)
+        words = words[self.sms].astype(np.int64)
+        share = min(BATCH_WORDS, max(int(words.sum()) // _threads() + 1, _FEWEST_SHARED_WORDS))
+        return np.split(self.sms, np.flatnonzero(changes(offsets(words) // share))[1:])
+
+    def _span(self, chunk: StoredRecords) -> tuple[int, int]:
+        first, last = (ring // LANES // self.decoder.source.slots_per_sm for ring in chunk.rings)
+        return first, last + 1
+
+
+def feed(
+    strides: Sequence[Stride],
+    consume: Callable[[Stride, Batch], Result],
+    threads: int | None = None,
+) -> Iterator[tuple[Stride, Result, bool]]:
+    """Give what `consume` makes of each batch, in order, and whether that ends its stride.
+
+    It runs in the decoding threads. They keep only a little ahead, which bounds the memory.
+    """
+    # glibc keeps freed blocks up to the size of the largest it has seen. Without this one, it hands
+    # each batch's arrays back to the system, and the next batch faults them in again.
+    np.empty(30 << 20, np.uint8)
+    threads = threads or _threads()
+    if sum(each.words for stride in strides for each in stride.segments) < _FEWEST_SHARED_WORDS:
+        threads = 1
+    with _submitter(threads) as submit:
+        running: deque[tuple[Stride, Future[Result], bool]] = deque()
+        for task in _start(strides, consume, submit):
+            running.append(task)
+            if len(running) > 3 * (threads - 1):
+                stride, future, is_last = running.popleft()
+                yield stride, future.result(), is_last
+        yield from ((stride, future.result(), is_last) for stride, future, is_last in running)
+
+
+def _threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
+def _start(
+    strides: Sequence[Stride], consume: Callable[[Stride, Batch], Result], submit: _Submit
+) -> Iterator[tuple[Stride, Future[Result], bool]]:
+    """Tasks start in order, so one can wait for an earlier one."""
+
+    def start_loading(stride: Stride) -> dict[StoredRecords, Future[LoadedChunk | None]]:
+        return {chunk: submit(load, chunk, stride.decoder.source) for chunk in stride.chunks}
+
+    def prepare(
+        stride: Stride, loads: dict[StoredRecords, Future[LoadedChunk | None]]
+    ) -> list[Any]:
+        loaded = {chunk: future.result() for chunk, future in loads.items()}
+        return [
+            stride.decoder.request(segment, loaded, stride.wishes, ordinals)
+            for segment, ordinals in zip(stride.segments, stride.ordinals, strict=True)
+        ]
+
+    def decode(
+        stride: Stride, sms: Array, ready: Future[list[Any]], after: Iterable[Future[Result]]
+    ) -> Result:
+        for earlier in after:
+            earlier.result()
+        return consume(stride, stride.decoder.decode([each for each, _ in ready.result()], sms))
+
+    before: list[tuple[Array, Future[Result]]] = []
+    loads = start_loading(strides[0]) if strides else {}
+    for number, stride in enumerate(strides, 1):
+        ready, groups, started = submit(prepare, stride, loads), stride.groups, []
+        for index, sms in enumerate(groups):
+            if index == len(groups) // 2:
+                loads = start_loading(strides[number]) if number < len(strides) else {}
+            after = [each for own, each in before if own[0] <= sms[-1] and sms[0] <= own[-1]]
+            started.append((sms, submit(decode, stride, sms, ready, after)))
+            yield stride, started[-1][1], index == len(groups) - 1
+        before = started
+
+
+@contextlib.contextmanager
+def _submitter(threads: int) -> Iterator[_Submit]:
+    def submit(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        if pool is None:
+            future: Future[Any] = Future()
+            future.set_result(work(*arguments))
+            return future
+        try:
+            return pool.submit(work, *arguments)
+        except RuntimeError as error:  # no room for a thread's stack
+            raise MemoryError from error
+
+    pool = ThreadPoolExecutor(threads, "kerntrace-decode") if threads > 1 else None
+    try:
+        yield submit
+    finally:
+        if pool:
+            pool.shutdown(cancel_futures=True)

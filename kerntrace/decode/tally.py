@@ -1,0 +1,76 @@
+"""A mergeable count of durations, from which totals are exact and quantiles nearly so.
+
+A cell counts the markers of one site whose durations agree in their first PRECISION bits, so a
+quantile is off by less than one part in 256. A small recording's cells keep every bit.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kerntrace.common.arrays import Array, changes, join, order_by, pick
+from kerntrace.decode.rows import CELL
+
+PRECISION, EXACT = 9, 63
+QUANTILE_ERROR = 2.0 ** (1 - PRECISION)
+
+# In place of a site. A warp's total is its lifetime, and its inner time is the part not seen.
+WARPS, BLOCKS = 0, 1
+# In place of a marker's duration.
+UNMEASURED, UNFINISHED, UNPAIRED = -1, -2, -3
+# In place of a warp's.
+WHOLE, GAPPED, PARTIAL, LIVE = range(4)
+
+_KEYS = "kernel", "role", "site", "value"
+_FEWEST_MERGED = 1 << 16
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._tables: list[Array] = []
+        self._rows = self._merged_rows = 0
+
+    def copy(self) -> Tally:
+        twin = Tally()
+        twin.add(self.cells())
+        return twin
+
+    def add(self, cells: Array) -> None:
+        self._tables.append(cells)
+        self._rows += len(cells)
+        if self._rows > 2 * self._merged_rows + _FEWEST_MERGED:
+            self.cells()
+
+    def cells(self) -> Array:
+        """In order of kernel, role, site and value."""
+        cells = join(CELL, self._tables)
+        self._tables = [merge_cells(*(cells[name] for name in CELL.names or ()))]
+        self._rows = self._merged_rows = len(self._tables[0])
+        return self._tables[0]
+
+
+def count(kernel: Array, role: Array | int, site: Array | int, ns: Array, precision: int) -> Array:
+    """Make cells of durations, or of the negative values that stand in for them."""
+    total = np.maximum(ns, 0)
+    spare_bits = np.maximum(np.frexp(total)[1] - precision, 0)
+    columns = kernel, role, site, ns >> spare_bits << spare_bits, 1, total, 0
+    return merge_cells(*np.broadcast_arrays(*columns))
+
+
+def quantile(cells: Array, percent: int) -> int:
+    """The least duration that so many are at or below, as the mean of its cell."""
+    cells = pick(cells, order_by(cells["value"]))
+    counts = np.cumsum(cells["count"])
+    cell = cells[np.searchsorted(counts, -(-int(counts[-1]) * percent // 100))]
+    return int(cell["total_ns"] // cell["count"])
+
+
+def merge_cells(*columns: Array) -> Array:
+    """Make cells from a column for each of their fields."""
+    keys, order = columns[: len(_KEYS)], order_by(*columns[: len(_KEYS)])
+    starts = np.flatnonzero(changes(*(key[order] for key in keys)))
+    cells = np.zeros(len(starts), CELL)
+    for name, column in zip(CELL.names or (), columns, strict=True):
+        is_key = name in _KEYS
+        cells[name] = column[order[starts]] if is_key else np.add.reduceat(column[order], starts)
+    return cells

@@ -1,0 +1,39 @@
+"""The modules that a run or a capture has loaded."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from kerntrace.errors import InstrumentError
+from kerntrace.recording.format import KernelInfo, ModuleInfo
+from kerntrace.recording.sites import Site
+from kerntrace.recording.writer import RecordingWriter
+from kerntrace.ring_layout import MAX_KERNEL_ID
+
+
+class ModuleTable:
+    """Gives kernels their ids. A cubin that is loaded again keeps the ones it has."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, ModuleInfo] = {}
+        self._next_id = 1
+        self._lock = threading.Lock()
+
+    def add(self, table: dict[str, Any], to: RecordingWriter | None) -> int:
+        """Return the first kernel's id."""
+        digest, kernels = table["digest"], [KernelInfo(**kernel) for kernel in table["kernels"]]
+        sites = [Site.from_fields(site) for site in table["sites"]]
+        with self._lock:
+            if digest not in self._modules:
+                if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
+                    raise InstrumentError(f"a recording holds at most {MAX_KERNEL_ID:,} kernels")
+                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites)
+                self._next_id += len(kernels)
+                if to:
+                    to.add_module(self._modules[digest])
+            return self._modules[digest].first_kernel_id
+
+    def modules(self) -> list[ModuleInfo]:
+        with self._lock:
+            return list(self._modules.values())
