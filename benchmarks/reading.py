@@ -97,7 +97,8 @@ def against_the_builder(what, recording, trace, target, times):
     columns = ("name", "warp_id", "start_ns", "duration_ns")
     ranges = list(zip(*(some[name].to_pylist() for name in columns), strict=True))
     theirs = len(ranges) / best_of(3, lambda: builder_loop(ranges))
-    del decoded, some, ranges
+    del decoded, some
+    ranges.clear()
     everything = Selection(max_slices=10**8)
     ours = slices / best_of(
         times, lambda: write_perfetto(coverage_of(recording), trace, everything)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli.options import FAILED, INCONCLUSIVE
-from kerntrace.cli.reading import open_survey
+from kerntrace.cli.reading import open_survey, start_lean
 
 if TYPE_CHECKING:
     from kerntrace.analysis.comparison import Change
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 @click.option("--launches-only", is_flag=True, help="Judge only whole kernels by --fail-above.")
 def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
+    start_lean()
     from kerntrace.analysis.comparison import LAUNCH, NothingInCommonError, compare
     from kerntrace.analysis.coverage import Coverage
     from kerntrace.analysis.notes import notes_of

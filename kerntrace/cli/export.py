@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kerntrace.cli import options
-from kerntrace.cli.reading import open_survey
+from kerntrace.cli.reading import open_survey, start_lean
 from kerntrace.common.files import check_output
 from kerntrace.common.spans import Spans
 from kerntrace.common.units import counted, format_size
@@ -50,6 +50,7 @@ def export_command(
     The trace goes beside the recording, unless -o says otherwise. The summary covers the whole
     recording, whatever is drawn.
     """
+    start_lean()
     if output is None and len(recordings) > 1:
         raise click.UsageError("name the merged trace with -o")
     output = output or recordings[0].with_suffix(".pftrace")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from kerntrace.cli.reading import open_survey
+from kerntrace.cli.reading import open_survey, start_lean
 from kerntrace.common.files import check_output
 from kerntrace.errors import KerntraceError
 
@@ -26,6 +26,7 @@ def plot_command(
     recording: Path, output: Path | None, launch: int | None, block: str | None
 ) -> None:
     """Draw one block's warps, and all SMs, for a launch. Needs the extra plot, and no GPU."""
+    start_lean()
     from kerntrace.analysis.coverage import Coverage
     from kerntrace.analysis.notes import notes_of
     from kerntrace.reports.plot import plot

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from kerntrace.cli import options
-from kerntrace.cli.reading import open_survey
+from kerntrace.cli.reading import open_survey, start_lean
 
 
 @click.command("summary", epilog="Example: kerntrace summary gemm.ktrace --overlap load mma")
@@ -26,6 +26,7 @@ def summary_command(
     recordings: tuple[Path, ...], wants_json: bool, overlaps: tuple[tuple[str, str], ...]
 ) -> None:
     """Say where each kernel's time goes, and where unfinished launches were. Needs no GPU."""
+    start_lean()
     from kerntrace.analysis.details import Analysis
     from kerntrace.reports.summary import as_json, show_in_full
     from kerntrace.reports.terminal import new_console

@@ -19,7 +19,14 @@ def compiler_arguments() -> list[str]:
     numbers |= {f"TAG_{tag.name}": tag.value for tag in layout["Tag"]}
     return [
         # Without contraction, every machine rounds the times alike.
-        *("-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden", "-flto", "-pthread"),
+        *(
+            "-std=gnu11",
+            "-ffp-contract=off",
+            "-fno-trapping-math",
+            "-fvisibility=hidden",
+            "-flto",
+            "-pthread",
+        ),
         *(f"-D{name}={value}" for name, value in numbers.items()),
         *(str(path) for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))),
     ]

@@ -79,6 +79,7 @@ class Catalog:
             own = self.kernel_table[ids.start : ids.stop]
             own["id"], own["first_site"], own["sites"] = ids, len(self.sites), len(module.sites)
             own["has_roles"], own["has_keys"] = Action.ROLE in actions, is_keyed(actions).any()
+            own["has_waits"] = Action.WAIT in actions or Action.RESUME in actions
             self.sites += module.sites
 
         labels = list(map(label_of, self.sites))
@@ -90,6 +91,7 @@ class Catalog:
         payloads = [site.payload for site in self.sites]
         self.site_table = table = np.zeros(len(self.sites), SITE)
         table["name"], table["action"] = self.name_id, self.action
+        table["has_cycle"] = (self.action != Action.WAIT) & (self.action != Action.RESUME)
         table["payload_type"] = list(map(PAYLOAD_TYPES.index, payloads))
         table["payload_records"] = [each.records if each else 0 for each in payloads]
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from kerntrace.common import native
 from kerntrace.common.arrays import Array
+from kerntrace.common.buffers import Buffers
 from kerntrace.decode import rows
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.segments import Segment
@@ -78,9 +79,9 @@ class LoadedChunk:
     sm_starts: Array
 
 
-def load(chunk: StoredRecords, source: SourceInfo) -> LoadedChunk | None:
+def load(chunk: StoredRecords, source: SourceInfo, buffers: Buffers) -> LoadedChunk | None:
     """Give nothing for a damaged chunk. Its file counts those, and the drain's stalls."""
-    if (found := chunk.load()) is None:
+    if (found := chunk.load(buffers)) is None:
         return None
     (pieces, records), starts = found, np.empty((source.sms + 1, 2), np.uint32)
     sizes = len(pieces), len(records), source.sms, source.slots_per_sm

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kerntrace.common.arrays import Array, changes, offsets
+from kerntrace.common.buffers import Buffers
 from kerntrace.common.cores import usable_cores
 from kerntrace.decode.decoder import Batch, Decoder, LoadedChunk, Wishes, load
 from kerntrace.decode.segments import Segment
@@ -63,7 +65,7 @@ class Stride:
 
 
 def feed(
-    strides: Sequence[Stride],
+    strides: Iterable[Stride],
     consume: Callable[[Stride, Batch], Result],
     threads: int | None = None,
 ) -> Iterator[tuple[Stride, Result, bool]]:
@@ -74,8 +76,10 @@ def feed(
     # glibc keeps freed blocks up to the size of the largest it has seen. Without this one, it hands
     # each batch's arrays back to the system, and the next batch faults them in again.
     np.empty(30 << 20, np.uint8)
-    threads = threads or _threads()
-    if sum(each.words for stride in strides for each in stride.segments) < _FEWEST_SHARED_WORDS:
+    rest = iter(strides)
+    firsts = list(itertools.islice(rest, 2))
+    strides, threads = itertools.chain(firsts, rest), threads or _threads()
+    if sum(each.words for stride in firsts for each in stride.segments) < _FEWEST_SHARED_WORDS:
         threads = 1
     with _submitter(threads) as submit:
         running: deque[tuple[Stride, Future[Result], bool]] = deque()
@@ -92,12 +96,14 @@ def _threads() -> int:
 
 
 def _start(
-    strides: Sequence[Stride], consume: Callable[[Stride, Batch], Result], submit: _Submit
+    strides: Iterable[Stride], consume: Callable[[Stride, Batch], Result], submit: _Submit
 ) -> Iterator[tuple[Stride, Future[Result], bool]]:
     """Tasks start in order, so one can wait for an earlier one."""
 
     def start_loading(stride: Stride) -> dict[StoredRecords, Future[LoadedChunk | None]]:
-        return {chunk: submit(load, chunk, stride.decoder.source) for chunk in stride.chunks}
+        return {
+            chunk: submit(load, chunk, stride.decoder.source, buffers) for chunk in stride.chunks
+        }
 
     def prepare(
         stride: Stride, loads: dict[StoredRecords, Future[LoadedChunk | None]]
@@ -116,12 +122,15 @@ def _start(
         return consume(stride, stride.decoder.decode([each for each, _ in ready.result()], sms))
 
     before: list[tuple[Array, Future[Result]]] = []
-    loads = start_loading(strides[0]) if strides else {}
-    for number, stride in enumerate(strides, 1):
+    loads: dict[StoredRecords, Future[LoadedChunk | None]] = {}
+    buffers = Buffers()
+    for stride, following in itertools.pairwise(itertools.chain(strides, [None])):
+        assert stride
+        loads = loads or start_loading(stride)
         ready, groups, started = submit(prepare, stride, loads), stride.groups, []
         for index, sms in enumerate(groups):
             if index == len(groups) // 2:
-                loads = start_loading(strides[number]) if number < len(strides) else {}
+                loads = start_loading(following) if following else {}
             after = [each for own, each in before if own[0] <= sms[-1] and sms[0] <= own[-1]]
             started.append((sms, submit(decode, stride, sms, ready, after)))
             yield stride, started[-1][1], index == len(groups) - 1

@@ -6,7 +6,6 @@ It can follow a recording that grows, and say at any time how things stand.
 from __future__ import annotations
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -83,10 +82,9 @@ class Scanner:
     def finish(self, recording: Recording, catalog: Catalog, progress: Progress = quietly) -> Scan:
         """Take all that is left. After that, the scanner is of no more use."""
         sources = self._scanners(recording, catalog)
-        strides = [
-            own.stride(each) for own in sources for each in list(own.segments_left(recording))
-        ]
-        for _ in progress(self._take(strides), len(strides), "Decoding"):
+        left = [(own, each) for own in sources for each in own.segments_left(recording)]
+        strides = (own.stride(segment) for own, segment in left)
+        for _ in progress(self._take(strides), len(left), "Decoding"):
             pass
 
         launches = [each.finder.launches() for each in sources]
@@ -131,9 +129,9 @@ class Scanner:
             each.decoder.catalog = catalog
         return [self._sources[source] for source in sorted(self._sources)]
 
-    def _take(self, strides: list[Stride], threads: int | None = None) -> Iterator[Stride]:
+    def _take(self, strides: Iterable[Stride], threads: int | None = None) -> Iterator[Stride]:
         batches = []
-        for stride, batch, is_last in feed(strides, _without_extra_warps, threads):
+        for stride, batch, is_last in feed(strides, lambda _, batch: batch, threads):
             batches.append(batch)
             if is_last:
                 for cells in self._sources[stride.decoder.source.id].add(stride, batches):
@@ -143,12 +141,6 @@ class Scanner:
 
 
 _COUNTS = "events", "kept", "lost", "losses", "disordered_slots"
-
-
-def _without_extra_warps(stride: Stride, batch: Batch) -> Batch:
-    if len(batch.warps) <= FEW_WARPS or stride.decoder.catalog.kernel_table["has_keys"].any():
-        return batch
-    return dataclasses.replace(batch, warps=batch.warps[:0])
 
 
 class _SourceScanner:
@@ -185,7 +177,7 @@ class _SourceScanner:
         wishes = Wishes(
             tallies=True,
             precision=tally.PRECISION if self.words > segments.SEGMENT_WORDS else tally.EXACT,
-            most_warps=FEW_WARPS + 1,
+            most_warps=FEW_WARPS + 1 if self._warps <= FEW_WARPS else 0,
             is_polite=is_polite,
         )
         return Stride(self.decoder, [segment], wishes, np.arange(source.sms), self.ordinals[-1:])

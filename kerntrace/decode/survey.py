@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from kerntrace.common.arrays import Array, alike, offsets, order_by, pick
+from kerntrace.common.buffers import Buffers
 from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode.activity import find_causes, find_kernels, settle
 from kerntrace.decode.alignment import Alignment
@@ -27,8 +28,9 @@ def survey_recording(
     catalog = Catalog(recording.modules)
     if recording.index and checks_all:
         chunks = [chunk for own in recording.records.values() for chunk in own]
+        buffers = Buffers()
         for chunk in progress(chunks, len(chunks), "Checking"):
-            chunk.read()
+            chunk.read(buffers)
     scan = read_index(recording, catalog) or scan_recording(recording, catalog, progress)
     return Survey(recording, catalog, scan, progress)
 

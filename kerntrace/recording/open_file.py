@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
+from kerntrace.common.arrays import Array
 from kerntrace.common.units import counted, format_size, format_time
 from kerntrace.errors import RecordingError
 from kerntrace.recording import format
@@ -57,8 +56,8 @@ class OpenFile:
             self._file.seek(start)
             return self._file.read(size)
 
-    def read_aligned(self, start: int, size: int) -> memoryview:
-        data = np.empty(size, np.uint8).data
+    def read_into(self, start: int, buffer: Array) -> memoryview:
+        data = buffer.data
         with self._lock:
             self._file.seek(start)
             return data[: self._file.readinto(data)]  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from isal import isal_zlib
 
 from kerntrace.common import native
 from kerntrace.common.arrays import Array
+from kerntrace.common.buffers import Buffers
 from kerntrace.recording.format import PACKED_HEADER, PIECE
 from kerntrace.ring_layout import LANES, RECORD_BYTES, TICK_SHIFT
 
@@ -17,13 +18,13 @@ _PLANES = 9  # bytes for a record
 _RAW_DEFLATE = -15
 
 
-def pack(pieces: Array, records: Array, clock_khz: int) -> bytes:
+def pack(pieces: Array, records: Array, clock_khz: int, buffers: Buffers) -> bytes:
     """Return what follows the header that all chunks of records have."""
     size = _size(len(pieces), len(records))
     if size > MOST_PACKED_BYTES or int(pieces["count"].sum(dtype=np.int64)) != len(records):
         raise ValueError("these could not be unpacked")
     rate = (clock_khz << 8 + TICK_SHIFT) // 10**6
-    planes = np.empty(size, np.uint8)
+    planes = buffers.take(size)
     native.call("kt_pack", pieces, len(pieces), records, len(records), rate, planes)
     deflated = deflate(planes.data)
     rings = pieces["ring"]
@@ -32,13 +33,13 @@ def pack(pieces: Array, records: Array, clock_khz: int) -> bytes:
     return header + deflated + bytes(-len(deflated) % RECORD_BYTES)
 
 
-def unpack(body: memoryview, count: int) -> tuple[Array, Array]:
+def unpack(body: memoryview, count: int, buffers: Buffers) -> tuple[Array, Array]:
     """Return the `count` pieces and their records, or raise ValueError."""
     total, length, rate, *_ = PACKED_HEADER.unpack_from(body)
     if (size := _size(count, total)) > MOST_PACKED_BYTES:
         raise ValueError("impossible size")
     planes = inflate(body[PACKED_HEADER.size :][:length], size)
-    pieces, records = np.empty(count, PIECE), np.empty(total, "<u8")
+    pieces, records = np.empty(count, PIECE), buffers.take(total * RECORD_BYTES).view("<u8")
     arguments = np.frombuffer(planes, np.uint8), count, total, rate, pieces, records
     if not native.call("kt_unpack", *arguments, returns=ctypes.c_bool):
         raise ValueError("impossible pieces")

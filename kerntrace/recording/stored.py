@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.common.arrays import Array
+from kerntrace.common.buffers import Buffers
 from kerntrace.errors import RecordingError
 from kerntrace.recording import format
 from kerntrace.recording.format import PACKED_HEADER, PIECE, RECORDS_HEADER, Chunk
@@ -30,9 +31,11 @@ class StoredChunk:
     def __post_init__(self) -> None:
         self._was_whole = False
 
-    def read(self) -> memoryview | None:
+    def read(self, buffers: Buffers | None = None) -> memoryview | None:
         """Give its body, unless that is damaged."""
-        body = self.file.read_aligned(self.start, self.size)
+        body = self.file.read_into(
+            self.start, buffers.take(self.size) if buffers else np.empty(self.size, np.uint8)
+        )
         if len(body) == self.size and format.checksum(self.kind, body) == self.checksum:
             self._was_whole = True
             return body
@@ -81,16 +84,16 @@ class StoredRecords(StoredChunk):
         table = self.file.read(self.start + RECORDS_HEADER.size, size).ljust(size, b"\0")
         return bool((np.frombuffer(table, PIECE)["ring"] % LANES).any())
 
-    def load(self) -> tuple[Array, Array] | None:
+    def load(self, buffers: Buffers) -> tuple[Array, Array] | None:
         """Give its pieces and their records, unless it is damaged."""
-        if (body := self.read()) is None:
+        if (body := self.read(buffers)) is None:
             return None
         body = body[RECORDS_HEADER.size :]
         if self.kind == Chunk.RECORDS:
             pieces = np.frombuffer(body, PIECE, self.pieces)
             return pieces, np.frombuffer(body[pieces.nbytes :], "<u8")
         try:
-            return unpack(body, self.pieces)
+            return unpack(body, self.pieces, buffers)
         except ValueError:
             self.count_as_damaged()
             return None

@@ -17,6 +17,7 @@ import numpy as np
 
 from kerntrace import __version__
 from kerntrace.common.arrays import Array, changes
+from kerntrace.common.buffers import Buffers
 from kerntrace.common.cores import usable_cores
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
@@ -87,6 +88,7 @@ class RecordingWriter:
         self._backlog_changed = threading.Condition()
         self._scribe: threading.Thread | None = None
         self._clocks_khz: dict[int, int] = {}  # by source
+        self._buffers = Buffers()
         packers = min(max(usable_cores() // 2, 1), _MOST_PACKERS)
         self._packers = ThreadPoolExecutor(packers, "kerntrace-pack") if packs else None
 
@@ -144,7 +146,9 @@ class RecordingWriter:
                 (header, some.tobytes(), words.data.cast("B")),
             )
             if self._packers and not self.is_behind:
-                body = self._packers.submit(_packed, header, some, words, self._clocks_khz[source])
+                body = self._packers.submit(
+                    _packed, header, some, words, self._clocks_khz[source], self._buffers
+                )
             self._queue(_Waiting(body, len(header) + some.nbytes + words.nbytes, data))
 
     def add_activity(self, pid: int, rows: Array, dropped: int = 0) -> None:
@@ -247,8 +251,10 @@ class RecordingWriter:
                     self.failure = error
 
 
-def _packed(header: bytes, pieces: Array, records: Array, clock_khz: int) -> _Body:
+def _packed(
+    header: bytes, pieces: Array, records: Array, clock_khz: int, buffers: Buffers
+) -> _Body:
     """Whatever keeps records from being packed must not keep them from being written."""
     with contextlib.suppress(KerntraceError, OSError, MemoryError, ValueError):
-        return Chunk.PACKED_RECORDS, (header, pack(pieces, records, clock_khz))
+        return Chunk.PACKED_RECORDS, (header, pack(pieces, records, clock_khz, buffers))
     return Chunk.RECORDS, (header, pieces.tobytes(), records.data.cast("B"))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kerntrace.analysis.coverage import Coverage
+from kerntrace.common.buffers import Buffers
 from kerntrace.decode import feeding, replay, segments
 from kerntrace.decode.index import encode_index
 from kerntrace.decode.survey import survey_recording
@@ -25,7 +26,7 @@ def pieces_of(recording):
     found = []
     for source, chunks in recording.records.items():
         for chunk in chunks:
-            pieces, words = chunk.load()
+            pieces, words = chunk.load(Buffers())
             first = 0
             for ring, count, position, overwritten, identity in pieces.tolist():
                 own, first = words[first : first + count].tolist(), first + count

@@ -9,7 +9,7 @@
 #define PUBLIC __attribute__((visibility("default")))
 
 static const int64_t LONG_AGO = INT64_MIN / 2, MOST_RECORDS = (int64_t)1 << 48;
-enum { LOWEST_PRIORITY = 19 };
+enum { LOWEST_PRIORITY = 19, PREFETCHED = 6, RECORDS_A_LINE = 8 };
 
 typedef struct {
     uint32_t piece, record;
@@ -64,24 +64,26 @@ static size_t locate_pieces(Work *work, uint32_t *ends) {
                 const uint32_t slot = piece->ring / LANES - first_slot;
                 if (!(piece->ring % LANES ? feed->gives_sides : feed->gives_main)) continue;
                 if (!is_placing) ends[slot + 1]++;
-                else work->pieces.at[ends[slot]++] = (Located){piece, records, feed}, __builtin_prefetch(records);
+                else work->pieces.at[ends[slot]++] = (Located){piece, records, feed};
             }
         }
         for (uint32_t slot = 0; !is_placing && slot < slots; slot++) ends[slot + 1] += ends[slot];
         (void)RESERVE(work, work->pieces, ends[slots] + 1);
     }
-    return ends[slots];
+    return work->pieces.count = ends[slots];
 }
 
 static void decode_slot(Work *work, Slot *slot, const Located *piece, const Located *end) {
     const bool was_disordered = slot->is_disordered;
-    work->events.count = work->sides.count = work->fragments.count = 0;
-    *APPEND(work, work->fragments) = slot->fragment;
-    (void)RESERVE(work, work->events, 1);
-    for (; piece < end; piece++) read_piece(work, slot, piece);
-    if (work->sides.count || slot->waiting.count) merge_sides(work, slot);
-    const uint32_t cut_rings = resolve_events(work, slot);
-    if (work->events.count) refine_times(work, slot);
+    work->ns.count = work->runs.count = 0, work->is_irregular = slot->waiting.count;
+    // Short pieces lie in as many chunks, too many for the processor to foresee.
+    for (const Located *last = work->pieces.at + work->pieces.count; piece < end; piece++) {
+        if (piece + PREFETCHED < last) __builtin_prefetch(piece[PREFETCHED].records + RECORDS_A_LINE - 1), __builtin_prefetch(piece[PREFETCHED].records);
+        read_piece(work, slot, piece);
+    }
+    if (work->is_irregular) merge_rings(work, slot);
+    const uint32_t cut_rings = find_gaps(work, slot);
+    if (work->ns.count) refine_times(work, slot);
     if (work->request->is_last) count_trailing_losses(work, slot);
     follow_warps(work, slot, cut_rings);
     if (work->request->is_last && work->request->tallies)
@@ -121,6 +123,7 @@ static void *decode_sms(void *argument) {
     if (setjmp(call->work->out_of_memory)) return NULL;
     for (int64_t at = 0; at < call->count; at++)
         decode_sm(call->work, &call->decoder->sms[call->work->sm = call->sms[at]]);
+    give_cells(call->work);
     return argument;
 }
 
@@ -150,7 +153,6 @@ PUBLIC bool kt_decode(Decoder *decoder, Work *work, const Request *request, cons
 PUBLIC void kt_clear_results(Work *work) {
     work->warps.count = work->markers.count = work->losses.count = work->parts.count = 0;
     work->cells.count = work->remains.count = work->latest.count = work->overflows.count = 0;
-    work->cell_index.count = 0;
     work->counts = (Counts){.newest_ns = LONG_AGO};
 }
 

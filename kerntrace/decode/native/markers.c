@@ -52,7 +52,7 @@ static void compact(Work *work, Slot *slot, Markers *rows, uint32_t until) {
             rows->at[count].below = moved_to[rows->at[count].below], count++;
         }
     }
-    rows->count = count;
+    rows->count = count, slot->dropped = 0;
     for (size_t at = 0; at < slot->episodes.count; at++) {
         Episode *episode = &slot->episodes.at[at];
         for (uint32_t lanes = episode->stacks; lanes; lanes &= lanes - 1)
@@ -86,21 +86,16 @@ void give_markers(Work *work, Slot *slot, Markers *rows, bool is_final) {
         compact(work, slot, rows, at ? rows->at[at].first : 0);
         return;
     }
-    (void)RESERVE(work, *rows, 1);
     if (is_final) {
-        bool is_sorted = true;
-        size_t closed = 0;
-        for (const Marker *row = rows->at, *end = row + rows->count; row < end; row++)
-            closed += row->stage == CLOSED, is_sorted &= row->status != BEGIN_LOST;
-        if (RARELY(!is_sorted)) qsort(rows->at, rows->count, sizeof(Marker), outer_first);
-        slot->warp.slices += closed;
+        if (RARELY(slot->is_unsorted)) qsort(rows->at, rows->count, sizeof(Marker), outer_first);
+        slot->warp.slices += rows->count - slot->dropped;
     }
-    if (rows->count > 1) nest(rows);
+    if (slot->has_depth) nest(rows);
     if (request->tallies) {
         tally_markers(work, &slot->warp, rows);
         if (!is_final || slot->warp.is_live) note_the_latest(work, slot, rows);
     }
-    if (request->gives_markers || slot->fragment.kernel.has_keys) {
+    if (request->gives_markers || slot->kernel.has_keys) {
         Marker *next = RESERVE(work, work->markers, work->markers.count + rows->count + 1) + work->markers.count;
         for (const Marker *row = rows->at, *end = row + rows->count; row < end; row++) {
             const bool is_keyed = row->action >= ASYNC_BEGIN && row->action < COUNTER;

@@ -84,7 +84,7 @@ void settle_ranges(Work *work, Slot *slot, Markers *list, bool is_final) {
         if (!is_final && !(own->is_balanced && own->matched)) continue;
         slot->unsettled--;
         if (row->stage == STRAY) {
-            row->stage = own->matched ? DROPPED : CLOSED;
+            row->stage = own->matched ? DROPPED : CLOSED, slot->is_unsorted |= !own->matched;
             row->status = slot->warp.lost || !slot->warp.has_start ? BEGIN_LOST : NO_BEGIN;
         } else if (own->end == NONE) {
             label_endless(slot, row, again);
@@ -94,5 +94,6 @@ void settle_ranges(Work *work, Slot *slot, Markers *list, bool is_final) {
             row->stage = joins ? DROPPED : CLOSED, row->status = SPLIT;
             row->last = rows[own->end].last, row->end_ns = rows[own->end].end_ns;
         }
+        slot->dropped += row->stage == DROPPED;
     }
 }

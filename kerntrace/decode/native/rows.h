@@ -23,6 +23,7 @@ typedef struct {
     uint8_t action;
     uint8_t payload_type;
     uint8_t payload_records;
+    bool has_cycle;
 } Site;
 
 // A table of these goes by the id in a warp's records.
@@ -32,6 +33,7 @@ typedef struct {
     int32_t sites;
     bool has_roles;
     bool has_keys;
+    bool has_waits;
 } Kernel;
 
 // A chunk that `kt_check_chunk` has passed.

@@ -42,28 +42,38 @@ enum { NONE = -1 };
 typedef LIST(void) AnyList;
 typedef LIST(Marker) Markers;
 
-typedef struct {
-    int64_t ns;
-    int64_t position;  // in its ring
-    uint64_t payload;
-    int32_t site;       // as the record numbers it, and once resolved as the catalog does
-    uint32_t fragment;  // until a side event is adopted: its round
-    uint32_t loss;      // 1 + the row of the gap just before it, or 0
-    int32_t name;
-    uint16_t cycle;
-    int16_t order;  // the cycle count that orders it among other rings' events, or NONE
-    uint8_t lane, lanes, size, action;
-    uint8_t payload_type;
-    bool gap_follows;
-} Event;
-typedef LIST(Event) Events;
+// An event is a time, a payload, and these fields: its record's high word, with the number of
+// records that follow it in place of the lap tag.
+static inline uint32_t tag_of(uint32_t fields) { return fields >> SITE_SHIFT & ((1u << SITE_BITS) - 1); }
+static inline uint8_t lanes_of(uint32_t fields) { return (fields >> LANES_SHIFT & (LANES - 1)) + 1; }
+static inline uint32_t size_of(uint32_t fields) { return 1 + (fields >> LAP_SHIFT); }
 
-// A stretch of a main ring that one warp wrote.
 typedef struct {
     uint32_t identity[4];
-    Kernel kernel;
-    int64_t drained_ns;
-} Fragment;
+    const Kernel *kernel;  // valid for one segment
+} Who;
+
+// Events of one warp that follow each other in one ring, with nothing missing between them.
+typedef struct {
+    Who who;
+    int64_t position, records, drained_ns;
+    uint32_t first, end;
+    uint32_t round;
+    uint32_t loss;  // 1 + the row of the gap just before it, or 0
+    uint8_t lane;
+    bool gap_follows;
+} Run;
+
+// An event by itself, while rings are merged.
+typedef struct {
+    int64_t ns, position;
+    uint64_t payload;
+    uint32_t fields;
+    uint32_t run;   // for a side event: its round
+    int16_t order;  // the cycle count that orders it among other rings' events, or NONE
+    uint8_t lane;
+} Event;
+typedef LIST(Event) Events;
 
 typedef struct {
     int64_t written;   // where its last piece ended
@@ -90,15 +100,18 @@ typedef struct {
 typedef struct {
     Ring main, *sides;
     Events waiting;  // side events that are later than every main event so far
-    Fragment fragment;
+    uint32_t identity[4];
+    Kernel kernel;
     int64_t coarse_ns, fine_ns;
     uint32_t ordinal, gaps;
     bool has_begun, is_disordered, has_side_loss;
     // The running warp, if `warp.is_open`:
     Warp warp;
     bool led_out;  // lane 0 has exited
+    bool has_depth;  // some range was not closed at once, so that others may lie inside it
+    bool is_unsorted;
     uint32_t events;
-    int64_t lanes_left, unsettled;
+    int64_t lanes_left, unsettled, dropped;
     Markers markers;
     LIST(Episode) episodes;
     Marker latest;  // of those that have been given out, the last to end
@@ -134,17 +147,21 @@ typedef struct {
     LIST(Overflow) overflows;
     // Scratch.
     LIST(Located) pieces;
-    Events events, sides, merged;
-    LIST(Fragment) fragments;
+    LIST(int64_t) ns;  // this counts the slot's events, and the next two go with it
+    LIST(uint32_t) fields;
+    LIST(uint64_t) payloads;
+    LIST(Run) runs, old_runs;
+    Events mains, sides, merged;
     Markers rows;
     LIST(Warp) on_sm;
-    LIST(uint32_t) cell_index;
+    LIST(Cell) cell_table;  // its count is of those in use
     LIST(char) room, more_room;
 
     Counts counts;
     const Source *source;
     const Request *request;
     int32_t sm, slot;
+    bool is_irregular;  // the slot has side rings or unknown sites
     jmp_buf out_of_memory;
 } Work;
 
@@ -169,20 +186,24 @@ static inline Ring *ring_of(Slot *slot, unsigned lane) {
     return RARELY(lane) ? &slot->sides[lane] : &slot->main;
 }
 
-static inline bool is_same_warp(const Fragment *a, const Fragment *b) {
-    return !memcmp(a->identity, b->identity, sizeof a->identity);
+static inline bool is_same_warp(const uint32_t *a, const uint32_t *b) {
+    return !memcmp(a, b, sizeof(uint32_t[4]));
 }
 
 static inline const Site *site_of(const Work *work, int32_t site) {
     return (const Site *)work->request->sites + site;
 }
 
+static inline const Site *site_in(const Work *work, const Kernel *kernel, uint32_t tag) {
+    return site_of(work, tag < FIRST_SITE ? tag - TAG_START : kernel->first_site + tag - FIRST_SITE);
+}
+
 // Sums of times from a file that lies may wrap, but must not be undefined.
 static inline int64_t plus(int64_t a, int64_t b) { return (int64_t)((uint64_t)a + (uint64_t)b); }
 
 void read_piece(Work *work, Slot *slot, const Located *located);
-void merge_sides(Work *work, Slot *slot);
-uint32_t resolve_events(Work *work, Slot *slot);
+void merge_rings(Work *work, Slot *slot);
+uint32_t find_gaps(Work *work, Slot *slot);
 void count_trailing_losses(Work *work, Slot *slot);
 void refine_times(Work *work, Slot *slot);
 void follow_warps(Work *work, Slot *slot, uint32_t cut_rings);
@@ -190,4 +211,5 @@ void settle_ranges(Work *work, Slot *slot, Markers *rows, bool is_final);
 void give_markers(Work *work, Slot *slot, Markers *rows, bool is_final);
 void tally_markers(Work *work, const Warp *warp, const Markers *rows);
 void tally_warp(Work *work, const Warp *warp);
+void give_cells(Work *work);
 void give_parts(Work *work, Sm *sm);
