@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.common.arrays import Array, alike, pick
+from kerntrace.common.arrays import Array, alike, distinct, pick
 from kerntrace.common.units import with_role
 from kerntrace.decode import tally
 from kerntrace.decode.catalog import Action, Status
@@ -147,7 +147,7 @@ class _Side:
 
     def __init__(self, coverage: Coverage) -> None:
         self._coverage, survey, builds = coverage, coverage.survey, defaultdict(list)
-        for kernel in np.unique(survey.launches["kernel"]).tolist():
+        for kernel in distinct(survey.launches["kernel"]).tolist():
             builds[survey.catalog.kernels[kernel].name].append(kernel)
         self.launches = {name: self._coverage.launches_of(ids) for name, ids in builds.items()}
         self._unseen = {each.name for each in self._coverage.unseen_kernels()}

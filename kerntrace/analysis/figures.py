@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.common.arrays import Array, alike, join, pick
+from kerntrace.common.arrays import Array, alike, distinct, join, pick
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
 from kerntrace.decode.catalog import Action, place_of
@@ -74,7 +74,7 @@ class Figures:
         warp_ns = {kernel: _seen_ns(own) for kernel, own in self._cells.items()}
         # The kernels' ids, by their warps' time.
         self.ranked = sorted(
-            np.unique(survey.launches["kernel"]).tolist(), key=lambda each: -warp_ns[each]
+            distinct(survey.launches["kernel"]).tolist(), key=lambda each: -warp_ns[each]
         )
         self._builds: dict[str, list[int]] = defaultdict(list)
         for kernel in sorted(self.ranked):
@@ -88,7 +88,7 @@ class Figures:
             pick(cells, cells["site"] == tally.WARPS),
             pick(cells, cells["site"] > tally.BLOCKS),
         )
-        roles = np.union1d(warps["role"], markers["role"])
+        roles = distinct(warps["role"], markers["role"])
         is_counted = not self.coverage.may_lack_warps or (
             survey.recording.has_all_activity and bool((times.timed_ns >= 0).all())
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
+from kerntrace.common.arrays import distinct
 from kerntrace.common.units import counted, format_time, shortened
 from kerntrace.decode.catalog import Action
 from kerntrace.decode.survey import Survey
@@ -54,7 +55,7 @@ def _advise_on_rings(survey: Survey) -> str:
     size, source = 1 << (int(needed.max()) - 1).bit_length(), sources[int(rings["source"][0])]
 
     ways = ["--blocks or --kernel"]
-    actions = survey.catalog.action[survey.catalog.sites_of(np.unique(survey.launches["kernel"]))]
+    actions = survey.catalog.action[survey.catalog.sites_of(distinct(survey.launches["kernel"]))]
     if (actions == Action.WAIT).any():
         ways.append("--auto=warps")
     if (actions > Action.WAIT).any():
@@ -90,7 +91,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
     watched = set(survey.activity["pid"][survey.activity["kind"] == ActivityKind.KERNEL].tolist())
     if survey.lost and not (watched and survey.recording.has_all_activity):
         names = {each: kernel.name for each, kernel in survey.catalog.kernels.items()}
-        named = {names[each] for each in np.unique(launches["kernel"]).tolist()}
+        named = {names[each] for each in distinct(launches["kernel"]).tolist()}
         if silent := sorted(set(names.values()) - named - {each.name for each in unseen}):
             listed = _some(list(map(shortened, silent)))
             yield f"these traced kernels have no warps, and may have lost them all: {listed}"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.residency import resident_warps
-from kerntrace.common.arrays import Array, alike, changes, join, order_by, pick
-from kerntrace.decode.replay import AS_THEY_END, WARPS_ONLY, Excerpt, Scope, replay, replay_losses
+from kerntrace.common.arrays import Array, alike, changes, distinct, join, order_by, pick
+from kerntrace.decode.replay import AS_THEY_END, Excerpt, Scope, replay, replay_losses, replay_warps
 from kerntrace.decode.rows import LOSS, MARKER, WARP
 from kerntrace.decode.survey import Survey
 
@@ -27,10 +27,10 @@ class Spread:
 def spread_of(survey: Survey, number: int) -> Spread:
     launch = survey.launches[number]
     length = max(int(launch["end_ns"] - launch["start_ns"]), 1)
-    times = np.unique(launch["start_ns"] + np.linspace(0, length, _TIME_STEPS + 1).astype(np.int64))
+    times = distinct(launch["start_ns"] + np.linspace(0, length, _TIME_STEPS + 1).astype(np.int64))
 
     def measure(excerpt: Excerpt) -> tuple[Array, dict[int, Array]]:
-        warps = pick(excerpt.warps, ~excerpt.warps["is_open"])
+        warps = excerpt.warps
         by_sm = {
             int(warps["sm"][rows[0]]): resident_warps(pick(warps, rows), times)
             for rows in alike(warps["sm"])
@@ -39,7 +39,7 @@ def spread_of(survey: Survey, number: int) -> Spread:
 
     resident = np.zeros((survey.recording.sources[int(launch["source"])].sms, len(times) - 1))
     blocks = []
-    for some, by_sm in replay(survey, Scope(np.array([number])), WARPS_ONLY, measure):
+    for some, by_sm in replay_warps(survey, Scope(np.array([number])), measure):
         blocks.append(some)
         for sm, means in by_sm.items():
             resident[sm] += means[:-1]
@@ -67,7 +67,9 @@ def read_block(survey: Survey, launch: int, block: Array) -> Excerpt:
     markers["warp"] = np.searchsorted(warps["warp"], markers["warp"])
     losses = join(LOSS, replay_losses(survey, scope))
     source, ids = int(survey.launches["source"][launch]), survey.warp_ids(warps)
-    return Excerpt(source, warps, np.full(len(warps), launch), ids, markers, losses)
+    return Excerpt(
+        source, warps, np.full(len(warps), launch), ids, markers, losses, np.arange(len(markers))
+    )
 
 
 def _as_blocks(rows: Array) -> Array:

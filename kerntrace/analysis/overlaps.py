@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, merge_spans, pick
+from kerntrace.common.arrays import Array, distinct, merge_spans, pick
 from kerntrace.decode.catalog import Action, Catalog, Status
 from kerntrace.decode.launches import NEVER
 from kerntrace.decode.replay import AS_THEY_END, EVERYTHING, Excerpt, Pairer, replay_by_launch
@@ -79,7 +79,7 @@ class _Union:
         is_settled = end < settled_ns
         self._held = [column[~is_settled] for column in (place, start, end)]
         kernels, ns = place[is_settled] // MAX_SMS, (end - start)[is_settled]
-        for kernel in np.unique(kernels).tolist():
+        for kernel in distinct(kernels).tolist():
             self.ns[kernel] += int(ns[kernels == kernel].sum())
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, merge_spans, pick
-from kerntrace.decode.replay import WARPS_ONLY, Excerpt, Scope, replay
+from kerntrace.common.arrays import Array, distinct, merge_spans, pick
+from kerntrace.decode.replay import Excerpt, Scope, replay_warps
 from kerntrace.decode.survey import Survey
 
 MAX_SAMPLES = 40_000
@@ -30,7 +30,7 @@ def measure_residency(survey: Survey, source: int, is_detailed: Array) -> Reside
     warps = pick(survey.scan.few_warps, survey.scan.few_warps["source"] == source)
     if len(warps):
         warps = survey.place_warps(warps, survey.launches_of(warps))
-        times = np.union1d(warps["start_ns"], warps["end_ns"])
+        times = distinct(warps["start_ns"], warps["end_ns"])
         return Residency(
             times, resident_warps(warps, times), _mean_open(*_busy(warps)[1:], times), True
         )
@@ -42,11 +42,11 @@ def measure_residency(survey: Survey, source: int, is_detailed: Array) -> Reside
     times = _sample_times(start, end, is_fine)
 
     def measure(excerpt: Excerpt) -> tuple[Array, tuple[Array, Array, Array]]:
-        warps = pick(excerpt.warps, ~excerpt.warps["is_open"])
+        warps = excerpt.warps
         return resident_warps(warps, times), _busy(warps)
 
     resident, busy = np.zeros(len(times)), _busy(warps)
-    for some, spans in replay(survey, Scope(numbers[is_fine[burst]]), WARPS_ONLY, measure):
+    for some, spans in replay_warps(survey, Scope(numbers[is_fine[burst]]), measure):
         resident += some
         busy = _merged(*map(np.append, busy, spans))
     coarse = pick(launches, ~is_fine[burst])
@@ -67,13 +67,13 @@ def resident_warps(warps: Array, times: Array) -> Array:
 
 
 def _sample_times(start: Array, end: Array, is_fine: Array) -> Array:
-    bounds = np.union1d(start, end)
+    bounds = distinct(start, end)
     bounds = np.append(bounds[:: 1 + 2 * len(bounds) // MAX_SAMPLES], bounds[-1])
     start, end = start[is_fine, None], end[is_fine, None]
     steps = np.linspace(
         0, 1, min(MAX_SAMPLES // 2 // max(len(start), 1), _MOST_SAMPLES_OF_A_LAUNCH)
     )
-    return np.union1d(bounds, start + ((end - start) * steps).astype(np.int64))
+    return distinct(bounds, start + ((end - start) * steps).astype(np.int64))
 
 
 def _busy(warps: Array) -> tuple[Array, Array, Array]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, join, order_by, pick
+from kerntrace.common.arrays import Array, changes, distinct, join, order_by, pick
 from kerntrace.common.spans import Spans, as_spans, format_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
-from kerntrace.decode.replay import WARPS_ONLY, Excerpt, Scope, replay
+from kerntrace.decode.replay import Excerpt, Scope, replay_warps
 from kerntrace.decode.survey import Survey
 from kerntrace.errors import KerntraceError
 from kerntrace.recording.format import MAX_SMS
@@ -30,7 +30,7 @@ def within(numbers: Array, spans: Spans) -> Array:
 def choose_scope(survey: Survey, selection: Selection) -> tuple[Scope, Array | None]:
     """Return the launches that have such warps, and with `--sms` their count of slices too."""
     launches, kernels = survey.launches, survey.catalog.kernels
-    names = {each: kernels[each].name for each in np.unique(launches["kernel"]).tolist()}
+    names = {each: kernels[each].name for each in distinct(launches["kernel"]).tolist()}
     fitting = [each for each, name in names.items() if matches(selection.kernels, name)]
     is_asked = within(np.arange(len(launches)), selection.launches)
     numbers, sms, counts = (
@@ -41,7 +41,7 @@ def choose_scope(survey: Survey, selection: Selection) -> tuple[Scope, Array | N
     if selection.sms:
         sms = np.flatnonzero(within(np.arange(MAX_SMS), selection.sms))
         counts = count_slices(survey, Scope(numbers, sms))
-        numbers = np.unique(counts["launch"])
+        numbers = distinct(counts["launch"])
     if str(selection) and not len(numbers):
         there_is = "no traced launch"
         if len(launches):
@@ -58,9 +58,7 @@ def choose_scope(survey: Survey, selection: Selection) -> tuple[Scope, Array | N
 def count_slices(survey: Survey, scope: Scope) -> Array:
     """Give a row for each launch on each SM, in that order."""
     return sum_counts(
-        join(
-            SLICE_COUNT, replay(survey, scope, WARPS_ONLY, lambda each: sum_counts(as_counts(each)))
-        )
+        join(SLICE_COUNT, replay_warps(survey, scope, lambda each: sum_counts(as_counts(each))))
     )
 
 
@@ -70,7 +68,7 @@ def as_counts(excerpt: Excerpt) -> Array:
     rows["launch"], rows["first_id"] = excerpt.launch, excerpt.ids
     for name in ("sm", "slices", "start_ns", "end_ns"):
         rows[name] = excerpt.warps[name]
-    return pick(rows, ~excerpt.warps["is_open"])
+    return rows
 
 
 def sum_counts(rows: Array) -> Array:

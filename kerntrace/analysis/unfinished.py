@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, distinct
 from kerntrace.config import TIMED_OUT
 from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
 from kerntrace.decode.payloads import payload_values
@@ -67,7 +67,7 @@ class _Standing(NamedTuple):
 def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
     warps, states = survey.remains, dict(_states(survey))
     was_stopped = survey.recording.exit_status in _STOPPED
-    for launch in np.unique(survey.launch_of_remains[warps["is_live"]]).tolist():
+    for launch in distinct(survey.launch_of_remains[warps["is_live"]]).tolist():
         own = np.flatnonzero(survey.launch_of_remains == launch)
         block = warps["block_x"][own].astype(np.int64) << 32 | warps["block_z"][own]
         block |= warps["block_y"][own].astype(np.int64) << 16

@@ -10,8 +10,6 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
-_LONG_SPAN = 64  # from here on, a slice per span is faster than an index per element
-
 
 def changes(*columns: Array) -> Array:
     """True for the first row, and wherever a column differs from the row before."""
@@ -46,14 +44,6 @@ def spans(starts: Array, lengths: Array) -> Array:
     return indices
 
 
-def gather(values: Array, starts: Array, lengths: Array) -> Array:
-    """`values[spans(starts, lengths)]`"""
-    if lengths.sum() <= _LONG_SPAN * len(lengths):
-        return values.take(spans(starts, lengths))
-    bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-    return np.concatenate([values[start:end] for start, end in bounds])
-
-
 def join(dtype: np.dtype[Any], tables: Iterable[Array]) -> Array:
     """`np.concatenate` for structured rows, which NumPy would copy field by field."""
     opaque = f"V{dtype.itemsize}"
@@ -65,6 +55,20 @@ def pick(rows: Array, which: Array) -> Array:
     """`rows[which]` for structured rows, and several times faster."""
     picked: Array = rows.take(np.flatnonzero(which) if which.dtype == bool else which)
     return picked
+
+
+def distinct(*arrays: Array) -> Array:
+    """The sorted values. `np.unique` is slower, and its first use imports masked arrays."""
+    values = np.sort(np.concatenate(arrays, axis=None))
+    found: Array = values[changes(values)]
+    return found
+
+
+def places_in(kept: Array, rows: Array) -> Array:
+    """Where those of some rows that are kept now lie. Both are ascending."""
+    places = np.searchsorted(kept, rows)
+    found: Array = places[np.append(kept, -1)[places] == rows]
+    return found
 
 
 def order_by(*keys: Array) -> Array:

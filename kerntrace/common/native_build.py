@@ -10,7 +10,7 @@ from pathlib import Path
 
 LIBRARY = "libkerntrace_records.so"
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = "decode/native/*.c", "recording/*.c", "perfetto/*.c"
+_SOURCES = "decode/native/*.c", "recording/*.c", "perfetto/*.c", "device/*.c"
 
 
 def compiler_arguments() -> list[str]:

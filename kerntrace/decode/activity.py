@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, number_runs, order_by
+from kerntrace.common.arrays import Array, changes, distinct, number_runs, order_by
 from kerntrace.recording.format import ActivityKind
 
 
@@ -16,7 +16,7 @@ def settle(activity: Array) -> Array:
         order = order_by(*keys)
         is_outdated = ~np.roll(changes(*(key[order] for key in keys)), -1)
         activity = np.delete(activity, ranges[order[is_outdated]])
-        for pid in np.unique(activity["pid"][activity["is_open"] > 0]).tolist():
+        for pid in distinct(activity["pid"][activity["is_open"] > 0]).tolist():
             own = activity["pid"] == pid
             activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()
     return activity[order_by(activity["start_ns"], -activity["end_ns"])]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, distinct
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.format import Anchor
 
@@ -88,7 +88,7 @@ class Alignment:
         correction = np.where(low > high, (low + high) / 2, np.clip(0, low, high))
 
         middles = windows * _WINDOW_NS + _WINDOW_NS // 2
-        knots = np.union1d(middles, line.timer)
+        knots = distinct(middles, line.timer)
         shift = line.to_host(knots) - knots + np.interp(knots, middles, correction).astype(np.int64)
         self._lines[source] = line = _Line.through(knots, shift)
         least, most = intervals - line.to_host(spans)

@@ -90,7 +90,7 @@ class TableMaker:
             "split": warps["is_split"],
             "lost": warps["lost"],
         }
-        return as_table(columns).filter(~warps["is_open"])
+        return as_table(columns)
 
     def markers(self, table: str, markers: Array, context: pa.Table) -> pa.Table:
         """Make one of MARKER_TABLES, from those of the markers that belong in it."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import threading
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kerntrace.common import native
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, join
 from kerntrace.common.buffers import Buffers
 from kerntrace.decode import rows
 from kerntrace.decode.catalog import Catalog
@@ -33,7 +33,11 @@ _RESULTS = (
     rows.WARP,
     rows.MARKER,
     rows.OVERFLOW,
+    np.dtype(np.int64),
 )
+
+
+_Memory = ctypes.c_char * (1 << 40)
 
 
 def time_error_ns(source: SourceInfo) -> int:
@@ -64,10 +68,14 @@ class Batch:
     remains: Array
     latest: Array
     overflows: Array
+    unusual: Array
     events: int
     kept: int
     disordered_slots: int
     newest_ns: int
+
+
+NO_BATCH = Batch(*(np.zeros(0, kind) for kind in _RESULTS), *[0] * 4)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -126,11 +134,11 @@ class Decoder:
             lacks_start=resumes or source in recording.late_sources,
             resumes=resumes,
         )
-        self._state, self._threads = _Owned("decoder", self._settings), threading.local()
+        self._state, self._spare_work = _Owned("decoder", self._settings), deque[_Owned]()
 
     def copy(self) -> Decoder:
         twin, work = copy.copy(self), _Owned("work")
-        twin._state, twin._threads = _Owned("decoder", self._settings), threading.local()
+        twin._state = _Owned("decoder", self._settings)
         _check_memory("kt_copy_decoder", twin._state.address, self._state.address, work.address)
         return twin
 
@@ -174,18 +182,30 @@ class Decoder:
 
     def decode(self, requests: Sequence[Array], sms: Array) -> Batch:
         """Feed segments to some SMs. What the requests point to must be kept meanwhile."""
-        if not hasattr(self._threads, "work"):
-            self._threads.work = _Owned("work")
-        work, sms = self._threads.work.address, sms.astype(np.int32)
-        native.call("kt_clear_results", work)
+        try:
+            work = self._spare_work.pop()
+        except IndexError:
+            work = _Owned("work")
+        sms = sms.astype(np.int32)
+        native.call("kt_clear_results", work.address)
         for request in requests:
-            _check_memory("kt_decode", self._state.address, work, request, sms, len(sms))
-        lists = _copy(work, 3 * len(_RESULTS), np.dtype(np.uint64)).reshape(-1, 3).tolist()
-        tables = (
-            _copy(at, count, kind) for (at, count, _), kind in zip(lists, _RESULTS, strict=True)
+            _check_memory("kt_decode", self._state.address, work.address, request, sms, len(sms))
+        lists = _view(work.address, 3 * len(_RESULTS), np.dtype(np.uint64)).reshape(-1, 3).tolist()
+        views = [
+            _view(at, count, kind) for (at, count, _), kind in zip(lists, _RESULTS, strict=True)
+        ]
+        counts = _view(
+            native.call("kt_counts", work.address, returns=ctypes.c_void_p), 1, rows.COUNTS
         )
-        counts = _copy(native.call("kt_counts", work, returns=ctypes.c_void_p), 1, rows.COUNTS)
-        fields: list[Any] = [*tables, *counts.item()]
+        # The markers are too many to copy, so their memory is not used again until they are gone.
+        warps, markers, *rest = views
+        fields: list[Any] = [
+            join(rows.WARP, [warps]),
+            markers,
+            *(join(each.dtype, [each]) if len(each) else each for each in rest),
+            *counts.item(),
+        ]
+        weakref.finalize(markers, self._spare_work.append, work).atexit = False
         return Batch(*fields)
 
 
@@ -198,8 +218,7 @@ def _row(dtype: np.dtype[Any], **fields: int) -> Array:
     return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
 
 
-def _copy(address: int, count: int, dtype: np.dtype[Any]) -> Array:
-    table = np.empty(count, dtype)
-    if count:
-        ctypes.memmove(native.address_of(table), address, table.nbytes)
-    return table
+def _view(address: int, count: int, dtype: np.dtype[Any]) -> Array:
+    if not count:
+        return np.zeros(0, dtype)
+    return np.frombuffer(memoryview(_Memory.from_address(address)), dtype, count)

@@ -23,7 +23,7 @@ from kerntrace.ring_layout import LANES
 
 BATCH_WORDS = 1 << 19
 _FEWEST_SHARED_WORDS = 1 << 16  # less than this is not worth a second thread
-_MOST_THREADS = 12
+_MOST_THREADS = 16
 Result = TypeVar("Result")
 _Submit = Callable[..., Future[Any]]
 

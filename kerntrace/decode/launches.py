@@ -60,6 +60,7 @@ BLOCK = np.dtype(
 NEVER = 1 << 62
 
 LONG_LAUNCH_PARTS = 1 << 16
+_MOST_WAITING_TABLES = 8
 _BLOCK_START_NS = 20_000  # a block's warps all start within this
 _FIRST_PARTS, _MOST_SAMPLED = 32, 1 << 15
 _SUMMED = "warps", "partial_warps", "slices", "warp_ns"
@@ -78,24 +79,29 @@ class LaunchFinder:
 
     def __init__(self, source: int) -> None:
         self._source, self._count = source, 0
-        self._waiting = self._samples = np.zeros(0, PART)
+        self._waiting: tuple[Array, ...] = ()
+        self._samples = np.zeros(0, PART)
         self._sample_of = np.zeros(0, np.int64)
         self._shares: tuple[tuple[Array, Array], ...] = ()  # launches' numbers, and rows for them
 
     def add(self, parts: Array, horizon_ns: int) -> Found:
         """No warp that has yet to be seen starts before the horizon."""
         running = pick(parts, parts["is_open"])
-        parts = join(
-            PART, [self._waiting, pick(parts, ~parts["is_open"]) if len(running) else parts]
-        )
-        is_early = parts["start_ns"] < _limits(parts["grid"], running, horizon_ns)
-        self._waiting, parts = pick(parts, ~is_early), pick(parts, is_early)
+        early, waiting = [], []
+        for some in (*self._waiting, _sift(parts, ~parts["is_open"])):
+            is_early = some["start_ns"] < _limits(some["grid"], running, horizon_ns)
+            early.append(_sift(some, is_early))
+            waiting.append(_sift(some, ~is_early))
+        self._waiting, parts = tuple(filter(len, waiting)), join(PART, early)
+        if len(self._waiting) > _MOST_WAITING_TABLES:
+            self._waiting = (join(PART, self._waiting),)
         if not len(parts):
             return Found(np.zeros(0, LAUNCH), np.zeros(0, BLOCK))
 
         is_related = np.isin(self._samples["grid"], parts["grid"][changes(parts["grid"])])
         sample_of = np.append(self._sample_of[is_related], np.full(len(parts), _NEW))
-        parts = join(PART, [pick(self._samples, is_related), parts])
+        if is_related.any():
+            parts = join(PART, [pick(self._samples, is_related), parts])
         order = order_by(*np.divmod(parts["grid"], 1 << 32), parts["start_ns"])
         parts, sample_of = pick(parts, order), sample_of[order]
         launch = number_runs(_launch_starts(parts))
@@ -111,7 +117,7 @@ class LaunchFinder:
             unripe = parts["block"][own & (parts["end_ns"] >= limits[long])]
             is_ripe[own] = ~np.isin(parts["block"][own], unripe)
         is_new = sample_of == _NEW
-        self._waiting = join(PART, [pick(parts, is_new & ~is_ripe), self._waiting])
+        self._waiting += (pick(parts, is_new & ~is_ripe),)
         is_taken = (is_ripe | ~is_new) & np.logical_or.reduceat(is_new & is_ripe, starts)[launch]
         if not is_taken.all():
             parts, sample_of, launch = pick(parts, is_taken), sample_of[is_taken], launch[is_taken]
@@ -193,6 +199,10 @@ def find_launches(launches: Array, warps: Array, slack_ns: int = 0) -> Array:
     found = np.empty(len(order), np.int64)
     found[order] = np.where(is_launch, order, -1)[is_fresh][number_runs(is_fresh)]
     return found[len(launches) :]
+
+
+def _sift(parts: Array, is_kept: Array) -> Array:
+    return parts if is_kept.all() else pick(parts, is_kept)
 
 
 def _limits(grid: Array, running: Array, horizon_ns: int) -> Array:

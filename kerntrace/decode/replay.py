@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, merge_spans, pick
-from kerntrace.decode.decoder import ALL, Batch, Decoder, Wishes
+from kerntrace.common.arrays import Array, alike, merge_spans, pick, places_in
+from kerntrace.decode.decoder import ALL, NO_BATCH, Batch, Decoder, Wishes
 from kerntrace.decode.feeding import Stride, feed
 from kerntrace.decode.held_keys import HeldKeys, Paired
 from kerntrace.decode.launches import NEVER
@@ -19,7 +19,6 @@ from kerntrace.decode.survey import Survey
 
 Result = TypeVar("Result")
 
-WARPS_ONLY = Wishes()
 AS_THEY_END = Wishes(gives_markers=True)
 WHOLE_WARPS = Wishes(gives_markers=True, most_held=ALL)  # each with all its markers
 # An SM goes through this much at once, so that few long warps are held at any time.
@@ -36,6 +35,7 @@ class Excerpt:
     ids: Array  # of each warp
     markers: Array
     losses: Array  # of any launch
+    unusual: Array  # the markers that say more than their site, or do not nest
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,20 @@ def replay(
     """Give what `consume` makes of each excerpt. Several threads run it at once."""
     for _, result, _ in _replay(survey, scope, wishes, consume, doing):
         yield result
+
+
+def replay_warps(
+    survey: Survey, scope: Scope, consume: Callable[[Excerpt], Result]
+) -> Iterator[Result]:
+    """The same with no markers, and each warp once. Few warps need no decoding."""
+    if not len(few := survey.scan.few_warps):
+        yield from replay(survey, scope, Wishes(), lambda each: consume(_finished(each)))
+        return
+    if scope.sms is not None:
+        few = pick(few, np.isin(few["sm"], scope.sms))
+    for rows in alike(few["source"]):
+        batch = dataclasses.replace(NO_BATCH, warps=pick(few, rows))
+        yield consume(_excerpt(survey, int(few["source"][rows[0]]), batch, scope.launches))
 
 
 def replay_by_launch(
@@ -141,7 +155,7 @@ def _replay(
 
 def _strides(survey: Survey, source: int, scope: Scope, wishes: Wishes) -> Iterator[Stride]:
     segments, sms = survey.segments[source], np.arange(survey.recording.sources[source].sms)
-    sms = sms if scope.sms is None else np.intersect1d(sms, scope.sms)
+    sms = sms if scope.sms is None else sms[np.isin(sms, scope.sms)]
     runs = [(0, len(segments))]
     if scope.launches is not None:
         own = pick(survey.launches, scope.launches)
@@ -170,13 +184,34 @@ def _together(segments: Sequence[Segment], most_words: int) -> Iterator[list[Seg
     yield group
 
 
-def _excerpt(survey: Survey, source: int, batch: Batch, launches: Array) -> Excerpt:
-    warps, markers = batch.warps, batch.markers
+def _finished(excerpt: Excerpt) -> Excerpt:
+    rows = np.flatnonzero(~excerpt.warps["is_open"])
+    columns = {name: pick(getattr(excerpt, name), rows) for name in ("warps", "launch", "ids")}
+    return Excerpt(
+        excerpt.source,
+        markers=NO_BATCH.markers,
+        losses=excerpt.losses,
+        unusual=NO_BATCH.unusual,
+        **columns,
+    )
+
+
+def _excerpt(survey: Survey, source: int, batch: Batch, launches: Array | None) -> Excerpt:
+    warps, markers, unusual = batch.warps, batch.markers, batch.unusual
     launch = survey.launches_of(warps, launches)
     if not (is_wanted := launch >= 0).all():
-        markers = pick(markers, is_wanted[markers["warp"]])
+        kept = np.flatnonzero(is_wanted[markers["warp"]])
+        markers, unusual = pick(markers, kept), places_in(kept, unusual)
         markers["warp"] = (np.cumsum(is_wanted) - 1)[markers["warp"]]
         warps, launch = pick(warps, is_wanted), launch[is_wanted]
     warps, ids = survey.place_warps(warps, launch), survey.warp_ids(warps)
     losses = survey.in_trace_time(batch.losses)
-    return Excerpt(source, warps, launch, ids, survey.place_markers(markers, warps), losses)
+    return Excerpt(
+        source,
+        warps,
+        launch,
+        ids,
+        survey.place_markers(markers, warps, bool(batch.warps["is_live"].any())),
+        losses,
+        unusual,
+    )

@@ -6,13 +6,13 @@ It can follow a recording that grows, and say at any time how things stand.
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from kerntrace.common.arrays import Array, changes, join, merge_spans, number_runs, order_by, pick
+from kerntrace.common.cores import usable_cores
 from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode import segments, tally
 from kerntrace.decode.catalog import Catalog, Status
@@ -26,6 +26,7 @@ from kerntrace.recording.contents import Recording
 
 FEW_WARPS, FEW_LOSSES = 20_000, 100_000
 SLOWEST_BLOCKS = 3
+_POLITE_SHARE = 3  # a third of the cores
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,26 @@ class Scanner:
         twin._tally = self._tally.copy()
         return twin
 
-    def advance(self, recording: Recording, catalog: Catalog, *, is_polite: bool) -> bool:
-        """Take the segments that no later chunk can change, and return whether there were any.
+    def advance(
+        self, recording: Recording, catalog: Catalog, may_go_on: Callable[[], bool] | None = None
+    ) -> None:
+        """Take the segments that no later chunk can change.
 
-        If it `is_polite`, it takes only one of each source, in one thread of low priority.
+        With `may_go_on`, it takes them only while that holds, on few cores and at a low priority.
         """
-        strides = []
-        for own in self._scanners(recording, catalog):
-            settled = itertools.takewhile(
-                lambda each: each.is_settled, own.segments_left(recording)
-            )
-            for segment in itertools.islice(settled, 1 if is_polite else None):
-                strides.append(own.stride(segment, is_polite=is_polite))
-        return bool(list(self._take(strides, threads=1 if is_polite else None)))
+        is_polite = may_go_on is not None
+
+        def strides() -> Iterator[Stride]:
+            for own in self._scanners(recording, catalog):
+                for segment in own.segments_left(recording):
+                    if not segment.is_settled or (may_go_on and not may_go_on()):
+                        break
+                    yield own.stride(segment, is_polite=is_polite)
+
+        for _ in self._take(
+            strides(), max(usable_cores() // _POLITE_SHARE, 1) if is_polite else None
+        ):
+            pass
 
     def finish(self, recording: Recording, catalog: Catalog, progress: Progress = quietly) -> Scan:
         """Take all that is left. After that, the scanner is of no more use."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from kerntrace.recording.stored import StoredRecords
 
-SEGMENT_WORDS = 1 << 21
+SEGMENT_WORDS = 1 << 22
 _MOST_CHUNKS = 1024
 # A side ring can be drained one round later than the main events that follow it.
 SIDE_LAG = 1

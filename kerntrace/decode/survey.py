@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, alike, offsets, order_by, pick
+from kerntrace.common.arrays import Array, alike, distinct, offsets, order_by, pick
 from kerntrace.common.buffers import Buffers
 from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode.activity import find_causes, find_kernels, settle
@@ -89,7 +89,7 @@ class Survey:
             np.flatnonzero(own[-1]) // self.recording.sources[source].slots_per_sm
             for source, own in self.ordinals.items()
         ]
-        return np.unique(np.concatenate([np.zeros(0, int), *used]))
+        return distinct(np.concatenate([np.zeros(0, int), *used]))
 
     def launches_of(self, warps: Array, among: Array | None = None) -> Array:
         """Find the launch of each of the decoder's warps, or -1 if it is not `among` these."""
@@ -119,11 +119,12 @@ class Survey:
             warps["unseen_ns"][live] += added
         return warps
 
-    def place_markers(self, markers: Array, warps: Array) -> Array:
+    def place_markers(self, markers: Array, warps: Array, has_live: bool = True) -> Array:
         """Do the same for the markers of warps that have been placed."""
         if len(self.recording.sources) > 1:
             markers = self.in_trace_time(markers, warps["source"][markers["warp"]])
-        if len(rows := np.flatnonzero(markers["is_unfinished"])):
+        if has_live:
+            rows = np.flatnonzero(markers["is_unfinished"])
             markers, whose = markers.copy(), pick(warps, markers["warp"][rows])
             markers["is_unfinished"][rows], markers["end_ns"][rows] = (
                 whose["is_live"],
@@ -197,7 +198,7 @@ class Survey:
 
     def _align(self) -> None:
         launches, activity, alignment = self.launches, self.activity, self._alignment
-        sources = np.unique(launches["source"]).tolist()
+        sources = distinct(launches["source"]).tolist()
         guess = launches["start_ns"].copy()
         for source in sources:
             own = launches["source"] == source

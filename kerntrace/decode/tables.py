@@ -15,13 +15,13 @@ from kerntrace.decode.held_keys import HeldKeys, Paired
 from kerntrace.decode.replay import (
     AS_THEY_END,
     EVERYTHING,
-    WARPS_ONLY,
     WHOLE_WARPS,
     Excerpt,
     Scope,
     replay,
     replay_losses,
     replay_pairs,
+    replay_warps,
 )
 from kerntrace.decode.rows import LOSS, MARKER, WARP
 from kerntrace.decode.survey import Survey
@@ -62,7 +62,7 @@ class Tables:
             return self._maker.warps(excerpt.warps, self._context(excerpt), slots_per_sm)
 
         yield "warps", make(_nothing(), 1)
-        yield from (("warps", part) for part in replay(self.survey, scope, WARPS_ONLY, make))
+        yield from (("warps", part) for part in replay_warps(self.survey, scope, make))
 
     def of_markers(
         self, names: Sequence[str], scope: Scope, *, by_warp: bool = False
@@ -176,5 +176,11 @@ class Tables:
 
 def _nothing() -> Excerpt:
     return Excerpt(
-        0, np.zeros(0, WARP), _NO_NUMBERS, _NO_NUMBERS, np.zeros(0, MARKER), np.zeros(0, LOSS)
+        0,
+        np.zeros(0, WARP),
+        _NO_NUMBERS,
+        _NO_NUMBERS,
+        np.zeros(0, MARKER),
+        np.zeros(0, LOSS),
+        _NO_NUMBERS,
     )

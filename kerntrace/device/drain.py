@@ -7,7 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from kerntrace import ring_layout
-from kerntrace.common.arrays import Array, gather
+from kerntrace.common import native
+from kerntrace.common.arrays import Array
+from kerntrace.common.buffers import Buffers
 from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.rings import Rings
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
@@ -54,6 +56,7 @@ class Drain:
         self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
         self._cursors = self._table[:, _IDENTITY_WORDS : _IDENTITY_WORDS + LANES]
         self._staging = rings.staging.bytes.view(np.uint64)
+        self._buffers = Buffers()
         self._seen = np.zeros((geometry.slots, LANES), np.uint32)  # the cursors, as last read
         self._published = np.zeros(self._seen.size, np.int64)
         self._drained = np.zeros(self._seen.size, np.int64)
@@ -193,10 +196,14 @@ class Drain:
             skip = np.column_stack([before_wrap, spoiled - before_wrap]).ravel()
             used = np.flatnonzero(plan.part_length > skip)
             parts = (plan.part_at + skip)[used], (plan.part_length - skip)[used]
-            self._writer.add_records(
-                self._source.id, since_ns, pieces, gather(self._staging, *parts)
-            )
+            self._writer.add_records(self._source.id, since_ns, pieces, self._gather(*parts))
         return count
+
+    def _gather(self, starts: Array, lengths: Array) -> Array:
+        """Take spans out of the staging buffer, which the next copy fills anew."""
+        records = self._buffers.take(int(lengths.sum()) * RECORD_BYTES).view("<u8")
+        native.call("kt_gather", self._staging, starts, lengths, len(starts), records)
+        return records
 
     def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:
         """Start copying spans of rings of one size into the staging buffer."""

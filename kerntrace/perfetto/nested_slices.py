@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
@@ -27,6 +28,12 @@ _MOST_BYTES_OF_A_SLICE = 64  # besides its text
 _SPARE_BYTES = 16  # that C may read and write beyond the ends
 
 
+class MarkerTexts(NamedTuple):
+    by_site: Array
+    unusual: Array  # the rows of those that have a text of their own
+    of_unusual: Array
+
+
 class NestedSlices:
     def __init__(self, sequence_id: int) -> None:
         self._id, self._count = sequence_id, 1
@@ -39,7 +46,12 @@ class NestedSlices:
         return numbers
 
     def encode(
-        self, warps: Array, warp_texts: Array, tracks: Array, markers: Array, marker_texts: Array
+        self,
+        warps: Array,
+        warp_texts: Array,
+        tracks: Array,
+        markers: Array,
+        marker_texts: MarkerTexts,
     ) -> Iterator[bytes]:
         """These must be the last packets of their sequence, since they change its defaults."""
         drawn, switches = np.flatnonzero(warp_texts != LEFT_OUT), np.zeros(len(warps), np.int64)
@@ -49,15 +61,20 @@ class NestedSlices:
             [*self._groups, (np.array([self._count]), [bytes(_SPARE_BYTES)])]
         )
         bounds, lengths = np.append(0, ends), np.diff(ends, prepend=0)
-        size = sum(int(lengths.take(each).sum()) for each in (warp_texts, switches, marker_texts))
-        size += _MOST_BYTES_OF_A_SLICE * (len(warps) + len(markers)) + _SPARE_BYTES
+        size = sum(
+            int(lengths.take(each).sum())
+            for each in (warp_texts, switches, marker_texts.of_unusual)
+        )
+        longest = int(lengths.take(marker_texts.by_site).max()) + _MOST_BYTES_OF_A_SLICE
+        size += longest * (len(warps) + len(markers)) + _SPARE_BYTES
         data, block_ends = (
             np.empty(size, np.uint8),
             np.empty(size // wire.BLOCK_BYTES + 1, np.int64),
         )
         blocks = native.call(
             "kt_encode_slices",
-            *(warps, warp_texts, switches, len(warps), markers, marker_texts, len(markers)),
+            *(warps, warp_texts, switches, len(warps), markers, len(markers)),
+            *(marker_texts.by_site, np.append(marker_texts.unusual, -1), marker_texts.of_unusual),
             *(texts, bounds, self._id, wire.BLOCK_BYTES, data, block_ends),
             returns=ctypes.c_int64,
         )

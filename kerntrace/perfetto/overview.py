@@ -22,6 +22,7 @@ from kerntrace.recording.format import MAX_SOURCES, ActivityKind, SourceInfo
 from kerntrace.reports.summary import describe_clocks
 from kerntrace.ring_layout import LANES
 
+_MOST_DECODED = 16  # slices, for each that is drawn
 _HOST = -1  # in place of a device
 
 
@@ -108,8 +109,9 @@ class Overview:
     def _add_occupancy(self, source: SourceInfo, tracks: Tracks) -> None:
         if not (self._survey.launches["source"] == source.id).any():
             return
-        # Under --sms, the other SMs are not read.
-        is_decoded = self._choice.is_detailed & (not self._choice.selection.sms)
+        # All of a launch is decoded for this, so not under --sms, nor if little of it is drawn.
+        is_decoded = self._survey.launches["slices"] <= _MOST_DECODED * self._choice.quotas.drawn
+        is_decoded &= not self._choice.selection.sms
         found = measure_residency(self._survey, source.id, is_decoded)
         mean = "" if found.is_exact else ", mean"
         bound = " at most" if found.sms_are_bounds else ""

@@ -11,6 +11,7 @@ from kerntrace.common.arrays import (
     Array,
     alike,
     changes,
+    distinct,
     join,
     number_runs,
     offsets,
@@ -18,7 +19,7 @@ from kerntrace.common.arrays import (
     pick,
 )
 from kerntrace.config import Selection
-from kerntrace.decode.replay import WARPS_ONLY, Scope, replay
+from kerntrace.decode.replay import Scope, replay_warps
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.format import MAX_SMS
 
@@ -62,7 +63,7 @@ class Quotas:
         """What to decode, in parts that have no launch in common."""
         yield Scope(np.sort(self._whole), self.scope.sms)
         rows = join(SLICE_COUNT, [self._in_part, self._warps])
-        yield Scope(np.unique(rows["launch"]), np.unique(rows["sm"]))
+        yield Scope(distinct(rows["launch"]), distinct(rows["sm"]))
 
     def _count_first_sms(self, launches: Array, share: int) -> Array:
         counts, first, step = np.zeros(0, SLICE_COUNT), 0, 2
@@ -90,8 +91,8 @@ class Quotas:
         self._in_part, firsts = join(SLICE_COUNT, in_part), join(SLICE_COUNT, crowded)
         np.maximum.at(self._sm_ends, self._in_part["launch"], self._in_part["sm"] + 1)
 
-        scope = Scope(firsts["launch"], np.unique(firsts["sm"]))
-        warps = join(SLICE_COUNT, replay(self._survey, scope, WARPS_ONLY, as_counts))
+        scope = Scope(firsts["launch"], distinct(firsts["sm"]))
+        warps = join(SLICE_COUNT, replay_warps(self._survey, scope, as_counts))
         warps = pick(
             warps, warps["sm"] == firsts["sm"][np.searchsorted(firsts["launch"], warps["launch"])]
         )

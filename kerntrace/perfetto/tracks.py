@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, alike, changes, number_runs, order_by
+from kerntrace.common.arrays import Array, alike, changes, distinct, number_runs, order_by
 from kerntrace.perfetto import nesting, wire
 from kerntrace.perfetto.packets import PacketSequence, Slices
 
@@ -64,7 +64,7 @@ class Tracks:
         self._sequence.add_group(int(self.uuid(Track.GROUP)), label)
 
     def add_sms(self, sms: Array) -> None:
-        sms = np.unique(sms).astype(np.int64)
+        sms = distinct(sms).astype(np.int64)
         parents = self.uuid(Track.GROUP, 0 * sms)
         self._add_numbered(
             b"SM ",
@@ -77,7 +77,7 @@ class Tracks:
         )
 
     def add(self, kind: Track, uuids: Array, name: Namer | None = None) -> None:
-        uuids = np.unique(uuids)
+        uuids = distinct(uuids)
         index = uuids >> _INDEX_SHIFT & (1 << _INDEX_BITS) - 1
         if kind <= Track.COUNTER:
             sms, index = np.divmod(index, self._slots_per_sm)

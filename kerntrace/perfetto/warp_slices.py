@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.common.arrays import Array, alike, order_by, pick
+from kerntrace.common.arrays import Array, alike, distinct, order_by, pick, places_in
 from kerntrace.common.units import with_role
+from kerntrace.decode import tally
 from kerntrace.decode.catalog import PAYLOAD_TYPES, STATUSES, Action, Status, is_keyed
 from kerntrace.decode.payloads import as_numbers, payload_values
 from kerntrace.decode.replay import Excerpt
@@ -19,7 +20,7 @@ from kerntrace.perfetto import wire
 from kerntrace.perfetto.arrows import Arrows
 from kerntrace.perfetto.keyed_slices import KeyedSlices, marker_ids
 from kerntrace.perfetto.labels import name_sites, status_suffix
-from kerntrace.perfetto.nested_slices import LEFT_OUT, NestedSlices
+from kerntrace.perfetto.nested_slices import LEFT_OUT, MarkerTexts, NestedSlices
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.quotas import Quotas
 from kerntrace.perfetto.tracks import Track, Tracks
@@ -43,13 +44,22 @@ class WarpDrawer:
     def __init__(self, survey: Survey, quotas: Quotas, arrows: Arrows, keyed: KeyedSlices) -> None:
         self._survey, self._catalog, self._quotas = survey, survey.catalog, quotas
         self._arrows, self._keyed = arrows, keyed
+        cells = pick(survey.scan.cells, survey.scan.cells["site"] > tally.BLOCKS)
+        self._sites = {
+            int(cells["kernel"][rows[0]]): distinct(cells["site"][rows])
+            for rows in alike(cells["kernel"])
+        }
         self._dimensions = np.ones(len(survey.catalog.kernel_table), np.int32)
         np.maximum.at(self._dimensions, survey.launches["kernel"], survey.launches["dimensions"])
 
     def draw(self, excerpt: Excerpt, sequence_id: int) -> Drawn:
         """Async ranges are left to the caller."""
         quota = self._quotas.of(excerpt.warps, excerpt.launch, excerpt.ids)
-        warps, markers, drawn = excerpt.warps, _within(excerpt, quota), np.flatnonzero(quota)
+        warps, (markers, others), drawn = (
+            excerpt.warps,
+            _within(excerpt, quota),
+            np.flatnonzero(quota),
+        )
         if not len(drawn):
             return Drawn(b"", drawn, warps[:0], drawn)
         sequence = PacketSequence(sequence_id)
@@ -66,18 +76,18 @@ class WarpDrawer:
             warp_texts[drawn[rows]] = nested.add_texts(len(rows), details)
 
         # Most markers say only which site they are, so a site's all share one text.
-        site = markers["site"].astype(np.intp)
-        sites, by_site = (
-            np.flatnonzero(np.bincount(site)),
-            np.zeros(len(self._catalog.sites), np.int64),
+        sites = distinct(
+            *(self._sites.get(each, drawn[:0]) for each in distinct(warps["kernel"]).tolist())
         )
+        by_site = np.full(len(self._catalog.sites), LEFT_OUT)
         by_site[sites] = nested.add_texts(len(sites), self._name(sequence, sites, 0 * sites))
-        marker_texts, others = by_site.take(site), np.flatnonzero(~markers["is_plain"])
         unusual = pick(markers, others)
-        ids = marker_ids(excerpt.ids, unusual)
+        ids, texts = marker_ids(excerpt.ids, unusual), others
         if len(others):
-            marker_texts[others] = self._draw_unusual(sequence, tracks, nested, warps, unusual, ids)
-        blocks = nested.encode(warps, warp_texts, uuids, markers, marker_texts)
+            texts = self._draw_unusual(sequence, tracks, nested, warps, unusual, ids)
+        blocks = nested.encode(
+            warps, warp_texts, uuids, markers, MarkerTexts(by_site, others, texts)
+        )
         packets = b"".join([sequence.serialise(), *blocks])
         return Drawn(
             packets, ids[is_keyed(unusual["action"])], pick(warps, drawn), excerpt.launch[drawn]
@@ -184,14 +194,15 @@ class WarpDrawer:
         )
 
 
-def _within(excerpt: Excerpt, quota: Array) -> Array:
-    """The markers that fit their warp's quota."""
+def _within(excerpt: Excerpt, quota: Array) -> tuple[Array, Array]:
+    """The markers that fit their warp's quota, and which of those are unusual."""
     markers, slices = excerpt.markers, excerpt.warps["slices"]
     if (quota == slices).all():
-        return markers
+        return markers, excerpt.unusual
     is_drawn = (quota == slices)[markers["warp"]]
     rows = np.flatnonzero(((quota > 1) & (quota < slices))[markers["warp"]])
     rows = rows[order_by(markers["warp"][rows], -markers["last"][rows].astype(np.int64))]
     warp = markers["warp"][rows]
     is_drawn[rows] = 1 + np.arange(len(rows)) - np.searchsorted(warp, warp) < quota[warp]
-    return pick(markers, is_drawn)
+    kept = np.flatnonzero(is_drawn)
+    return pick(markers, kept), places_in(kept, excerpt.unusual)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, distinct
 from kerntrace.common.files import replace_atomically
 from kerntrace.config import Selection
 from kerntrace.decode.decoder import ALL, Wishes
@@ -66,7 +66,7 @@ class _Focus:
             found = bool(is_live.any()), int(drawn.launch[rows].max())
             sms = drawn.warps["sm"][rows[drawn.launch[rows] == found[1]]]
             if found >= self._best:
-                self._sms = np.union1d(sms, self._sms if found == self._best else sms)[:MOST_SMS]
+                self._sms = distinct(sms, self._sms if found == self._best else sms)[:MOST_SMS]
                 self._best = found
 
     def encode(self, survey: Survey) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, distinct
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.recording import format
 from kerntrace.recording.format import (
@@ -89,6 +89,6 @@ class Recording:
     @functools.cached_property
     def pids(self) -> set[int]:
         return {
-            *np.unique(self.activity["pid"]).tolist(),
+            *distinct(self.activity["pid"]).tolist(),
             *(each.pid for each in self.sources.values()),
         }

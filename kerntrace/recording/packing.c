@@ -31,8 +31,10 @@ PUBLIC void kt_pack(const Piece *pieces, int64_t count, const uint64_t *records,
     uint32_t before[PIECE_WORDS] = {0}, words[PIECE_WORDS];
     for (int64_t at = 0; at < count; at++) {
         memcpy(words, &pieces[at], sizeof words);
-        for (int byte = 0; byte < 4 * PIECE_WORDS; byte++)
-            out[byte * count + at] = (uint8_t)((words[byte / 4] - before[byte / 4]) >> byte % 4 * 8);
+        for (int byte = 0; byte < 4 * PIECE_WORDS; byte++) {
+            out[byte * count + at] =
+                (uint8_t)((words[byte / 4] - before[byte / 4]) >> byte % 4 * 8);
+        }
         memcpy(before, words, sizeof words);
     }
     out += count * sizeof(Piece);
@@ -44,11 +46,13 @@ PUBLIC void kt_pack(const Piece *pieces, int64_t count, const uint64_t *records,
             Last *last = &lasts[kind];
             const uint32_t ticks = (uint32_t)*records - last->low;
             const uint32_t predicted = predict(last, kind, ticks, rate);
-            const uint32_t surprise = cycle ? 1 + ((cycle - predicted + CYCLE_BIAS) & CYCLE_MASK) : 0;
+            const uint32_t surprise =
+                cycle ? 1 + ((cycle - predicted + CYCLE_BIAS) & CYCLE_MASK) : 0;
             *last = (Last){(uint32_t)*records, cycle ? cycle : predicted};
             const uint32_t lanes = fields >> LANES_SHIFT & (LANES - 1), site = fields >> SITE_SHIFT;
-            const uint8_t bytes[RECORD_PLANES] = {ticks, ticks >> 8, ticks >> 16, ticks >> 24, surprise,
-                                                  surprise >> 8, lanes, site, site >> 8};
+            const uint8_t bytes[RECORD_PLANES] = {ticks,       ticks >> 8, ticks >> 16,
+                                                  ticks >> 24, surprise,   surprise >> 8,
+                                                  lanes,       site,       site >> 8};
 #pragma GCC unroll 9
             for (int plane = 0; plane < RECORD_PLANES; plane++) out[plane * total] = bytes[plane];
         }
@@ -76,11 +80,13 @@ PUBLIC bool kt_unpack(const uint8_t *restrict in, int64_t count, int64_t total, 
 #define PLANE(number) ((uint32_t)in[number * total])
             const uint32_t ticks = PLANE(0) | PLANE(1) << 8 | PLANE(2) << 16 | PLANE(3) << 24;
             const uint32_t surprise = PLANE(4) | PLANE(5) << 8;
-            const uint32_t fields = (PLANE(6) & (LANES - 1)) << LANES_SHIFT | (PLANE(7) | PLANE(8) << 8) << SITE_SHIFT;
+            const uint32_t fields =
+                (PLANE(6) & (LANES - 1)) << LANES_SHIFT | (PLANE(7) | PLANE(8) << 8) << SITE_SHIFT;
             const uint32_t kind = kind_of(fields);
             Last *last = &lasts[kind];
             const uint32_t predicted = predict(last, kind, ticks, rate);
-            const uint32_t cycle = surprise ? (surprise - 1 + predicted - CYCLE_BIAS) & CYCLE_MASK : 0;
+            const uint32_t cycle =
+                surprise ? (surprise - 1 + predicted - CYCLE_BIAS) & CYCLE_MASK : 0;
             *last = (Last){last->low + ticks, cycle ? cycle : predicted};
             *records++ = (uint64_t)((fields | cycle) + lap_tag) << 32 | last->low;
         }

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kerntrace.common.progress import Progress
 from kerntrace.decode import segments
@@ -32,16 +32,17 @@ class Follower:
         self._reader: Reader | None = None
         self._scanner, self._catalog, self._modules = Scanner(), Catalog([]), 0
         self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._is_wanted = False
         self._thread = threading.Thread(target=self._run, name="kerntrace-follow", daemon=True)
         self._thread.start()
 
     def scan(self) -> Scan | None:
         """How things stand, by all that is in the file."""
-        with self._lock:
+        with self._taking_over():
             return self._scan_so_far()
 
     def survey(self) -> Survey | None:
-        with self._lock:
+        with self._taking_over():
             scan = self._scan_so_far()
             return (
                 Survey(self._reader.recording(), self._catalog, scan)
@@ -64,26 +65,34 @@ class Follower:
         self._reader = None
 
     def _run(self) -> None:
-        is_behind = False
+        def may_go_on() -> bool:
+            return not (self._stopping.is_set() or self._is_wanted or self._must_give_way())
+
         with contextlib.suppress(*_OBSTACLES):
-            while not self._stopping.wait(1e-6 if is_behind else _PAUSE_SECONDS):
-                is_behind = self._writer.has_records and not self._must_give_way()
-                if is_behind:
+            while not self._stopping.wait(_PAUSE_SECONDS):
+                if self._writer.has_records and may_go_on():
                     with self._lock:
-                        is_behind = self._advance(self._read_on(), is_polite=True)
+                        self._advance(may_go_on)
+
+    @contextlib.contextmanager
+    def _taking_over(self) -> Iterator[None]:
+        self._is_wanted = True
+        with self._lock:
+            self._is_wanted = False
+            yield
 
     def _scan_so_far(self) -> Scan | None:
         if not self._writer.has_data:
             return None
-        recording = self._read_on()
-        self._advance(recording, is_polite=False)
+        recording = self._advance(None)
         return self._scanner.copy().finish(recording, self._catalog)
 
-    def _advance(self, recording: Recording, *, is_polite: bool) -> bool:
+    def _advance(self, may_go_on: Callable[[], bool] | None) -> Recording:
+        recording = self._read_on()
         reader, self._reader = self._reader, None  # a scan that fails halfway is begun again
-        has_advanced = self._scanner.advance(recording, self._catalog, is_polite=is_polite)
+        self._scanner.advance(recording, self._catalog, may_go_on)
         self._reader = reader
-        return has_advanced
+        return recording
 
     def _read_on(self) -> Recording:
         # At its size cap the file is replaced, and the figures must be those of what is left.

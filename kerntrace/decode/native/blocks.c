@@ -11,7 +11,9 @@ typedef struct {
     const Warp *warp;
 } Member;
 
-static inline int64_t grid_of(const Warp *warp) { return (int64_t)warp->kernel << 32 | warp->grid_id; }
+static inline int64_t grid_of(const Warp *warp) {
+    return (int64_t)warp->kernel << 32 | warp->grid_id;
+}
 
 static inline uint64_t block_of(const Warp *warp) {
     return (uint64_t)warp->block_x << 32 | (uint64_t)warp->block_y << 16 | warp->block_z;
@@ -31,21 +33,28 @@ static void sort_by_start(Member *members, size_t count) {
     for (size_t at = 1; at < count; at++) {
         const Member member = members[at];
         size_t to = at;
-        for (; to && members[to - 1].start_ns > member.start_ns; to--) members[to] = members[to - 1];
+        for (; to && members[to - 1].start_ns > member.start_ns; to--)
+            members[to] = members[to - 1];
         members[to] = member;
     }
 }
 
 static inline void add_to_part(Part *part, const Warp *warp) {
     const int64_t key = (int64_t)warp->slot << 32 | warp->ordinal;
-    if (warp->start_ns < part->start_ns || (warp->start_ns == part->start_ns && key < part->first_warp))
+    if (warp->start_ns < part->start_ns ||
+        (warp->start_ns == part->start_ns && key < part->first_warp)) {
         part->first_warp = key;
-    part->start_ns = MIN(part->start_ns, warp->start_ns), part->end_ns = MAX(part->end_ns, warp->end_ns);
+    }
+    part->start_ns = MIN(part->start_ns, warp->start_ns);
+    part->end_ns = MAX(part->end_ns, warp->end_ns);
     part->warp_ns = plus(part->warp_ns, warp->end_ns - warp->start_ns);
-    part->slices += warp->slices, part->drained_ns = MAX(part->drained_ns, warp->drained_ns);
-    part->mask |= 1u << warp->warp, part->warps++;
+    part->slices += warp->slices;
+    part->drained_ns = MAX(part->drained_ns, warp->drained_ns);
+    part->mask |= 1u << warp->warp;
+    part->warps++;
     part->partial_warps += !(warp->has_start && warp->has_exit);
-    part->first_segment = MIN(part->first_segment, warp->segment), part->is_live |= warp->is_live;
+    part->first_segment = MIN(part->first_segment, warp->segment);
+    part->is_live |= warp->is_live;
 }
 
 static inline Part *begin_part(Work *work, const Warp *warp) {
@@ -70,7 +79,8 @@ static size_t find_running(const Member *members, size_t count) {
     bool is_running = false;
     for (; at && !(seen >> members[at - 1].warp->warp & 1); at--) {
         const Warp *warp = members[at - 1].warp;
-        seen |= 1u << warp->warp, is_running |= warp->is_open || warp->is_live;
+        seen |= 1u << warp->warp;
+        is_running |= warp->is_open || warp->is_live;
     }
     return is_running ? at : count;
 }
@@ -81,7 +91,8 @@ static void give_block(Work *work, Sm *sm, Member *members, size_t count) {
     bool is_running = false;
     for (size_t at = 0; at < count; at++) {
         const Warp *warp = members[at].warp;
-        last_start = MAX(last_start, warp->start_ns), first_end = MIN(first_end, warp->end_ns);
+        last_start = MAX(last_start, warp->start_ns);
+        first_end = MIN(first_end, warp->end_ns);
         is_running |= warp->is_open | warp->is_live;
     }
     const bool all_overlap = last_start <= first_end && !is_running;
@@ -112,17 +123,22 @@ void give_parts(Work *work, Sm *sm) {
     size_t size = 16;
     while (size < 2 * count) size *= 2;
     // A hash table holds the last warp of each block, and each warp the one before it.
-    int32_t *lasts = SCRATCH(work, room, int32_t, size + 2 * count), *before = lasts + size, *used = before + count;
+    int32_t *lasts = SCRATCH(work, room, int32_t, size + 2 * count), *before = lasts + size,
+            *used = before + count;
     memset(lasts, NONE, size * sizeof *lasts);
     size_t blocks = 0;
     for (size_t row = 0; row < count; row++) {
         const int64_t grid = grid_of(&warps[row]);
         const uint64_t block = block_of(&warps[row]);
-        uint64_t at = ((uint64_t)grid * 0xD6E8FEB86659FD93u ^ block ^ block >> 32) * 0x9E3779B97F4A7C15u >> 32;
+        uint64_t at =
+            ((uint64_t)grid * 0xD6E8FEB86659FD93u ^ block ^ block >> 32) * 0x9E3779B97F4A7C15u >>
+            32;
         for (; lasts[at &= size - 1] != NONE; at++)
             if (grid_of(&warps[lasts[at]]) == grid && block_of(&warps[lasts[at]]) == block) break;
-        used[blocks] = (int32_t)at, blocks += lasts[at] == NONE;
-        before[row] = lasts[at], lasts[at] = (int32_t)row;
+        used[blocks] = (int32_t)at;
+        blocks += lasts[at] == NONE;
+        before[row] = lasts[at];
+        lasts[at] = (int32_t)row;
     }
     Member *members = SCRATCH(work, more_room, Member, count);
     for (size_t block = 0; block < blocks; block++) {

@@ -40,19 +40,25 @@ PUBLIC int kt_check_chunk(const Piece *pieces, int64_t count, int64_t records, i
     bool has_lost = false;
     for (int64_t at = 0; at < count; at++) {
         const Piece *piece = &pieces[at];
-        if (!piece->count || piece->ring >= sms * rings_per_sm || (at && piece->ring < piece[-1].ring) ||
-            piece->overwritten < 0 || piece->overwritten > piece->position || piece->position >= MOST_RECORDS)
+        if (!piece->count || piece->ring >= sms * rings_per_sm ||
+            (at && piece->ring < piece[-1].ring) || piece->overwritten < 0 ||
+            piece->overwritten > piece->position || piece->position >= MOST_RECORDS) {
             return -1;
-        while (piece->ring >= sm * rings_per_sm) starts[sm++] = (SmStart){(uint32_t)at, (uint32_t)total};
-        total += piece->count, has_lost |= piece->overwritten > 0;
+        }
+        while (piece->ring >= sm * rings_per_sm)
+            starts[sm++] = (SmStart){(uint32_t)at, (uint32_t)total};
+        total += piece->count;
+        has_lost |= piece->overwritten > 0;
     }
     while (sm <= (uint64_t)sms) starts[sm++] = (SmStart){(uint32_t)count, (uint32_t)total};
     return total == (uint64_t)records ? has_lost : -1;
 }
 
-// Put an SM's pieces in order of slot, and otherwise as they came. `ends` says where each slot's do.
+// Put an SM's pieces in order of slot, and otherwise as they came. `ends` says where each slot's
+// do.
 static size_t locate_pieces(Work *work, uint32_t *ends) {
-    const Feed *feeds = (const Feed *)work->request->feeds, *last = feeds + work->request->feed_count;
+    const Feed *feeds = (const Feed *)work->request->feeds,
+               *last = feeds + work->request->feed_count;
     const uint32_t slots = work->source->slots_per_sm, first_slot = work->sm * slots;
     memset(ends, 0, (slots + 1) * sizeof *ends);
     for (int is_placing = 0; is_placing < 2; is_placing++) {
@@ -63,8 +69,10 @@ static size_t locate_pieces(Work *work, uint32_t *ends) {
             for (uint32_t left = start[1].piece - start->piece; left--; records += piece++->count) {
                 const uint32_t slot = piece->ring / LANES - first_slot;
                 if (!(piece->ring % LANES ? feed->gives_sides : feed->gives_main)) continue;
-                if (!is_placing) ends[slot + 1]++;
-                else work->pieces.at[ends[slot]++] = (Located){piece, records, feed};
+                if (!is_placing)
+                    ends[slot + 1]++;
+                else
+                    work->pieces.at[ends[slot]++] = (Located){piece, records, feed};
             }
         }
         for (uint32_t slot = 0; !is_placing && slot < slots; slot++) ends[slot + 1] += ends[slot];
@@ -75,10 +83,14 @@ static size_t locate_pieces(Work *work, uint32_t *ends) {
 
 static void decode_slot(Work *work, Slot *slot, const Located *piece, const Located *end) {
     const bool was_disordered = slot->is_disordered;
-    work->ns.count = work->runs.count = 0, work->is_irregular = slot->waiting.count;
+    work->ns.count = work->runs.count = 0;
+    work->is_irregular = slot->waiting.count;
     // Short pieces lie in as many chunks, too many for the processor to foresee.
     for (const Located *last = work->pieces.at + work->pieces.count; piece < end; piece++) {
-        if (piece + PREFETCHED < last) __builtin_prefetch(piece[PREFETCHED].records + RECORDS_A_LINE - 1), __builtin_prefetch(piece[PREFETCHED].records);
+        if (piece + PREFETCHED < last) {
+            __builtin_prefetch(piece[PREFETCHED].records + RECORDS_A_LINE - 1);
+            __builtin_prefetch(piece[PREFETCHED].records);
+        }
         read_piece(work, slot, piece);
     }
     if (work->is_irregular) merge_rings(work, slot);
@@ -86,8 +98,11 @@ static void decode_slot(Work *work, Slot *slot, const Located *piece, const Loca
     if (work->ns.count) refine_times(work, slot);
     if (work->request->is_last) count_trailing_losses(work, slot);
     follow_warps(work, slot, cut_rings);
-    if (work->request->is_last && work->request->tallies)
-        ((uint32_t *)work->request->ordinals)[work->source->sms * work->source->slots_per_sm + work->slot] = slot->ordinal;
+    if (work->request->is_last && work->request->tallies) {
+        ((uint32_t *)
+             work->request->ordinals)[work->source->sms * work->source->slots_per_sm + work->slot] =
+            slot->ordinal;
+    }
     work->counts.disordered_slots += slot->is_disordered && !was_disordered;
 }
 
@@ -97,12 +112,14 @@ static void decode_sm(Work *work, Sm *sm) {
     if (!locate_pieces(work, ends) && !sm->slots) return;
     if (!sm->slots) {
         sm->slots = allocate(work, slots, sizeof(Slot));
-        for (int32_t at = 0; at < slots; at++) sm->slots[at].coarse_ns = sm->slots[at].fine_ns = LONG_AGO;
+        for (int32_t at = 0; at < slots; at++)
+            sm->slots[at].coarse_ns = sm->slots[at].fine_ns = LONG_AGO;
     }
     work->on_sm.count = 0;
     for (int32_t at = 0; at < slots; at++) {
         Slot *slot = &sm->slots[at];
-        const Located *first = work->pieces.at + (at ? ends[at - 1] : 0), *end = work->pieces.at + ends[at];
+        const Located *first = work->pieces.at + (at ? ends[at - 1] : 0),
+                      *end = work->pieces.at + ends[at];
         work->slot = work->sm * slots + at;
         if (first < end || slot->warp.is_open || slot->waiting.count || work->request->is_last)
             decode_slot(work, slot, first, end);
@@ -135,8 +152,10 @@ static void *decode_politely(void *argument) {
 #endif
 
 // Feed a segment to some SMs, and add to the results. Return false if memory ran out.
-PUBLIC bool kt_decode(Decoder *decoder, Work *work, const Request *request, const int32_t *sms, int64_t count) {
-    work->source = &decoder->source, work->request = request;
+PUBLIC bool kt_decode(Decoder *decoder, Work *work, const Request *request, const int32_t *sms,
+                      int64_t count) {
+    work->source = &decoder->source;
+    work->request = request;
     Call call = {decoder, work, sms, count};
 #ifdef __linux__
     // A thread of low priority must never hold Python's lock, or the drain would wait for it.
@@ -153,12 +172,11 @@ PUBLIC bool kt_decode(Decoder *decoder, Work *work, const Request *request, cons
 PUBLIC void kt_clear_results(Work *work) {
     work->warps.count = work->markers.count = work->losses.count = work->parts.count = 0;
     work->cells.count = work->remains.count = work->latest.count = work->overflows.count = 0;
+    work->unusual.count = 0;
     work->counts = (Counts){.newest_ns = LONG_AGO};
 }
 
 PUBLIC Counts *kt_counts(Work *work) { return &work->counts; }
-
-PUBLIC Work *kt_new_work(void) { return calloc(1, sizeof(Work)); }
 
 PUBLIC void kt_free_work(Work *work) {
     for (int at = 0; at < LISTS; at++) {
@@ -167,6 +185,20 @@ PUBLIC void kt_free_work(Work *work) {
         free(list.at);
     }
     free(work);
+}
+
+// Even an empty list has an address, since C allows no arithmetic on a null pointer.
+PUBLIC Work *kt_new_work(void) {
+    Work *work = calloc(1, sizeof(Work));
+    for (int at = 0; work && at < LISTS; at++) {
+        const AnyList list = {malloc(1), 0, 0};
+        memcpy((char *)work + at * sizeof list, &list, sizeof list);
+        if (!list.at) {
+            kt_free_work(work);
+            work = NULL;
+        }
+    }
+    return work;
 }
 
 PUBLIC Decoder *kt_new_decoder(const Source *source) {
@@ -179,9 +211,13 @@ PUBLIC void kt_free_decoder(Decoder *decoder) {
     for (Sm *sm = decoder->sms; sm < decoder->sms + decoder->source.sms; sm++) {
         for (int32_t at = 0; sm->slots && at < decoder->source.slots_per_sm; at++) {
             Slot *slot = &sm->slots[at];
-            free(slot->sides), free(slot->waiting.at), free(slot->markers.at), free(slot->episodes.at);
+            free(slot->sides);
+            free(slot->waiting.at);
+            free(slot->markers.at);
+            free(slot->episodes.at);
         }
-        free(sm->slots), free(sm->exited.at);
+        free(sm->slots);
+        free(sm->exited.at);
     }
     free(decoder);
 }
@@ -197,9 +233,15 @@ PUBLIC bool kt_copy_decoder(Decoder *to, const Decoder *from, Work *work) {
             const Slot *slot = &from->sms[sm].slots[at];
             Slot *copy = &to->sms[sm].slots[at];
             *copy = *slot;
-            copy->sides = NULL, copy->waiting = (Events){0}, copy->markers = (Markers){0};
-            copy->episodes.at = NULL, copy->episodes.room = 0;
-            if (slot->sides) copy->sides = memcpy(allocate(work, LANES, sizeof(Ring)), slot->sides, LANES * sizeof(Ring));
+            copy->sides = NULL;
+            copy->waiting = (Events){0};
+            copy->markers = (Markers){0};
+            copy->episodes.at = NULL;
+            copy->episodes.room = 0;
+            if (slot->sides) {
+                copy->sides =
+                    memcpy(allocate(work, LANES, sizeof(Ring)), slot->sides, LANES * sizeof(Ring));
+            }
             ASSIGN(work, copy->waiting, slot->waiting);
             ASSIGN(work, copy->markers, slot->markers);
             ASSIGN(work, copy->episodes, slot->episodes);

@@ -21,11 +21,13 @@ static inline uint32_t extra_at(const Located *located, int64_t index) {
 
 // The runs from `first` on are a fragment: a stretch of a main ring that one warp wrote. Give them
 // its identity. With none, or one of an unknown kernel, they are of no use.
-static inline void close_fragment(Work *work, size_t first, const uint32_t *identity, uint32_t highest_tag) {
+static inline void close_fragment(Work *work, size_t first, const uint32_t *identity,
+                                  uint32_t highest_tag) {
     const Kernel *kernels = (const Kernel *)work->request->kernels;
     const uint32_t id = identity ? identity[3] >> WARP_BITS : 0;
     if (RARELY(id >= work->request->kernel_count || !kernels[id].id)) {
-        work->ns.count = work->runs.at[first].first, work->runs.count = first;
+        work->ns.count = work->runs.at[first].first;
+        work->runs.count = first;
         return;
     }
     for (Run *run = work->runs.at + first; run < work->runs.at + work->runs.count; run++)
@@ -47,7 +49,9 @@ static int64_t place_piece(Work *work, Ring *ring, const Located *located) {
     return position;
 }
 
-static inline bool starts_event(uint32_t tag) { return tag >= FIRST_SITE || tag == TAG_START || tag == TAG_EXIT; }
+static inline bool starts_event(uint32_t tag) {
+    return tag >= FIRST_SITE || tag == TAG_START || tag == TAG_EXIT;
+}
 
 // Read events from `at` for as long as their records follow each other, up to an EXIT or the next
 // START. Return where they end.
@@ -65,18 +69,23 @@ static inline int64_t read_run(Work *work, const Located *located, int64_t at, u
         const bool is_marker = tag - FIRST_SITE < (1u << SITE_BITS) - FIRST_SITE && record;
         if (is_marker || at == first || (tag == TAG_EXIT && record)) {
             ns[next] = latest_ns - ((int64_t)(latest_tick - (uint32_t)record) << TICK_SHIFT);
-            fields[next++] = own, highest = MAX(highest, tag);
+            fields[next++] = own;
+            highest = MAX(highest, tag);
             if (tag != TAG_EXIT) continue;
             at++;
             break;
         }
         const uint32_t word = fields[next - 1] >> LAP_SHIFT;
-        if (word > 1 || tag != TAG_PAYLOAD + word || !record || tag_of(fields[next - 1]) < FIRST_SITE) break;
+        if (word > 1 || tag != TAG_PAYLOAD + word || !record ||
+            tag_of(fields[next - 1]) < FIRST_SITE) {
+            break;
+        }
         uint64_t *payload = &work->payloads.at[next - 1];
         *payload = word ? *payload | record << 32 : (uint32_t)record;
         fields[next - 1] += 1u << LAP_SHIFT;
     }
-    work->ns.count = next, *highest_tag = highest;
+    work->ns.count = next;
+    *highest_tag = highest;
     return at;
 }
 
@@ -104,43 +113,57 @@ void read_piece(Work *work, Slot *slot, const Located *located) {
     for (int64_t at = 0; at < count;) {
         const uint32_t tag = tag_at(located, at), *identity = NULL;
         bool closes = tag == TAG_START || (tag == TAG_GRID && at + 1 < count);
-        if (tag == TAG_BLOCK_X && tag_at(located, at + 1) == TAG_BLOCK_YZ && tag_at(located, at + 2) == TAG_GRID) {
-            for (int word = 0; word < TRAILER_RECORDS; word++) trailer[word] = (uint32_t)located->records[at + word];
-            trailer[3] = extra_at(located, at + 1) << WARP_BITS | (extra_at(located, at) & ((1u << WARP_BITS) - 1));
+        if (tag == TAG_BLOCK_X && tag_at(located, at + 1) == TAG_BLOCK_YZ &&
+            tag_at(located, at + 2) == TAG_GRID) {
+            for (int word = 0; word < TRAILER_RECORDS; word++)
+                trailer[word] = (uint32_t)located->records[at + word];
+            trailer[3] = extra_at(located, at + 1) << WARP_BITS |
+                         (extra_at(located, at) & ((1u << WARP_BITS) - 1));
             if (at == exit_end) {
                 work->fields.at[work->ns.count - 1] += (uint32_t)TRAILER_RECORDS << LAP_SHIFT;
                 work->runs.at[work->runs.count - 1].records += TRAILER_RECORDS;
             }
-            identity = trailer, closes = true, at += TRAILER_RECORDS - 1;
+            identity = trailer;
+            closes = true;
+            at += TRAILER_RECORDS - 1;
         } else if (RARELY(tag == BAD)) {
-            bad_in_a_row = last_bad == at - 1 ? bad_in_a_row + 1 : 1, last_bad = at;
+            bad_in_a_row = last_bad == at - 1 ? bad_in_a_row + 1 : 1;
+            last_bad = at;
             // A trailer ends its fragment even if its last record is bad.
             const bool ends_trailer = tag_at(located, at - 1) == TAG_BLOCK_YZ ||
-                                      tag_at(located, at - 2) == TAG_BLOCK_X || tag_at(located, at - 3) == TAG_EXIT;
+                                      tag_at(located, at - 2) == TAG_BLOCK_X ||
+                                      tag_at(located, at - 3) == TAG_EXIT;
             closes = bad_in_a_row == WARP_BOUNDARY_RECORDS || (ends_trailer && at + 1 < count);
         }
         if (closes && !lane && fragment < work->runs.count) {
             close_fragment(work, fragment, identity, highest_tag);
-            fragment = work->runs.count, highest_tag = 0;
+            fragment = work->runs.count;
+            highest_tag = 0;
         }
         if (!starts_event(tag)) {
             at++;
             continue;
         }
         Run *run = APPEND(work, work->runs);
-        run->first = (uint32_t)work->ns.count, run->position = start + at;
+        run->first = (uint32_t)work->ns.count;
+        run->position = start + at;
         at = read_run(work, located, at, (uint32_t)latest, latest_ns, &highest_tag);
-        run->end = (uint32_t)work->ns.count, run->records = start + at - run->position;
-        run->drained_ns = drained_ns, run->round = located->feed->round, run->lane = lane;
+        run->end = (uint32_t)work->ns.count;
+        run->records = start + at - run->position;
+        run->drained_ns = drained_ns;
+        run->round = located->feed->round;
+        run->lane = lane;
         exit_end = tag_of(work->fields.at[run->end - 1]) == TAG_EXIT ? at : NONE;
     }
-    if (!lane && fragment < work->runs.count) close_fragment(work, fragment, piece->identity, highest_tag);
+    if (!lane && fragment < work->runs.count)
+        close_fragment(work, fragment, piece->identity, highest_tag);
 }
 
 static void add_loss(Work *work, Slot *slot, unsigned lane, int64_t start_ns, int64_t end_ns,
                      int64_t records) {
-    *APPEND(work, work->losses) = (Loss){start_ns,         MAX(start_ns, end_ns), records,
-                                         work->source->id, work->sm, work->slot * LANES + (int)lane};
+    *APPEND(work, work->losses) =
+        (Loss){start_ns, MAX(start_ns, end_ns),         records, work->source->id,
+               work->sm, work->slot * LANES + (int)lane};
     slot->has_side_loss |= lane > 0;
 }
 
@@ -154,19 +177,28 @@ uint32_t find_gaps(Work *work, Slot *slot) {
     int64_t kept = 0, markers = work->ns.count;
     for (Run *run = work->runs.at, *end = run + work->runs.count; run < end; run++) {
         Ring *ring = ring_of(slot, run->lane);
-        run->loss = 0, run->gap_follows = false;
+        run->loss = 0;
+        run->gap_follows = false;
         if (RARELY(run->position > ring->expected)) {
-            add_loss(work, slot, run->lane, ring->has_events ? ring->coarse_ns : ns[run->first], ns[run->first],
-                     run->position - ring->expected);
+            add_loss(work, slot, run->lane, ring->has_events ? ring->coarse_ns : ns[run->first],
+                     ns[run->first], run->position - ring->expected);
             run->loss = (uint32_t)work->losses.count;
-            if (seen >> run->lane & 1) last_in_ring[run->lane]->gap_follows = true;
-            else cut_rings |= 1u << run->lane;
+            if (seen >> run->lane & 1)
+                last_in_ring[run->lane]->gap_follows = true;
+            else
+                cut_rings |= 1u << run->lane;
         }
-        ring->coarse_ns = ns[run->end - 1], ring->expected = run->position + run->records, ring->has_events = true;
-        markers -= (tag_of(fields[run->first]) == TAG_START) + (tag_of(fields[run->end - 1]) == TAG_EXIT);
-        kept += run->records, seen |= 1u << run->lane, last_in_ring[run->lane] = run;
+        ring->coarse_ns = ns[run->end - 1];
+        ring->expected = run->position + run->records;
+        ring->has_events = true;
+        markers -=
+            (tag_of(fields[run->first]) == TAG_START) + (tag_of(fields[run->end - 1]) == TAG_EXIT);
+        kept += run->records;
+        seen |= 1u << run->lane;
+        last_in_ring[run->lane] = run;
     }
-    work->counts.kept += kept, work->counts.events += markers;
+    work->counts.kept += kept;
+    work->counts.events += markers;
     return cut_rings;
 }
 
@@ -176,8 +208,9 @@ void count_trailing_losses(Work *work, Slot *slot) {
         const int64_t ns = ring->has_events ? ring->coarse_ns : ring->drained_ns;
         if (ring->written > ring->expected)
             add_loss(work, slot, lane, ns, ns, ring->written - ring->expected);
-        if (ring->overwritten)
+        if (ring->overwritten) {
             *APPEND(work, work->overflows) =
                 (Overflow){ring->overwritten, work->source->id, work->slot * LANES + (int)lane};
+        }
     }
 }

@@ -31,7 +31,8 @@ static void borrow_cycles(Event *events, size_t count) {
     for (size_t first = 0, end; first < count; first = end) {
         int16_t order = NONE;
         for (end = first; end < count && events[end].ns == events[first].ns &&
-                          events[end].lane == events[first].lane; end++) {
+                          events[end].lane == events[first].lane;
+             end++) {
             const int16_t cycle = events[end].fields & CYCLE_MASK;
             const bool is_timed = cycle || tag_of(events[end].fields) < FIRST_SITE;
             if (is_timed && order == NONE)
@@ -52,6 +53,7 @@ static void order_step(Event *events, size_t count) {
         event->order = event->order == NONE
                            ? LAST_IN_STEP
                            : (int16_t)((event->order - reference + HALF_A_WRAP) & CYCLE_MASK);
+        if (at && event[-1].lane == event->lane) event->order = MAX(event->order, event[-1].order);
         is_sorted &= !at || event[-1].order <= event->order;
     }
     if (!is_sorted) qsort(events, count, sizeof *events, by_order);
@@ -85,8 +87,13 @@ static void take_runs_apart(Work *work, Slot *slot) {
         int64_t position = run->position;
         for (uint32_t at = run->first; at < run->end; position += size_of(work->fields.at[at++])) {
             const uint32_t fields = work->fields.at[at];
-            *APPEND(work, *events) = (Event){work->ns.at[at], position, size_of(fields) > 1 ? work->payloads.at[at] : 0,
-                                             fields, run->lane ? run->round : number, 0, run->lane};
+            *APPEND(work, *events) = (Event){work->ns.at[at],
+                                             position,
+                                             size_of(fields) > 1 ? work->payloads.at[at] : 0,
+                                             fields,
+                                             run->lane ? run->round : number,
+                                             0,
+                                             run->lane};
         }
     }
     slot->waiting.count = work->runs.count = work->ns.count = 0;
@@ -97,13 +104,19 @@ static void keep(Work *work, const Event *event, const Run *owner) {
     const uint32_t tag = tag_of(event->fields), at = (uint32_t)work->ns.count;
     if ((int32_t)tag - FIRST_SITE >= owner->who.kernel->sites) return;
     Run *run = at ? &work->runs.at[work->runs.count - 1] : NULL;
-    if (!run || run->lane != event->lane || run->position + run->records != event->position || tag == TAG_START ||
-        tag_of(work->fields.at[at - 1]) == TAG_EXIT || !is_same_warp(run->who.identity, owner->who.identity)) {
+    if (!run || run->lane != event->lane || run->position + run->records != event->position ||
+        tag == TAG_START || tag_of(work->fields.at[at - 1]) == TAG_EXIT ||
+        !is_same_warp(run->who.identity, owner->who.identity)) {
         run = APPEND(work, work->runs);
-        *run = (Run){.who = owner->who, .position = event->position, .first = at, .lane = event->lane};
+        *run =
+            (Run){.who = owner->who, .position = event->position, .first = at, .lane = event->lane};
     }
-    run->records += size_of(event->fields), run->end = at + 1, run->drained_ns = owner->drained_ns;
-    work->ns.at[at] = event->ns, work->fields.at[at] = event->fields, work->payloads.at[at] = event->payload;
+    run->records += size_of(event->fields);
+    run->end = at + 1;
+    run->drained_ns = owner->drained_ns;
+    work->ns.at[at] = event->ns;
+    work->fields.at[at] = event->fields;
+    work->payloads.at[at] = event->payload;
     work->ns.count++;
 }
 
@@ -120,23 +133,28 @@ static void adopt(Work *work, Slot *slot) {
     for (const Event *event = work->merged.at; event < end; event++) {
         if (!event->lane) {
             keep(work, event, before = &work->old_runs.at[event->run]);
-            expected = event->position + size_of(event->fields), has_exited = tag_of(event->fields) == TAG_EXIT;
+            expected = event->position + size_of(event->fields);
+            has_exited = tag_of(event->fields) == TAG_EXIT;
             continue;
         }
         while (after < end && (after < event || after->lane)) after++;
-        bool is_adopted = before && tag_of(event->fields) != TAG_START && event->ns >= slot->coarse_ns;
+        bool is_adopted =
+            before && tag_of(event->fields) != TAG_START && event->ns >= slot->coarse_ns;
         if (after < end && after->position > expected) {
-            is_adopted = is_adopted && tag_of(after->fields) != TAG_START && !has_exited &&
-                         is_same_warp(before->who.identity, work->old_runs.at[after->run].who.identity);
+            is_adopted =
+                is_adopted && tag_of(after->fields) != TAG_START && !has_exited &&
+                is_same_warp(before->who.identity, work->old_runs.at[after->run].who.identity);
         } else if (after == end && !work->request->is_last) {
-            const bool may_be_preceded = event->run > work->request->ripe_round ||
-                                         (slot->main.written > expected && end - event < MOST_WAITING);
+            const bool may_be_preceded =
+                event->run > work->request->ripe_round ||
+                (slot->main.written > expected && end - event < MOST_WAITING);
             if (may_be_preceded || slot->waiting.count) {
                 *APPEND(work, slot->waiting) = *event;
                 continue;
             }
         }
-        if (is_adopted) keep(work, event, before);
+        if (is_adopted)
+            keep(work, event, before);
         else if (work->source->resumes && !slot->has_begun && !before)
             slot->sides[event->lane].expected = event->position + size_of(event->fields);
     }
@@ -151,9 +169,21 @@ static void sort(Events *events, int (*compare)(const void *, const void *)) {
     }
 }
 
+// Whatever the times say, a ring's events must stay in their order, or its gaps would be
+// miscounted.
+static void keep_ring_order(Slot *slot, Events *sides) {
+    for (Event *event = sides->at; event < sides->at + sides->count; event++) {
+        if (event > sides->at && event->lane == event[-1].lane && event->ns < event[-1].ns) {
+            event->ns = event[-1].ns;
+            slot->is_disordered = true;
+        }
+    }
+}
+
 void merge_rings(Work *work, Slot *slot) {
     take_runs_apart(work, slot);
     sort(&work->sides, by_ring);
+    keep_ring_order(slot, &work->sides);
     borrow_cycles(work->sides.at, work->sides.count);
     borrow_cycles(work->mains.at, work->mains.count);
     sort(&work->sides, by_time);

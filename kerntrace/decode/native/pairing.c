@@ -32,13 +32,21 @@ static void match_lanes(Leftover *leftovers, int32_t count, const Marker *rows) 
     for (int32_t at = 0; at < count; at++) {
         Leftover *own = &leftovers[at];
         const Marker *row = &rows[own->row];
-        if (at && (own[-1].name != own->name || rows[own[-1].row].gaps != row->gaps))
-            top = NONE, run = at;
-        if (row->stage != STRAY) own->below = top, top = at;
+        if (at && (own[-1].name != own->name || rows[own[-1].row].gaps != row->gaps)) {
+            top = NONE;
+            run = at;
+        }
+        if (row->stage != STRAY) {
+            own->below = top;
+            top = at;
+        }
         while (row->stage == STRAY && top != NONE && own->matched < row->lanes) {
             Leftover *begin = &leftovers[top];
-            const int lanes = MIN(rows[begin->row].lanes - begin->matched, row->lanes - own->matched);
-            begin->matched += lanes, own->matched += lanes, begin->end = own->row;
+            const int lanes =
+                MIN(rows[begin->row].lanes - begin->matched, row->lanes - own->matched);
+            begin->matched += lanes;
+            own->matched += lanes;
+            begin->end = own->row;
             if (begin->matched == rows[begin->row].lanes) top = begin->below;
         }
         for (; top == NONE && run <= at; run++) leftovers[run].is_balanced = true;
@@ -49,8 +57,14 @@ static void match_lanes(Leftover *leftovers, int32_t count, const Marker *rows) 
 static void label_endless(const Slot *slot, Marker *row, const Marker *again) {
     const Warp *warp = &slot->warp;
     row->status = row->stage == CUT || warp->lost ? END_LOST : NO_END;
-    if (row->stage != CUT) row->last = slot->events - 1, row->end_ns = warp->end_ns;
-    if (again && again->first <= row->last) row->last = again->first - 1, row->end_ns = again->before_ns;
+    if (row->stage != CUT) {
+        row->last = slot->events - 1;
+        row->end_ns = warp->end_ns;
+    }
+    if (again && again->first <= row->last) {
+        row->last = again->first - 1;
+        row->end_ns = again->before_ns;
+    }
     row->is_unfinished = warp->is_live && row->last == slot->events - 1;
     row->stage = CLOSED;
 }
@@ -84,15 +98,18 @@ void settle_ranges(Work *work, Slot *slot, Markers *list, bool is_final) {
         if (!is_final && !(own->is_balanced && own->matched)) continue;
         slot->unsettled--;
         if (row->stage == STRAY) {
-            row->stage = own->matched ? DROPPED : CLOSED, slot->is_unsorted |= !own->matched;
+            row->stage = own->matched ? DROPPED : CLOSED;
+            slot->is_unsorted |= !own->matched;
             row->status = slot->warp.lost || !slot->warp.has_start ? BEGIN_LOST : NO_BEGIN;
         } else if (own->end == NONE) {
             label_endless(slot, row, again);
             again = row;
         } else {
             const bool joins = at && own[-1].end == own->end && rows[own[-1].row].lane != row->lane;
-            row->stage = joins ? DROPPED : CLOSED, row->status = SPLIT;
-            row->last = rows[own->end].last, row->end_ns = rows[own->end].end_ns;
+            row->stage = joins ? DROPPED : CLOSED;
+            row->status = SPLIT;
+            row->last = rows[own->end].last;
+            row->end_ns = rows[own->end].end_ns;
         }
         slot->dropped += row->stage == DROPPED;
     }

@@ -60,7 +60,7 @@ typedef struct {
     int32_t segment;
     int32_t precision;  // the significant bits of a tallied duration
     bool is_last;
-    bool tallies;  // give cells, parts, remains, the latest markers and ordinals
+    bool tallies;        // give cells, parts, remains, the latest markers and ordinals
     bool gives_markers;  // or else only the keyed ones
     bool is_polite;
 } Request;
@@ -112,7 +112,6 @@ typedef struct {
     uint8_t action;
     uint8_t payload_type;  // 0 if it has none, or that was lost
     uint8_t stage;
-    bool is_plain;       // a complete range, wait or mark of a whole warp that nests, with no payload
     bool nests;          // so that it can share its warp's track
     bool is_unfinished;  // a live warp was still in it
 } Marker;
@@ -136,7 +135,7 @@ typedef struct {
     int64_t slices;
     int64_t drained_ns;
     int64_t first_warp;  // the earliest: slot << 32 | ordinal
-    uint32_t mask;  // of the warps' indices
+    uint32_t mask;       // of the warps' indices
     int32_t sm;
     int32_t warps;
     int32_t partial_warps;

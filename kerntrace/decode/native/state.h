@@ -34,9 +34,9 @@ enum { UNMEASURED = -1, UNFINISHED = -2, WHOLE = 0, GAPPED, PARTIAL, LIVE };
 enum { CLOSED, DROPPED, OPEN, CUT, STRAY };
 enum { NONE = -1 };
 
-#define LIST(Type) \
-    struct {       \
-        Type *at;  \
+#define LIST(Type)          \
+    struct {                \
+        Type *at;           \
         size_t count, room; \
     }
 typedef LIST(void) AnyList;
@@ -44,8 +44,12 @@ typedef LIST(Marker) Markers;
 
 // An event is a time, a payload, and these fields: its record's high word, with the number of
 // records that follow it in place of the lap tag.
-static inline uint32_t tag_of(uint32_t fields) { return fields >> SITE_SHIFT & ((1u << SITE_BITS) - 1); }
-static inline uint8_t lanes_of(uint32_t fields) { return (fields >> LANES_SHIFT & (LANES - 1)) + 1; }
+static inline uint32_t tag_of(uint32_t fields) {
+    return fields >> SITE_SHIFT & ((1u << SITE_BITS) - 1);
+}
+static inline uint8_t lanes_of(uint32_t fields) {
+    return (fields >> LANES_SHIFT & (LANES - 1)) + 1;
+}
 static inline uint32_t size_of(uint32_t fields) { return 1 + (fields >> LAP_SHIFT); }
 
 typedef struct {
@@ -107,7 +111,7 @@ typedef struct {
     bool has_begun, is_disordered, has_side_loss;
     // The running warp, if `warp.is_open`:
     Warp warp;
-    bool led_out;  // lane 0 has exited
+    bool led_out;    // lane 0 has exited
     bool has_depth;  // some range was not closed at once, so that others may lie inside it
     bool is_unsorted;
     uint32_t events;
@@ -145,6 +149,7 @@ typedef struct {
     LIST(Warp) remains;  // the live warps, and the others of their blocks
     Markers latest;      // `warp` is a slot here
     LIST(Overflow) overflows;
+    LIST(int64_t) unusual;  // the markers that say more than their site, or do not nest
     // Scratch.
     LIST(Located) pieces;
     LIST(int64_t) ns;  // this counts the slot's events, and the next two go with it
@@ -165,20 +170,23 @@ typedef struct {
     jmp_buf out_of_memory;
 } Work;
 
-enum { RESULT_LISTS = 8, LISTS = offsetof(Work, counts) / sizeof(AnyList) };
+enum { LISTS = offsetof(Work, counts) / sizeof(AnyList) };
 
 void *allocate(Work *work, size_t count, size_t size);
 void grow(Work *work, void *list, size_t count, size_t size);
 
 // Make room for so many items in all, and give the first.
-#define RESERVE(work, list, wanted) \
-    (RARELY((size_t)(wanted) > (list).room) ? grow(work, &(list), wanted, sizeof *(list).at) : (void)0, (list).at)
+#define RESERVE(work, list, wanted)                                                          \
+    (RARELY((size_t)(wanted) > (list).room) ? grow(work, &(list), wanted, sizeof *(list).at) \
+                                            : (void)0,                                       \
+     (list).at)
 #define APPEND(work, list) ((void)RESERVE(work, list, (list).count + 1), &(list).at[(list).count++])
-#define SCRATCH(work, list, Type, count) ((Type *)RESERVE(work, (work)->list, ((count) + 1) * sizeof(Type)))
-#define ASSIGN(work, to, from)                                                            \
-    do {                                                                                  \
-        (to).count = (from).count;                                                        \
-        if ((to).count)                                                                   \
+#define SCRATCH(work, list, Type, count) \
+    ((Type *)RESERVE(work, (work)->list, ((count) + 1) * sizeof(Type)))
+#define ASSIGN(work, to, from)                                                              \
+    do {                                                                                    \
+        (to).count = (from).count;                                                          \
+        if ((to).count)                                                                     \
             memcpy(RESERVE(work, to, (to).count), (from).at, (to).count * sizeof *(to).at); \
     } while (0)
 
@@ -195,7 +203,8 @@ static inline const Site *site_of(const Work *work, int32_t site) {
 }
 
 static inline const Site *site_in(const Work *work, const Kernel *kernel, uint32_t tag) {
-    return site_of(work, tag < FIRST_SITE ? tag - TAG_START : kernel->first_site + tag - FIRST_SITE);
+    return site_of(work,
+                   tag < FIRST_SITE ? tag - TAG_START : kernel->first_site + tag - FIRST_SITE);
 }
 
 // Sums of times from a file that lies may wrap, but must not be undefined.

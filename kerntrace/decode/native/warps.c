@@ -13,15 +13,17 @@ static inline bool has_exited(const Slot *slot) {
 }
 
 static inline void give_warp(Work *work, const Slot *slot, size_t markers_before) {
-    if (work->markers.count > markers_before || (int64_t)work->warps.count < work->request->most_warps ||
-        slot->kernel.has_keys)
+    if (work->markers.count > markers_before ||
+        (int64_t)work->warps.count < work->request->most_warps || slot->kernel.has_keys) {
         *APPEND(work, work->warps) = slot->warp;
+    }
 }
 
 static inline void end_warp(Work *work, Slot *slot, Markers *rows) {
     Warp *warp = &slot->warp;
     const size_t markers_before = work->markers.count;
-    warp->has_exit = has_exited(slot), warp->is_open = false;
+    warp->has_exit = has_exited(slot);
+    warp->is_open = false;
     if (RARELY(slot->unsettled)) settle_ranges(work, slot, rows, true);
     give_markers(work, slot, rows, true);
     give_warp(work, slot, markers_before);
@@ -35,8 +37,7 @@ static inline void begin_warp(Work *work, Slot *slot, const Run *run) {
     const uint32_t fields = work->fields.at[run->first];
     const bool has_start = tag_of(fields) == TAG_START;
     // With no record missing, each warp follows on the exit of the one before.
-    if (slot->has_begun && !run->loss && !(has_start && slot->led_out))
-        slot->is_disordered = true;
+    if (slot->has_begun && !run->loss && !(has_start && slot->led_out)) slot->is_disordered = true;
     if (!slot->has_begun && !work->request->tallies && work->request->ordinals)
         slot->ordinal = ((const uint32_t *)work->request->ordinals)[work->slot];
     const uint32_t *identity = memcpy(slot->identity, run->who.identity, sizeof slot->identity);
@@ -44,19 +45,34 @@ static inline void begin_warp(Work *work, Slot *slot, const Run *run) {
     // An initialiser would clear the row first, which costs a short warp a tenth of its time.
     Warp *warp = &slot->warp;
     warp->start_ns = warp->end_ns = work->ns.at[run->first];
-    warp->unseen_ns = warp->lost = 0, warp->slices = 1;
-    warp->ordinal = slot->ordinal++, warp->segment = work->request->segment;
-    warp->source = work->source->id, warp->sm = work->sm, warp->slot = work->slot;
-    warp->kernel = slot->kernel.id, warp->role = 0, warp->grid_id = identity[2];
-    warp->block_x = identity[0], warp->block_y = (uint16_t)identity[1], warp->block_z = identity[1] >> 16;
+    warp->unseen_ns = warp->lost = 0;
+    warp->slices = 1;
+    warp->ordinal = slot->ordinal++;
+    warp->segment = work->request->segment;
+    warp->source = work->source->id;
+    warp->sm = work->sm;
+    warp->slot = work->slot;
+    warp->kernel = slot->kernel.id;
+    warp->role = 0;
+    warp->grid_id = identity[2];
+    warp->block_x = identity[0];
+    warp->block_y = (uint16_t)identity[1];
+    warp->block_z = identity[1] >> 16;
     warp->warp = identity[3] & ((1u << WARP_BITS) - 1);
-    warp->has_start = has_start, warp->is_open = true;
+    warp->has_start = has_start;
+    warp->is_open = true;
     warp->has_exit = warp->is_split = warp->is_live = false;
-    slot->has_begun = true, slot->led_out = slot->has_latest = slot->has_depth = slot->is_unsorted = false;
-    slot->lanes_left = lanes_of(fields), slot->events = 0, slot->unsettled = slot->dropped = 0, slot->episodes.count = 0;
+    slot->has_begun = true;
+    slot->led_out = slot->has_latest = slot->has_depth = slot->is_unsorted = false;
+    slot->lanes_left = lanes_of(fields);
+    slot->events = 0;
+    slot->unsettled = slot->dropped = 0;
+    slot->episodes.count = 0;
     for (unsigned lane = 0; lane < (slot->sides ? LANES : 1); lane++) {
         Ring *ring = ring_of(slot, lane);
-        ring->wait = NONE, ring->stretch_row = 0, ring->has_left = ring->begins_in_gap = false;
+        ring->wait = NONE;
+        ring->stretch_row = 0;
+        ring->has_left = ring->begins_in_gap = false;
     }
 }
 
@@ -65,8 +81,11 @@ static void cut_ring(Slot *slot, Markers *rows, unsigned lane) {
     Ring *ring = ring_of(slot, lane);
     for (size_t at = ring->stretch_row; at < rows->count && !ring->has_left; at++) {
         Marker *row = &rows->at[at];
-        if (row->stage == OPEN && row->lane == lane)
-            row->stage = CUT, row->last = ring->last, row->end_ns = ring->last_ns;
+        if (row->stage == OPEN && row->lane == lane) {
+            row->stage = CUT;
+            row->last = ring->last;
+            row->end_ns = ring->last_ns;
+        }
     }
     ring->stretch_row = (int32_t)rows->count;
 }
@@ -74,12 +93,17 @@ static void cut_ring(Slot *slot, Markers *rows, unsigned lane) {
 static void enter_after_gap(Work *work, Slot *slot, const Run *run) {
     const Loss *loss = &work->losses.at[run->loss - 1];
     Ring *ring = ring_of(slot, run->lane);
-    slot->gaps++, ring->wait = NONE;
+    slot->gaps++;
+    ring->wait = NONE;
     if (tag_of(work->fields.at[run->first]) == TAG_START) return;
     slot->warp.lost += loss->records;
-    if (!run->lane && slot->events) slot->warp.unseen_ns = plus(slot->warp.unseen_ns, loss->end_ns - loss->start_ns);
-    ring->begins_in_gap = true, ring->stretch_first = slot->events, ring->stretch_ns = work->ns.at[run->first];
-    for (size_t at = 0; at < slot->episodes.count; at++) slot->episodes.at[at].stacks &= ~(1u << run->lane);
+    if (!run->lane && slot->events)
+        slot->warp.unseen_ns = plus(slot->warp.unseen_ns, loss->end_ns - loss->start_ns);
+    ring->begins_in_gap = true;
+    ring->stretch_first = slot->events;
+    ring->stretch_ns = work->ns.at[run->first];
+    for (size_t at = 0; at < slot->episodes.count; at++)
+        slot->episodes.at[at].stacks &= ~(1u << run->lane);
 }
 
 static inline Episode *find_episode(Slot *slot, int32_t name) {
@@ -92,13 +116,19 @@ static inline void begin_range(Work *work, Slot *slot, Marker *rows, Marker *row
     Episode *episode = find_episode(slot, name);
     if (!episode) {
         episode = APPEND(work, slot->episodes);
-        episode->name = name, episode->since = row->first, episode->stacks = 0, episode->lanes = 0;
+        episode->name = name;
+        episode->since = row->first;
+        episode->stacks = 0;
+        episode->lanes = 0;
     } else if (episode->stacks >> row->lane & 1) {
         row->below = episode->top[row->lane];
     }
     episode->top[row->lane] = (int32_t)(row - rows);
-    episode->stacks |= 1u << row->lane, episode->lanes += row->lanes;
-    row->stage = OPEN, slot->unsettled++, slot->has_depth = true;
+    episode->stacks |= 1u << row->lane;
+    episode->lanes += row->lanes;
+    row->stage = OPEN;
+    slot->unsettled++;
+    slot->has_depth = true;
 }
 
 // Return whether the end is a stray, which keeps its row.
@@ -115,14 +145,21 @@ static inline bool end_range(Slot *slot, Marker *rows, Marker *end, int32_t name
         if (RARELY(episode != last)) *episode = *last;
     }
     if (begin && begin->lanes == end->lanes) {
-        begin->stage = CLOSED, begin->last = end->last, begin->end_ns = end->end_ns;
+        begin->stage = CLOSED;
+        begin->last = end->last;
+        begin->end_ns = end->end_ns;
         slot->unsettled--;
         return false;
     }
     // If it finds no begin, it is drawn from the gap that took that.
     const Ring *ring = ring_of(slot, end->lane);
-    if (ring->begins_in_gap) end->first = ring->stretch_first, end->start_ns = ring->stretch_ns;
-    end->stage = STRAY, slot->unsettled++, slot->has_depth = true;
+    if (ring->begins_in_gap) {
+        end->first = ring->stretch_first;
+        end->start_ns = ring->stretch_ns;
+    }
+    end->stage = STRAY;
+    slot->unsettled++;
+    slot->has_depth = true;
     return true;
 }
 
@@ -137,8 +174,11 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
     Ring *ring = ring_of(slot, lane);
     if (ring->wait != NONE) {
         Marker *wait = &rows->at[ring->wait];
-        wait->stage = CLOSED, wait->last = slot->events - 1, wait->end_ns = ns[run->first];
-        ring->wait = NONE, slot->unsettled--;
+        wait->stage = CLOSED;
+        wait->last = slot->events - 1;
+        wait->end_ns = ns[run->first];
+        ring->wait = NONE;
+        slot->unsettled--;
     }
     Marker *row = rows->at + rows->count;
     for (uint32_t at = run->first + (tag_of(fields[run->first]) == TAG_START); at < end; at++) {
@@ -164,9 +204,13 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
         }
         if (site.action == BEGIN) {
             // Most ranges have nothing inside, and need no stack.
-            const Site *next = at + 1 < end ? &sites[first_site + (int32_t)tag_of(fields[at + 1])] : NULL;
-            if (next && next->action == END && next->name == site.name && lanes_of(fields[at + 1]) == lanes_of(own)) {
-                at++, row->last = order + at, row->end_ns = ns[at];
+            const Site *next =
+                at + 1 < end ? &sites[first_site + (int32_t)tag_of(fields[at + 1])] : NULL;
+            if (next && next->action == END && next->name == site.name &&
+                lanes_of(fields[at + 1]) == lanes_of(own)) {
+                at++;
+                row->last = order + at;
+                row->end_ns = ns[at];
             } else {
                 row->before_ns = at > run->first ? ns[at - 1] : slot->warp.end_ns;
                 begin_range(work, slot, rows->at, row, site.name);
@@ -175,8 +219,14 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
         } else if (site.action == END) {
             row += end_range(slot, rows->at, row, site.name);
         } else if (site.action == WAIT) {
-            if (at + 1 < run_end) row->end_ns = ns[at + 1];
-            else row->stage = OPEN, ring->wait = (int32_t)(row - rows->at), slot->unsettled++, slot->has_depth = true;
+            if (at + 1 < run_end) {
+                row->end_ns = ns[at + 1];
+            } else {
+                row->stage = OPEN;
+                ring->wait = (int32_t)(row - rows->at);
+                slot->unsettled++;
+                slot->has_depth = true;
+            }
             row++;
         } else if (site.action == ROLE) {
             slot->warp.role = site.name;
@@ -185,22 +235,30 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
         }
     }
     rows->count = row - rows->at;
-    if (ends_in_exit) slot->lanes_left -= lanes_of(fields[end]), slot->led_out |= !lane, ring->has_left = true;
-    slot->events = order + run_end, ring->last = slot->events - 1;
+    if (ends_in_exit) {
+        slot->lanes_left -= lanes_of(fields[end]);
+        slot->led_out |= !lane;
+        ring->has_left = true;
+    }
+    slot->events = order + run_end;
+    ring->last = slot->events - 1;
     slot->warp.end_ns = ring->last_ns = ns[run_end - 1];
 }
 
 static void follow_runs(Work *work, Slot *slot, Markers *rows) {
     bool owes_ordinal = work->request->tallies;
     for (const Run *run = work->runs.at, *end = run + work->runs.count; run < end; run++) {
-        if (tag_of(work->fields.at[run->first]) == TAG_START || !slot->warp.is_open || (slot->led_out && !run->lane) ||
-            !is_same_warp(run->who.identity, slot->identity)) {
+        if (tag_of(work->fields.at[run->first]) == TAG_START || !slot->warp.is_open ||
+            (slot->led_out && !run->lane) || !is_same_warp(run->who.identity, slot->identity)) {
             if (slot->warp.is_open) end_warp(work, slot, rows);
             begin_warp(work, slot, run);
         }
-        slot->warp.drained_ns = run->drained_ns, slot->warp.is_split |= run->lane > 0;
-        if (owes_ordinal && !run->lane)
-            ((uint32_t *)work->request->ordinals)[work->slot] = slot->warp.ordinal, owes_ordinal = false;
+        slot->warp.drained_ns = run->drained_ns;
+        slot->warp.is_split |= run->lane > 0;
+        if (owes_ordinal && !run->lane) {
+            ((uint32_t *)work->request->ordinals)[work->slot] = slot->warp.ordinal;
+            owes_ordinal = false;
+        }
         if (RARELY(run->loss)) enter_after_gap(work, slot, run);
         follow_run(work, slot, rows, run);
         if (RARELY(run->gap_follows)) cut_ring(slot, rows, run->lane);
@@ -216,17 +274,19 @@ static void pause_warp(Work *work, Slot *slot, Markers *rows) {
     const Request *request = work->request;
     Warp *warp = &slot->warp;
     for (unsigned lane = 1; slot->sides && warp->is_split && lane < LANES; lane++)
-        if (!has_exited(slot)) warp->drained_ns = MAX(warp->drained_ns, slot->sides[lane].drained_ns);
+        if (!has_exited(slot))
+            warp->drained_ns = MAX(warp->drained_ns, slot->sides[lane].drained_ns);
     const bool is_over = warp->has_start && has_exited(slot);
     const bool seems_over = !may_be_running(slot) && !work->ns.count;
     if (request->is_last || ((is_over || seems_over) && !slot->waiting.count)) {
         // If its main ring ends in a gap, its exit may be among what was lost.
-        warp->is_live = request->is_last && may_be_running(slot) && slot->main.written <= slot->main.expected;
+        warp->is_live =
+            request->is_last && may_be_running(slot) && slot->main.written <= slot->main.expected;
         end_warp(work, slot, rows);
         return;
     }
-    const bool awaits_role = request->ordinals && slot->kernel.has_roles &&
-                             rows->count <= MARKERS_AWAITING_A_ROLE;
+    const bool awaits_role =
+        request->ordinals && slot->kernel.has_roles && rows->count <= MARKERS_AWAITING_A_ROLE;
     const size_t markers_before = work->markers.count;
     if (work->ns.count && !awaits_role && (int64_t)rows->count > 2 * request->most_held) {
         if (slot->unsettled) settle_ranges(work, slot, rows, false);
