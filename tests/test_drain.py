@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kerntrace.common.arrays import gather
+from kerntrace.common import native
 from kerntrace.device.copy_plan import plan_copies
 from kerntrace.device.drain import Drain
 from kerntrace.device.rings import choose_geometry
@@ -154,7 +154,11 @@ def test_a_plan_fetches_exactly_its_spans(seed):
     taken = zip(rows[: len(plan.part_at) // 2], start, length, strict=False)
     expected = [memory[row, np.arange(at, at + count) % capacity] for row, at, count in taken]
     assert len(staging) <= room
-    assert np.array_equal(gather(staging, plan.part_at, plan.part_length), np.concatenate(expected))
+    found = np.zeros(plan.part_length.sum(), staging.dtype)
+    native.call(
+        "kt_gather", staging, plan.part_at, plan.part_length, len(plan.part_at), found, 1 + seed % 9
+    )
+    assert np.array_equal(found, np.concatenate(expected))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import socket
@@ -58,6 +59,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             writer = RecordingWriter(
                 recording.absolute(), command, settings.config, settings.max_size, origin_ns
             )
+            usual_turn = sys.getswitchinterval()
             sys.setswitchinterval(_LONGEST_TURN_SECONDS)
             supervisor = Supervisor(listener, run := RunState(writer, settings))
 
@@ -74,7 +76,9 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
                 run.note("nothing was recorded until the script called kerntrace.resume()")
             no_gpu = driver.why_no_gpu()
             importlib.import_module("kerntrace.perfetto.writer")
+            gc.freeze()  # going through all those modules would hold up the drain
             status = Watch(script, supervisor, show).wait()
+            sys.setswitchinterval(usual_turn)
             supervisor.stop(status, with_progress)
 
     has_data = writer.has_data

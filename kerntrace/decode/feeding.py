@@ -56,7 +56,10 @@ class Stride:
             first, end = self._span(chunk)
             words[first:end] += chunk.words / max(end - first, 1)
         words = words[self.sms].astype(np.int64)
-        share = min(BATCH_WORDS, max(int(words.sum()) // _threads() + 1, _FEWEST_SHARED_WORDS))
+        fewest = _FEWEST_SHARED_WORDS * (
+            4 if self.wishes.gives_markers else 1
+        )  # they take more Python
+        share = min(BATCH_WORDS, max(int(words.sum()) // _threads() + 1, fewest))
         return np.split(self.sms, np.flatnonzero(changes(offsets(words) // share))[1:])
 
     def _span(self, chunk: StoredRecords) -> tuple[int, int]:
@@ -73,9 +76,6 @@ def feed(
 
     It runs in the decoding threads. They keep only a little ahead, which bounds the memory.
     """
-    # glibc keeps freed blocks up to the size of the largest it has seen. Without this one, it hands
-    # each batch's arrays back to the system, and the next batch faults them in again.
-    np.empty(30 << 20, np.uint8)
     rest = iter(strides)
     firsts = list(itertools.islice(rest, 2))
     strides, threads = itertools.chain(firsts, rest), threads or _threads()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from kerntrace import ring_layout
 from kerntrace.common import native
 from kerntrace.common.arrays import Array
 from kerntrace.common.buffers import Buffers
+from kerntrace.common.cores import usable_cores
 from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.rings import Rings
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
@@ -24,6 +26,7 @@ _PRESSING_SHARE, _PRESSED_NS = 4, 200_000_000
 RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
 _IDENTITY_WORDS = ring_layout.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
+_RECORDS_A_THREAD = 1 << 18
 
 
 class Writer(Protocol):
@@ -54,9 +57,8 @@ class Drain:
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
         self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
-        self._cursors = self._table[:, _IDENTITY_WORDS : _IDENTITY_WORDS + LANES]
         self._staging = rings.staging.bytes.view(np.uint64)
-        self._buffers = Buffers()
+        self._buffers, self._spare_cores = Buffers(self._staging.nbytes), usable_cores() // 4
         self._seen = np.zeros((geometry.slots, LANES), np.uint32)  # the cursors, as last read
         self._published = np.zeros(self._seen.size, np.int64)
         self._drained = np.zeros(self._seen.size, np.int64)
@@ -146,18 +148,13 @@ class Drain:
         rings = self._rings
         rings.copier.read(rings.table_copy.address, rings.table_address, rings.table_bytes)
         rings.copier.wait()
-        moved = np.flatnonzero(self._cursors != self._seen)
-        if not len(moved):
+        state = self._seen, self._published, self._drained, self._is_waiting
+        sizes = rings.geometry.main_bytes, rings.geometry.side_bytes
+        fullest = native.call(
+            "kt_see_cursors", self._table, len(self._table), *state, *sizes, returns=ctypes.c_double
+        )
+        if fullest < 0:
             return
-        advance = self._cursors[np.divmod(moved, LANES)] - self._seen.flat[moved]
-        # A cursor is behind if we have taken unpublished records, or if its slot has two writers.
-        is_forward = advance < (1 << 32) - ring_layout.MAX_RING_BYTES
-        moved, advance = moved[is_forward], advance[is_forward]
-        self._seen.flat[moved] += advance
-        self._published[moved] += advance // RECORD_BYTES
-        self._is_waiting[moved] = True
-        backlog = self._published[moved] - self._drained[moved]
-        fullest = float((backlog / self._capacity(moved)).max(initial=0))
         self._is_urgent |= fullest * _URGENT_SHARE >= 1
         self._last_movement = self._writer.now()
         if fullest * _PRESSING_SHARE >= 1:
@@ -202,7 +199,8 @@ class Drain:
     def _gather(self, starts: Array, lengths: Array) -> Array:
         """Take spans out of the staging buffer, which the next copy fills anew."""
         records = self._buffers.take(int(lengths.sum()) * RECORD_BYTES).view("<u8")
-        native.call("kt_gather", self._staging, starts, lengths, len(starts), records)
+        threads = 1 + min(len(records) // _RECORDS_A_THREAD, self._spare_cores)
+        native.call("kt_gather", self._staging, starts, lengths, len(starts), records, threads)
         return records
 
     def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:

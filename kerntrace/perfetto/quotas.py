@@ -59,11 +59,14 @@ class Quotas:
             quota = np.where(rows["first_id"] == ids, rows["slices"], quota)
         return quota
 
-    def scopes(self) -> Iterator[Scope]:
-        """What to decode, in parts that have no launch in common."""
-        yield Scope(np.sort(self._whole), self.scope.sms)
+    def scopes(self) -> Iterator[tuple[Scope, int]]:
+        """What to decode, in parts with no launch in common, and the most slices of one warp."""
+        yield Scope(np.sort(self._whole), self.scope.sms), int(self.drawn.max(initial=1))
         rows = join(SLICE_COUNT, [self._in_part, self._warps])
-        yield Scope(distinct(rows["launch"]), distinct(rows["sm"]))
+        yield (
+            Scope(distinct(rows["launch"]), distinct(rows["sm"])),
+            int(rows["slices"].max(initial=1)),
+        )
 
     def _count_first_sms(self, launches: Array, share: int) -> Array:
         counts, first, step = np.zeros(0, SLICE_COUNT), 0, 2

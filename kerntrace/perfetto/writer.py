@@ -31,21 +31,21 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     """Return notes on what was left out."""
     survey, choice = coverage.survey, Choice(coverage, selection)
     scopes = list(choice.quotas.scopes())
-    keyed = KeyedSlices(survey, scopes)
+    keyed = KeyedSlices(survey, [scope for scope, _ in scopes])
     arrows = Arrows(survey, choice, keyed)
     drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
     draw = functools.partial(drawer.draw, sequence_id=_WARPS)
-    wishes = Wishes(gives_markers=True, most_held=min(selection.max_slices, ALL))
     shown, focus = [np.zeros(0, np.int64)], _Focus()
     with replace_atomically(path) as file:
         Overview(coverage, choice, arrows, sequence := PacketSequence(_OVERVIEW)).encode()
         file.write(sequence.serialise())
-        for drawn in (
-            each for scope in scopes for each in replay(survey, scope, wishes, draw, "Writing")
-        ):
-            file.write(drawn.packets)
-            shown.append(drawn.keyed)
-            focus.add(drawn)
+        for scope, most in scopes:
+            for drawn in replay(
+                survey, scope, Wishes(gives_markers=True, most_held=min(most, ALL)), draw, "Writing"
+            ):
+                file.write(drawn.packets)
+                shown.append(drawn.keyed)
+                focus.add(drawn)
         keyed.add_async_ranges(np.concatenate(shown), sequence := PacketSequence(_CLOSING))
         add_notes(coverage, choice, sequence)  # last, since reading the warps may find damage
         file.write(sequence.serialise())

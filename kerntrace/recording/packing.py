@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib
 
 from kerntrace.common import native
 from kerntrace.common.arrays import Array
@@ -15,7 +15,6 @@ from kerntrace.ring_layout import LANES, RECORD_BYTES, TICK_SHIFT
 
 MOST_PACKED_BYTES = 64 << 20  # of one chunk, before it is deflated
 _PLANES = 9  # bytes for a record
-_RAW_DEFLATE = -15
 
 
 def pack(pieces: Array, records: Array, clock_khz: int, buffers: Buffers) -> bytes:
@@ -30,7 +29,7 @@ def pack(pieces: Array, records: Array, clock_khz: int, buffers: Buffers) -> byt
     rings = pieces["ring"]
     kinds = bool((rings % LANES == 0).any()), bool((rings % LANES).any())
     header = PACKED_HEADER.pack(len(records), len(deflated), rate, rings[0], rings[-1], *kinds)
-    return header + deflated + bytes(-len(deflated) % RECORD_BYTES)
+    return b"".join([header, deflated, bytes(-len(deflated) % RECORD_BYTES)])
 
 
 def unpack(body: memoryview, count: int, buffers: Buffers) -> tuple[Array, Array]:
@@ -47,14 +46,14 @@ def unpack(body: memoryview, count: int, buffers: Buffers) -> tuple[Array, Array
 
 
 def deflate(data: bytes | memoryview) -> bytes:
-    return isal_zlib.compress(data, 1, _RAW_DEFLATE)
+    return igzip_lib.compress(data, 1)
 
 
 def inflate(data: memoryview, size: int) -> bytes:
     """Raise ValueError unless it comes to just that size."""
     try:
-        inflated = isal_zlib.decompressobj(_RAW_DEFLATE).decompress(data, size + 1)
-    except isal_zlib.error as error:  # type: ignore[misc]
+        inflated = igzip_lib.IgzipDecompressor().decompress(data, size + 1)
+    except igzip_lib.error as error:  # type: ignore[misc]
         raise ValueError from error
     if len(inflated) != size:
         raise ValueError("not the size that is claimed")

@@ -40,7 +40,7 @@ from kerntrace.ring_layout import RECORD_BYTES
 _MAX_BACKLOG_BYTES = 128 << 20
 _MOST_UNPACKED_BYTES = 64 << 20  # of backlog; beyond it, the drain's pace counts for more than size
 _CHUNK_BYTES = 4 << 20
-_MOST_PACKERS = 8
+_MOST_PACKERS = 6  # more would slow the drain, by sharing its cores
 _Body = tuple[Chunk, tuple[bytes | memoryview, ...]]
 
 
@@ -88,9 +88,8 @@ class RecordingWriter:
         self._backlog_changed = threading.Condition()
         self._scribe: threading.Thread | None = None
         self._clocks_khz: dict[int, int] = {}  # by source
-        self._buffers = Buffers()
-        packers = min(max(usable_cores() // 2, 1), _MOST_PACKERS)
-        self._packers = ThreadPoolExecutor(packers, "kerntrace-pack") if packs else None
+        self._buffers = Buffers(2 * _CHUNK_BYTES)
+        self._packers = _start_packers() if packs else None
 
     @property
     def has_data(self) -> bool:
@@ -249,6 +248,15 @@ class RecordingWriter:
                     self._file.append(kind, *parts, data=data)
                 except OSError as error:
                     self.failure = error
+
+
+def _start_packers() -> ThreadPoolExecutor:
+    """All at once, since starting them as the first records come would hold up the drain."""
+    count = min(max(usable_cores() // 2, 1), _MOST_PACKERS)
+    packers, all_started = ThreadPoolExecutor(count, "kerntrace-pack"), threading.Barrier(count)
+    for _ in range(count):
+        packers.submit(all_started.wait)
+    return packers
 
 
 def _packed(

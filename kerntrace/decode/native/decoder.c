@@ -1,6 +1,7 @@
 // What Python calls. kerntrace/decode/decoder.py says how.
 #ifdef __linux__  // where a priority is a thread's own
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #endif
 
@@ -9,7 +10,7 @@
 #define PUBLIC __attribute__((visibility("default")))
 
 static const int64_t LONG_AGO = INT64_MIN / 2, MOST_RECORDS = (int64_t)1 << 48;
-enum { LOWEST_PRIORITY = 19, PREFETCHED = 6, RECORDS_A_LINE = 8 };
+enum { LOWEST_PRIORITY = 19, PREFETCHED = 6, RECORDS_A_LINE = 8, HUGE_PAGE_BYTES = 2 << 20 };
 
 typedef struct {
     uint32_t piece, record;
@@ -29,6 +30,13 @@ void grow(Work *work, void *any, size_t count, size_t size) {
     list.at = size > 1 && list.room > INT32_MAX ? NULL : realloc(list.at, list.room * size);
     if (!list.at) longjmp(work->out_of_memory, 1);
     memcpy(any, &list, sizeof list);
+#ifdef __linux__  // touching many small pages would cost more than filling them
+    const uintptr_t start = (uintptr_t)list.at, page = -start % HUGE_PAGE_BYTES;
+    if (list.room * size >= 2 * HUGE_PAGE_BYTES) {
+        madvise((char *)list.at + page,
+                (list.room * size - page) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    }
+#endif
 }
 
 // Check a chunk's pieces against its size, and find where each SM's begin. Return -1 if they are
@@ -134,10 +142,23 @@ typedef struct {
     int64_t count;
 } Call;
 
+// A list that grew bit by bit would touch three times the memory. Most markers take two records.
+static void make_room_for_markers(const Call *call) {
+    const Request *request = call->work->request;
+    size_t records = 0;
+    for (int64_t feed = 0; feed < request->feed_count; feed++) {
+        const SmStart *starts = (const SmStart *)((const Feed *)request->feeds)[feed].sm_starts;
+        for (const int32_t *sm = call->sms; sm < call->sms + call->count; sm++)
+            records += starts[*sm + 1].record - starts[*sm].record;
+    }
+    (void)RESERVE(call->work, call->work->markers, call->work->markers.count + records / 2 + 1);
+}
+
 // Return NULL if memory ran out.
 static void *decode_sms(void *argument) {
     const Call *call = argument;
     if (setjmp(call->work->out_of_memory)) return NULL;
+    if (call->work->request->gives_markers) make_room_for_markers(call);
     for (int64_t at = 0; at < call->count; at++)
         decode_sm(call->work, &call->decoder->sms[call->work->sm = call->sms[at]]);
     give_cells(call->work);
