@@ -8,7 +8,7 @@ QUICK_STARTS := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 OPENBLAS_NUM_THREADS=1
 # One more than the cores, since some tests mostly wait.
 WORKERS ?= $(shell expr $$(nproc) + 1)
 
-.PHONY: demo test test-libraries lint bench screenshots
+.PHONY: demo test test-sanitized test-libraries fuzz lint bench screenshots
 
 # What the front ends hook into. Keep OLDEST in step with docs/limits.md.
 OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0 numba==0.63.1
@@ -25,6 +25,12 @@ demo: $(VENV)/.installed-$(CUDA)
 test: $(VENV)/.installed-dev $(VENV)/.node
 	$(BIN)/python -m compileall -q kerntrace tests/support
 	$(QUICK_STARTS) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+
+test-sanitized: $(VENV)/.installed-dev $(VENV)/.node
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tests.fuzz
+
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.fuzz 600
 
 # PyTorch pins a Triton that is older than the newest, so the newest is installed after it.
 test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python

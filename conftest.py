@@ -1,3 +1,4 @@
+import ctypes
 import fcntl
 import gc
 import os
@@ -7,6 +8,13 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["pytester"]
 gc.set_threshold(50_000)  # the plain decoder makes millions of tuples
+
+
+def pytest_configure():
+    if sanitized := os.environ.get("KERNTRACE_TESTED_LIBRARY"):
+        from kerntrace.common import native
+
+        native.library = lambda: ctypes.CDLL(sanitized)
 
 
 @pytest.fixture(autouse=True, scope="session")

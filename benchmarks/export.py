@@ -41,9 +41,9 @@ def measure():
             yield Row("  sooner than Proton", f"{theirs['seconds'] / seconds:.0f}x", ">= 10x")
             yield Row("  smaller than Proton", f"{theirs['bytes'] / size:.0f}x", ">= 15x")
 
-        # One launch that writes 200 million records a second, until they fill a GiB of the file.
+        # One launch that writes 100 million records a second, until they fill a GiB of the file.
         _, seconds, summary = after_the_exit(
-            trace, 132, 8, 320_000, 10_560, options=["--max-size=4G"]
+            trace, 132, 8, 400_000, 21_120, options=["--max-size=4G"]
         )
         kept, lost = map(
             int, re.search(r"in (\d+) records; lost (\d+)", summary.replace(",", "")).groups()

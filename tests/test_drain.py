@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from kerntrace.common import native
+from kerntrace.common.buffers import Buffers
+from kerntrace.device import gathering
 from kerntrace.device.copy_plan import plan_copies
 from kerntrace.device.drain import Drain
 from kerntrace.device.rings import choose_geometry
@@ -140,7 +141,9 @@ def test_a_stuck_warps_records_are_drained_before_their_times_wrap(setup, tmp_pa
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_plan_fetches_exactly_its_spans(seed):
+def test_a_plan_fetches_exactly_its_spans(monkeypatch, seed):
+    monkeypatch.setattr(gathering, "_RECORDS_A_THREAD", 1)
+    monkeypatch.setattr(gathering, "usable_cores", lambda: seed)
     rng, capacity = np.random.default_rng(seed), 1024
     rows = np.sort(rng.choice(3000, rng.integers(1, 900), replace=False))
     start = rng.integers(0, rng.choice([10, 10 * capacity]), len(rows))
@@ -154,10 +157,7 @@ def test_a_plan_fetches_exactly_its_spans(seed):
     taken = zip(rows[: len(plan.part_at) // 2], start, length, strict=False)
     expected = [memory[row, np.arange(at, at + count) % capacity] for row, at, count in taken]
     assert len(staging) <= room
-    found = np.zeros(plan.part_length.sum(), staging.dtype)
-    native.call(
-        "kt_gather", staging, plan.part_at, plan.part_length, len(plan.part_at), found, 1 + seed % 9
-    )
+    found = gathering.Gathering(staging, plan.part_at, plan.part_length, Buffers()).records()
     assert np.array_equal(found, np.concatenate(expected))
 
 

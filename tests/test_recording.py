@@ -57,6 +57,10 @@ def test_pipeline():
     scene_checks.check_pipeline(kerntrace.load(DATA / "pipeline.v1.ktrace"), blocks=16)
 
 
+def test_packed_records():
+    scene_checks.check_variety(kerntrace.load(DATA / "variety.v3.ktrace"))
+
+
 def test_waits():
     trace = kerntrace.load(DATA / "waits.v2.ktrace")
     waiting.check_imbalance(trace)
@@ -137,7 +141,7 @@ def test_what_is_not_a_recording_is_refused(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["markers.v1", "variety.v1", "ended_by_ctrl_c.v2", "ranks_kill.v2"]
+    "name", ["markers.v1", "variety.v1", "variety.v3", "ended_by_ctrl_c.v2", "ranks_kill.v2"]
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
@@ -149,7 +153,9 @@ def test_lies_with_valid_checksums_never_crash(tmp_path, seed, name):
         at += format.CHUNK_HEADER.size + size
     for attempt in range(40):
         data = bytearray(original)
-        at, kind, size = rng.choice(chunks + [c for c in chunks if c[1] in (b"RECS", b"ACTS")] * 2)
+        at, kind, size = rng.choice(
+            chunks + [c for c in chunks if c[1] in (b"RECS", b"RECZ", b"ACTS")] * 2
+        )
         start = at + format.CHUNK_HEADER.size
         for _ in range(rng.randint(1, 6)):
             place = start + rng.randrange(rng.choice([size, min(size, 200)]))

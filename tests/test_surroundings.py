@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import signal
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -213,3 +214,20 @@ def test_modules_beside_the_script_are_not_hidden(tmp_path):
         "import asyncio, email, wrapt; print(email.WHOSE, wrapt.WHOSE, asyncio.WHOSE)",
     )
     assert cli("run", "app/s.py", cwd=tmp_path).stdout == "mine mine mine\n"
+
+
+def test_a_demangled_name_is_freed_by_a_preloaded_allocator(tmp_path):
+    """People preload jemalloc or tcmalloc, whose memory libc's `free` would abort on."""
+    source = """
+        #include <string.h>
+        #include <unistd.h>
+        void __libc_free(void *);
+        void free(void *memory) {
+            if (memory && !memcmp(memory, "void gemm<float>(", 17)) (void)!write(1, "freed ", 6);
+            __libc_free(memory);
+        }"""
+    command = ["cc", "-shared", "-fPIC", write(tmp_path / "a.c", source), "-o", tmp_path / "a.so"]
+    subprocess.run(command, check=True)
+    code = "from kerntrace.common.symbols import demangle; demangle('_Z4gemmIfEvPT_')"
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "a.so")}
+    assert "freed" in python("-c", code, cwd=tmp_path, env=environment).stdout

@@ -18,8 +18,7 @@ from kerntrace.common.files import check_output
 from kerntrace.config import DEFAULT_MAX_SLICES, Selection
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.columns import MARKER_TABLES, TableMaker
-from kerntrace.decode.decoder import Batch
-from kerntrace.decode.rows import MARKER, WARP
+from kerntrace.decode.decoder import NO_BATCH, Batch
 from kerntrace.decode.survey import survey_recording
 from kerntrace.decode.tables import Tables
 from kerntrace.errors import KerntraceError
@@ -39,7 +38,8 @@ class Events:
     def __init__(
         self, make_table: Callable[[str], pa.Table], counts: Counts, recording: Recording
     ) -> None:
-        self._table, self._counts, self._recording = functools.cache(make_table), counts, recording
+        self._make_table, self._counts, self._recording = make_table, counts, recording
+        self._made: dict[str, pa.Table] = {}
 
     @property
     def ranges(self) -> pa.Table:
@@ -77,27 +77,30 @@ class Events:
         counts = f"{ranges:,} ranges, {marks:,} marks, {lost} records lost"
         return f"<kerntrace.{type(self).__name__}: {counts}>"
 
+    def _table(self, name: str) -> pa.Table:
+        if name not in self._made:
+            self._made[name] = self._make_table(name)
+        return self._made[name]
+
     def _count_rows(self, table: str) -> int:
         return len(self._table(table))
 
 
 def events_of(batches: list[Batch], catalog: Catalog, recording: Recording) -> Events:
-    def make_table(name: str) -> pa.Table:
-        maker = TableMaker(catalog)
-        parts = [
-            (np.zeros(0, MARKER), np.zeros(0, WARP)),
-            *((each.markers, each.warps) for each in batches),
-        ]
-        return pa.concat_tables(
-            maker.markers(name, markers, maker.context(warps)) for markers, warps in parts
-        )
-
     counts = Counts(
         events=sum(each.events for each in batches),
         kept=sum(each.kept for each in batches),
         lost=sum(int(each.losses["records"].sum()) for each in batches),
     )
-    return Events(make_table, counts, recording)
+    return Events(functools.partial(_table_of, batches, catalog), counts, recording)
+
+
+def _table_of(batches: list[Batch], catalog: Catalog, name: str) -> pa.Table:
+    maker = TableMaker(catalog)
+    return pa.concat_tables(
+        maker.markers(name, each.markers, maker.context(each.warps))
+        for each in [NO_BATCH, *batches]
+    )
 
 
 class Trace(Events):

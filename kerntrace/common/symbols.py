@@ -28,7 +28,7 @@ def demangle(symbol: str) -> str:
         return symbol
     signature = ctypes.string_at(address).decode(errors="replace")
     signature = re.sub(r"\[abi:\w+\]", "", signature)  # Numba's run to a hundred characters
-    library.free(ctypes.c_void_p(address))
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))  # the process's own, which may be preloaded
     depth = 0
     for index in reversed(range(len(signature))):
         depth += {")": 1, "(": -1}.get(signature[index], 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -80,6 +81,8 @@ def feed(
     firsts = list(itertools.islice(rest, 2))
     strides, threads = itertools.chain(firsts, rest), threads or _threads()
     if sum(each.words for stride in firsts for each in stride.segments) < _FEWEST_SHARED_WORDS:
+        threads = 1
+    if not threading.main_thread().is_alive():  # at exit, Python starts no more
         threads = 1
     with _submitter(threads) as submit:
         running: deque[tuple[Stride, Future[Result], bool]] = deque()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kerntrace.common.arrays import join
 from kerntrace.decode.alignment import Alignment
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.decoder import ALL, Batch, Decoder, Wishes
 from kerntrace.decode.feeding import Stride, feed
+from kerntrace.decode.rows import MARKER
 from kerntrace.decode.segments import Segment
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.stored import StoredRecords
@@ -64,6 +66,7 @@ class LiveDecoder:
                 batch.markers[name] = alignment.from_gpu(
                     stride.decoder.source.id, batch.markers[name]
                 )
-            return batch
+            # A batch may be kept, and must not keep all the decoder's memory with it.
+            return dataclasses.replace(batch, markers=join(MARKER, [batch.markers]))
 
         return [batch for _, batch, _ in feed(strides, align)]

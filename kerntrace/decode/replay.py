@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -137,12 +138,14 @@ def _replay(
     launches = survey.launches
     numbers = np.arange(len(launches)) if scope.launches is None else scope.launches
 
+    @functools.lru_cache(4)
+    def launches_in(first: int, last: int) -> Array:
+        is_there = (launches["first_segment"] <= last) & (launches["last_segment"] >= first)
+        found: Array = numbers[is_there[numbers]]
+        return found
+
     def consume_batch(stride: Stride, batch: Batch) -> Result:
-        first, last = stride.segments[0].number, stride.segments[-1].number
-        near = numbers[
-            (launches["first_segment"][numbers] <= last)
-            & (launches["last_segment"][numbers] >= first)
-        ]
+        near = launches_in(stride.segments[0].number, stride.segments[-1].number)
         return consume(_excerpt(survey, stride.decoder.source.id, batch, near))
 
     strides = [

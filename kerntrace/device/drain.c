@@ -3,13 +3,14 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define PUBLIC __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-enum { MOST_THREADS = 8, ROW_WORDS = ROW_BYTES / 4, IDENTITY_WORDS = IDENTITY_BYTES / 4 };
+enum { ROW_WORDS = ROW_BYTES / 4, IDENTITY_WORDS = IDENTITY_BYTES / 4 };
 // Issuing a copy takes about as long as moving this many records: 7 µs, at 50 GB/s.
 enum { COPY_COST = 40000 };
 
@@ -96,31 +97,46 @@ typedef struct {
     const int64_t *starts, *lengths;
     int64_t count;
     uint64_t *out;
+    pthread_t thread;
+    bool has_thread;
 } Share;
 
 static void *copy_share(void *argument) {
-    Share share = *(Share *)argument;
-    for (int64_t at = 0; at < share.count; share.out += share.lengths[at++])
-        memcpy(share.out, share.records + share.starts[at], share.lengths[at] * sizeof *share.out);
+    const Share *share = argument;
+    uint64_t *out = share->out;
+    for (int64_t at = 0; at < share->count; out += share->lengths[at++])
+        memcpy(out, share->records + share->starts[at], share->lengths[at] * sizeof *out);
     return NULL;
 }
 
-// Copy spans end to end. One core cannot read memory as fast as the drain fills it.
-PUBLIC void kt_gather(const uint64_t *records, const int64_t *starts, const int64_t *lengths,
-                      int64_t count, uint64_t *out, int64_t threads) {
-    Share shares[MOST_THREADS];
-    pthread_t helpers[MOST_THREADS];
-    bool is_helped[MOST_THREADS];
-    threads = MIN(threads, MOST_THREADS);
-    for (int64_t share = 0, first = 0; share < threads; share++) {
-        const int64_t end = count * (share + 1) / threads;
-        shares[share] = (Share){records, starts + first, lengths + first, end - first, out};
-        while (first < end) out += lengths[first++];
-        is_helped[share] =
-            end < count && !pthread_create(&helpers[share], NULL, copy_share, &shares[share]);
-        if (!is_helped[share]) copy_share(&shares[share]);
+// Copy spans end to end, in so many threads of their own or, with none, at once. Return what
+// `kt_finish_gathering` must be given.
+PUBLIC Share *kt_start_gathering(const uint64_t *records, const int64_t *starts,
+                                 const int64_t *lengths, int64_t count, uint64_t *out,
+                                 int64_t threads) {
+    Share *shares = threads ? calloc(threads, sizeof(Share)) : NULL;
+    if (!shares) {
+        return copy_share(&(Share){
+            .records = records, .starts = starts, .lengths = lengths, .count = count, .out = out});
     }
-    for (int64_t share = 0; share < threads; share++)
-        if (is_helped[share]) pthread_join(helpers[share], NULL);
+    for (int64_t number = 0, first = 0; number < threads; number++) {
+        const int64_t end = count * (number + 1) / threads;
+        Share *share = &shares[number];
+        *share = (Share){.records = records,
+                         .starts = starts + first,
+                         .lengths = lengths + first,
+                         .count = end - first,
+                         .out = out};
+        while (first < end) out += lengths[first++];
+        share->has_thread = !pthread_create(&share->thread, NULL, copy_share, share);
+        if (!share->has_thread) copy_share(share);
+    }
+    return shares;
+}
+
+PUBLIC void kt_finish_gathering(Share *shares, int64_t threads) {
+    for (int64_t number = 0; shares && number < threads; number++)
+        if (shares[number].has_thread) pthread_join(shares[number].thread, NULL);
+    free(shares);
 }
 #endif

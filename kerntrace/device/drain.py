@@ -11,8 +11,8 @@ from kerntrace import ring_layout
 from kerntrace.common import native
 from kerntrace.common.arrays import Array
 from kerntrace.common.buffers import Buffers
-from kerntrace.common.cores import usable_cores
 from kerntrace.device.copy_plan import CopyPlan, plan_copies
+from kerntrace.device.gathering import Gathering
 from kerntrace.device.rings import Rings
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
 from kerntrace.ring_layout import LANES, MAX_RUN_RECORDS, RECORD_BYTES
@@ -26,7 +26,6 @@ _PRESSING_SHARE, _PRESSED_NS = 4, 200_000_000
 RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
 _IDENTITY_WORDS = ring_layout.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
-_RECORDS_A_THREAD = 1 << 18
 
 
 class Writer(Protocol):
@@ -57,8 +56,10 @@ class Drain:
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
         self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
-        self._staging = rings.staging.bytes.view(np.uint64)
-        self._buffers, self._spare_cores = Buffers(self._staging.nbytes), usable_cores() // 4
+        # One half is copied into while the other is gathered from.
+        self._halves, self._half = np.split(rings.staging.bytes.view(np.uint64), 2), 0
+        self._undelivered: tuple[int, Array, Gathering] | None = None
+        self._buffers = Buffers(self._staging.nbytes)
         self._seen = np.zeros((geometry.slots, LANES), np.uint32)  # the cursors, as last read
         self._published = np.zeros(self._seen.size, np.int64)
         self._drained = np.zeros(self._seen.size, np.int64)
@@ -67,6 +68,14 @@ class Drain:
         self._is_urgent, self.pressed_until_ns = False, 0
         self._holding = np.zeros(0, np.int64)  # each ring with unpublished records, and where
         self._last_flush = self._last_movement = self._last_rescue = writer.now()
+
+    @property
+    def _staging(self) -> Array:
+        return self._halves[self._half]
+
+    @property
+    def _staging_address(self) -> int:
+        return self._rings.staging.address + self._half * self._staging.nbytes
 
     def poll(self) -> bool:
         """Look at the cursors, and drain if it is time. Return whether to look again at once."""
@@ -79,18 +88,22 @@ class Drain:
         was_urgent = self._is_urgent
         if is_due or was_urgent:
             self._drain_waiting()
+        if not was_urgent:
+            self._deliver()
         return was_urgent
 
     def flush(self) -> None:
         """Drain all that has been published."""
         self._look()
         self._drain_waiting()
+        self._deliver()
 
     def finish(self) -> None:
         """Drain everything, even what has not been published."""
         self._look()
         self._take_unpublished(self._holding_unpublished())
         self._drain_waiting()
+        self._deliver()
 
     def rescue_stuck_warps(self) -> None:
         """Take what has lain unpublished since the last time."""
@@ -118,7 +131,7 @@ class Drain:
 
     def _side_rings_written(self) -> Array:
         rings, count = self._rings, self._seen.size
-        addresses = rings.staging.address, rings.main_address + rings.geometry.side_offset
+        addresses = self._staging_address, rings.main_address + rings.geometry.side_offset
         rings.copier.read_rows(*addresses, RECORD_BYTES, count, rings.geometry.side_bytes)
         rings.copier.wait()
         return self._staging[:count].astype(bool)
@@ -138,10 +151,14 @@ class Drain:
     def _main_rings_moved(self) -> bool:
         """A cheap look for an idle GPU: a warp always starts by writing to its main ring."""
         rings, slots = self._rings, len(self._table)
-        addresses = rings.staging.address, rings.table_address
+        addresses = self._staging_address, rings.table_address
         rings.copier.read_rows(*addresses, _SECTOR_BYTES, slots, ring_layout.ROW_BYTES)
         rings.copier.wait()
-        sectors = rings.staging.bytes[: slots * _SECTOR_BYTES].view(np.uint32).reshape(slots, -1)
+        sectors = (
+            self._staging[: slots * _SECTOR_BYTES // RECORD_BYTES]
+            .view(np.uint32)
+            .reshape(slots, -1)
+        )
         return bool((sectors[:, _IDENTITY_WORDS] != self._seen[:, 0]).any())
 
     def _look(self) -> None:
@@ -183,6 +200,7 @@ class Drain:
         self._overwritten[rings] += start + spoiled - self._drained[rings]
         self._drained[rings] = end
 
+        self._deliver()
         pieces = np.empty(count, PIECE)
         pieces["ring"], pieces["identity"] = rings, identities
         pieces["position"], pieces["count"] = start + spoiled, end - start - spoiled
@@ -193,15 +211,14 @@ class Drain:
             skip = np.column_stack([before_wrap, spoiled - before_wrap]).ravel()
             used = np.flatnonzero(plan.part_length > skip)
             parts = (plan.part_at + skip)[used], (plan.part_length - skip)[used]
-            self._writer.add_records(self._source.id, since_ns, pieces, self._gather(*parts))
+            gathering = Gathering(self._staging, *parts, self._buffers)
+            self._undelivered, self._half = (since_ns, pieces, gathering), 1 - self._half
         return count
 
-    def _gather(self, starts: Array, lengths: Array) -> Array:
-        """Take spans out of the staging buffer, which the next copy fills anew."""
-        records = self._buffers.take(int(lengths.sum()) * RECORD_BYTES).view("<u8")
-        threads = 1 + min(len(records) // _RECORDS_A_THREAD, self._spare_cores)
-        native.call("kt_gather", self._staging, starts, lengths, len(starts), records, threads)
-        return records
+    def _deliver(self) -> None:
+        if self._undelivered:
+            (since_ns, pieces, gathering), self._undelivered = self._undelivered, None
+            self._writer.add_records(self._source.id, since_ns, pieces, gathering.records())
 
     def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:
         """Start copying spans of rings of one size into the staging buffer."""
@@ -213,7 +230,7 @@ class Drain:
         plan = plan_copies(rows, start, length, capacity, len(self._staging))
         boxes = np.column_stack(
             [
-                self._rings.staging.address + plan.box_at * RECORD_BYTES,
+                self._staging_address + plan.box_at * RECORD_BYTES,
                 base + (plan.row * capacity + plan.column) * RECORD_BYTES,
                 plan.width * RECORD_BYTES,
                 plan.height,

@@ -15,7 +15,7 @@ from kerntrace.ring_layout import Geometry
 
 DEFAULT_BUDGET = 1 << 30
 DEFAULT_SHARE_OF_FREE = 0.05
-STAGING_BYTES = 32 << 20
+STAGING_BYTES = 64 << 20
 _SMALLEST_MAIN_RING = 1 << 10
 _CONTROL = struct.Struct("<qI4xqI4x")
 

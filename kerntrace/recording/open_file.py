@@ -8,14 +8,13 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from kerntrace.common.arrays import Array
 from kerntrace.common.units import counted, format_size, format_time
 from kerntrace.errors import RecordingError
 from kerntrace.recording import format
 
 _MOST_COPIED_BYTES = 32 << 20
+_SEEKING = threading.Lock()
 _SEARCH_BYTES = 1 << 16
 _LONGEST_STALL_NS = 100 * 10**9  # a record's time wraps every 137 s
 # No ring fills faster than 5 ns a record, so a cursor takes at least this long to wrap.
@@ -30,13 +29,12 @@ class OpenFile:
         self.damage: dict[int, int] = {}  # how many bytes, by where
         self.is_complete = is_growing
         self.stall_ns = self.lossy_stall_ns = 0  # the longest between two drains
-        self._lock = threading.Lock()
         try:
             file = path.open("rb", buffering=0)
             close = weakref.finalize(self, file.close)
             self._status = os.fstat(file.fileno())
             self._check_header(file.read(format.FILE_HEADER.size))
-            self._file: BinaryIO = file
+            self._file: io.FileIO | io.BytesIO = file
             if not is_growing and self._status.st_size <= _MOST_COPIED_BYTES:
                 file.seek(0)
                 self._file = io.BytesIO(file.read())
@@ -45,22 +43,27 @@ class OpenFile:
             raise RecordingError(f"cannot read {path}: {error.strerror}") from None
 
     def size(self) -> int:
-        with self._lock:
+        with _SEEKING:
             return self._file.seek(0, os.SEEK_END)
 
     def is_replaced(self) -> bool:
         return not os.path.samestat(self._status, self.path.stat())
 
     def read(self, start: int, size: int) -> bytes:
-        with self._lock:
-            self._file.seek(start)
-            return self._file.read(size)
+        return bytes(self.read_into(start, memoryview(bytearray(size))))
 
-    def read_into(self, start: int, buffer: Array) -> memoryview:
-        data = buffer.data
-        with self._lock:
+    def read_into(self, start: int, buffer: memoryview) -> memoryview:
+        """Give the part of the buffer that the file could fill."""
+        if isinstance(self._file, io.FileIO) and hasattr(os, "preadv"):
+            # A forked process shares the file's position, but not the lock.
+            return buffer[: os.preadv(self._file.fileno(), [buffer], start)]
+        with _SEEKING:
             self._file.seek(start)
-            return data[: self._file.readinto(data)]  # type: ignore[attr-defined]
+            return buffer[: self._file.readinto(buffer)]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy takes the file's bytes along."""
+        return vars(self) | {"_file": io.BytesIO(self.read(0, self.size()))}
 
     def find(self, word: bytes, start: int, end: int) -> int:
         """Return `end` if it is not there."""

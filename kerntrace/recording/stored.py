@@ -33,9 +33,8 @@ class StoredChunk:
 
     def read(self, buffers: Buffers | None = None) -> memoryview | None:
         """Give its body, unless that is damaged."""
-        body = self.file.read_into(
-            self.start, buffers.take(self.size) if buffers else np.empty(self.size, np.uint8)
-        )
+        buffer = buffers.take(self.size) if buffers else np.empty(self.size, np.uint8)
+        body = self.file.read_into(self.start, buffer.data)
         if len(body) == self.size and format.checksum(self.kind, body) == self.checksum:
             self._was_whole = True
             return body

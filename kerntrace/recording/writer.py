@@ -37,10 +37,12 @@ from kerntrace.recording.machine import this_machine
 from kerntrace.recording.packing import pack
 from kerntrace.ring_layout import RECORD_BYTES
 
-_MAX_BACKLOG_BYTES = 128 << 20
-_MOST_UNPACKED_BYTES = 64 << 20  # of backlog; beyond it, the drain's pace counts for more than size
+_MAX_BACKLOG_BYTES = 384 << 20
+_MOST_UNPACKED_BYTES = (
+    128 << 20
+)  # of backlog; beyond it, the drain's pace counts for more than size
 _CHUNK_BYTES = 4 << 20
-_MOST_PACKERS = 6  # more would slow the drain, by sharing its cores
+_MOST_PACKERS = 5  # more would keep the drain waiting for Python's lock
 _Body = tuple[Chunk, tuple[bytes | memoryview, ...]]
 
 

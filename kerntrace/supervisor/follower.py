@@ -20,7 +20,7 @@ from kerntrace.recording.contents import Recording
 from kerntrace.recording.reader import Reader, Window
 from kerntrace.recording.writer import RecordingWriter
 
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS, _PATIENCE_SECONDS = 0.05, 0.2
 # None of these may end the run. They come up again where the recording is needed.
 _OBSTACLES = KerntraceError, OSError, MemoryError
 
@@ -40,6 +40,13 @@ class Follower:
         """How things stand, by all that is in the file."""
         with self._taking_over():
             return self._scan_so_far()
+
+    def is_free(self) -> bool:
+        """Whether it has caught up, and a scan would not be in the way."""
+        if self._must_give_way() or not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+            return False
+        self._lock.release()
+        return not self._must_give_way()
 
     def survey(self) -> Survey | None:
         with self._taking_over():

@@ -91,6 +91,8 @@ class Watch:
 
     def _look_for_hangs(self) -> None:
         assert self._hang_after
+        if not self._supervisor.follower.is_free():
+            return
         deadline = self._writer.now() - self._hang_after * 1e9
         silent = {each: ns for each, ns in self._look(whole=False).items() if ns < deadline}
         if silent.items() - self._reported.items():

@@ -19,7 +19,7 @@ class HostRings:
         self.table_bytes, self.main_address = geometry.slots * ROW_BYTES, BASE + MAIN_AT
         self.memory = np.zeros(1 << 20, np.uint8)
         self.table_copy = self._buffer(1 << 18, self.table_bytes)
-        self.staging = self._buffer(1 << 19, 8 * staging_records)
+        self.staging = self._buffer(1 << 19, 2 * 8 * staging_records)
 
     def _buffer(self, offset, size):
         return SimpleNamespace(address=BASE + offset, bytes=self.at(BASE + offset, size))
