@@ -270,7 +270,8 @@ def test_memory_does_not_grow_with_the_recording(tmp_path):
 def test_a_trace_can_be_pickled_and_read_at_exit(tmp_path, monkeypatch):
     monkeypatch.setattr("kerntrace.recording.open_file._MOST_COPIED_BYTES", 0)
     path = write_bulk(tmp_path / "r", 2, 3)
-    code = f"import atexit, kerntrace; t = kerntrace.load('{path}'); atexit.register(lambda: print(len(t.ranges)))"
+    code = "import atexit, kerntrace; t = kerntrace.load('r')\n"
+    code += "atexit.register(lambda: print(len(t.ranges)))"
     assert python("-c", code, cwd=tmp_path).stdout == "50688\n"
     copy = pickle.dumps(kerntrace.load(path))
     path.unlink()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from kerntrace.common import native_build
 from kerntrace.common.files import native_library
 from kerntrace.compiler import tools
 from kerntrace.compiler.occupancy import resident_blocks
@@ -131,7 +132,8 @@ def _cupy() -> str:
 
 
 def _libraries() -> str:
-    _python(f"import ctypes; ctypes.CDLL({str(native_library(HELPER_LIBRARY))!r})")
+    for name in (HELPER_LIBRARY, native_build.LIBRARY):
+        _python(f"import ctypes; ctypes.CDLL({str(native_library(name))!r})")
     resident_blocks("sm_80", 32, 32, 1, 0, 0)
     return "kerntrace's own are whole, and load"
 

@@ -1,4 +1,4 @@
-"""The clock that all of a run's processes share. client/helper/activity.c reads the same one."""
+"""The clock that all of a run's processes share. client/helper/protocol.c reads the same one."""
 
 import time
 
