@@ -205,3 +205,22 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def test_what_a_scan_found_in_the_file_outlasts_it(tmp_path):
+    rings = random_rings(1)
+    rings.save(tmp_path / "r", [rings.end_ns // 2])
+    recording = read_recording(tmp_path / "r")
+    copy = writer.RecordingWriter(tmp_path / "copy", origin_ns=1)
+    follower = Follower(copy, lambda: False)
+    copy.add_source(recording.sources[0])
+    copy.add_module(recording.modules[0])
+    copy.now = lambda: 101 * 10**9
+    for _ in range(100):  # enough for an index
+        copy.add_records(0, 0, *recording.records[0][0].load(Buffers()))
+    follower.look_ahead()
+    follower.finish(quietly)
+    copy.close()
+    assert read_recording(tmp_path / "copy").index
+    for found in (follower.last_survey(quietly), survey_of(tmp_path / "copy")):
+        assert "held up for 101 s" in found.recording.caveats[0]

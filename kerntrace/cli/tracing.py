@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from kerntrace import protocol
 from kerntrace.cli.export import export_and_report
-from kerntrace.cli.reading import open_survey
 from kerntrace.common.files import check_output, native_library
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.messages import tell
@@ -88,7 +87,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         status = status or 1
     try:
         if has_data:
-            show(open_survey([recording], checks_all=False))
+            show(supervisor.follower.last_survey(with_progress))
     except (KerntraceError, OSError, MemoryError) as error:
         tell(f"no trace was written: {explain(error)}. Later, try: kerntrace export {recording}")
         return status or 1, False

@@ -44,7 +44,7 @@ _MOST_BYTES = 1 << 30
 def encode_index(scan: Scan, recording: Recording) -> bytes:
     tables = [_without_padding(getattr(scan, name)) for name in _TABLES]
     about = {
-        "key": _key(recording),
+        "key": scan_key(recording),
         "rows": list(map(len, tables)),
         "counts": {name: value for name, value in vars(scan).items() if name not in _TABLES},
         "stalls": [recording.files[0].stall_ns, recording.files[0].lossy_stall_ns],
@@ -64,7 +64,7 @@ def read_index(recording: Recording, catalog: Catalog) -> Scan | None:
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         about = json.loads(bytes(body[_LENGTH.size : end]))
-        if about["key"] != _key(recording):
+        if about["key"] != scan_key(recording):
             return None
         sizes = [
             int(count) * kind.itemsize
@@ -93,7 +93,7 @@ def read_index(recording: Recording, catalog: Catalog) -> Scan | None:
     return scan
 
 
-def _key(recording: Recording) -> int:
+def scan_key(recording: Recording) -> int:
     """A checksum of all that a scan depends on."""
     chunks = [[each.checksum for each in own] for _, own in sorted(recording.records.items())]
     layout = _VERSION, segments.SEGMENT_WORDS, [kind.descr for kind in _TABLES.values()]

@@ -45,7 +45,7 @@ class ChunkFile:
 
     def __init__(self, path: Path, max_bytes: int | None) -> None:
         self._path, self._max_bytes = path, max_bytes
-        with replace_atomically(path) as file:  # someone may have the old one mapped
+        with replace_atomically(path) as file:  # someone may have the old one open
             file.write(format.FILE_HEADER.pack(format.MAGIC, format.VERSION))
         self._file: BinaryIO = path.open("a+b", buffering=0)
         self._entries: list[_Entry] = []

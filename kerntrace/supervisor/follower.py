@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterator
 from kerntrace.common.progress import Progress
 from kerntrace.decode import segments
 from kerntrace.decode.catalog import Catalog
-from kerntrace.decode.index import encode_index
+from kerntrace.decode.index import encode_index, scan_key
 from kerntrace.decode.scan import Scan, Scanner
-from kerntrace.decode.survey import Survey
+from kerntrace.decode.survey import Survey, survey_recording
 from kerntrace.errors import KerntraceError
 from kerntrace.recording.contents import Recording
-from kerntrace.recording.reader import Reader, Window
+from kerntrace.recording.reader import Reader, Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
 
 _PAUSE_SECONDS, _PATIENCE_SECONDS = 0.05, 0.2
+_SMALL_BYTES = 4 << 20
 # None of these may end the run. They come up again where the recording is needed.
 _OBSTACLES = KerntraceError, OSError, MemoryError
 
@@ -32,6 +33,7 @@ class Follower:
         self._reader: Reader | None = None
         self._scanner, self._catalog, self._modules = Scanner(), Catalog([]), 0
         self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._latest: dict[int, Scan] = {}  # by its key
         self._is_wanted = False
         self._thread = threading.Thread(target=self._run, name="kerntrace-follow", daemon=True)
         self._thread.start()
@@ -57,6 +59,12 @@ class Follower:
                 else None
             )
 
+    def look_ahead(self) -> None:
+        """The run may be about to end. Scan a small recording while its process is torn down."""
+        if self._writer.flush() < _SMALL_BYTES and not self._must_give_way():
+            with contextlib.suppress(*_OBSTACLES):
+                self.scan()
+
     def finish(self, progress: Progress) -> None:
         """Add the index. A recording of one segment is as quickly scanned, and gets none."""
         self._stopping.set()
@@ -65,11 +73,20 @@ class Follower:
         with contextlib.suppress(*_OBSTACLES):
             if self._writer.has_records and not self._writer.failure:
                 recording = self._read_on()
+                if (key := scan_key(recording)) not in self._latest:
+                    self._latest = {key: self._scanner.finish(recording, self._catalog, progress)}
                 words = sum(chunk.words for own in recording.records.values() for chunk in own)
-                if words > segments.SEGMENT_WORDS:
-                    scan = self._scanner.finish(recording, self._catalog, progress)
-                    self._writer.add_index(encode_index(scan, recording))
-        self._reader = None
+                if words > segments.SEGMENT_WORDS and recording.is_intact:
+                    self._writer.add_index(encode_index(self._latest[key], recording))
+
+    def last_survey(self, progress: Progress) -> Survey:
+        """Of the file as it was closed."""
+        recording = read_recording(self._writer.path)
+        if self._reader and (scan := self._latest.get(scan_key(recording))):
+            recording.files[0].learn_from(self._reader.file)
+            self._reader = None
+            return Survey(recording, self._catalog, scan, progress)
+        return survey_recording(recording, progress)
 
     def _run(self) -> None:
         def may_go_on() -> bool:
@@ -92,7 +109,9 @@ class Follower:
         if not self._writer.has_data:
             return None
         recording = self._advance(None)
-        return self._scanner.copy().finish(recording, self._catalog)
+        if (key := scan_key(recording)) not in self._latest:
+            self._latest = {key: self._scanner.copy().finish(recording, self._catalog)}
+        return self._latest[key]
 
     def _advance(self, may_go_on: Callable[[], bool] | None) -> Recording:
         recording = self._read_on()

@@ -89,6 +89,8 @@ class Supervisor:
         finally:
             if process and self._leave(process.pid):
                 process.release()
+                if not self._processes:
+                    self.follower.look_ahead()
 
     def _join(self, pid: int) -> TracedProcess:
         with self._lock:
