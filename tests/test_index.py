@@ -114,8 +114,10 @@ def test_an_index_does_not_hide_damage(indexed):
 def test_a_damaged_index_costs_nothing(indexed):
     whole, data = summary(indexed), bytearray(indexed.read_bytes())
     data[-20] ^= 1
-    indexed.write_bytes(data)
-    assert summary(indexed) == whole
+    start = data.rindex(format.SYNC + b"INDX")
+    for spoiled in (data, data[:-20], data[: start + 10], data[: start + 3]):
+        indexed.write_bytes(spoiled)
+        assert summary(indexed) == whole
 
 
 def test_the_index_of_another_recording_is_ignored(indexed, tmp_path):
@@ -161,8 +163,8 @@ def follow(path, source, must_give_way=lambda: False, **options):
         copy.add_records(0, chunk.since_ns, *chunk.load(Buffers()))
         copy.flush()
         yield follower
-    follower.finish(quietly)
     copy.close()
+    follower.finish(quietly)
 
 
 def same(first, second):
@@ -219,8 +221,8 @@ def test_what_a_scan_found_in_the_file_outlasts_it(tmp_path):
     for _ in range(100):  # enough for an index
         copy.add_records(0, 0, *recording.records[0][0].load(Buffers()))
     follower.look_ahead()
-    follower.finish(quietly)
     copy.close()
+    last = follower.finish(quietly)
     assert read_recording(tmp_path / "copy").index
-    for found in (follower.last_survey(quietly), survey_of(tmp_path / "copy")):
+    for found in (last, survey_of(tmp_path / "copy")):
         assert "held up for 101 s" in found.recording.caveats[0]

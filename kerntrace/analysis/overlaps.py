@@ -45,7 +45,7 @@ def measure_overlaps(survey: Survey, names: Sequence[tuple[str, str]]) -> dict[i
             excerpt, markers=pick(excerpt.markers, is_wanted[excerpt.markers["site"]])
         )
 
-    for _, excerpts, is_due in replay_by_launch(survey, EVERYTHING, AS_THEY_END, narrow):
+    for excerpts, is_due in replay_by_launch(survey, EVERYTHING, AS_THEY_END, narrow):
         found = list(_spans(catalog, excerpts, pairer, is_due))
         name, *spans = map(np.concatenate, zip(*found, strict=True))
         settled_ns = int(survey.launches["start_ns"][is_due].min(initial=NEVER))

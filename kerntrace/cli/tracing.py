@@ -78,7 +78,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             gc.freeze()  # going through all those modules would hold up the drain
             status = Watch(script, supervisor, show).wait()
             sys.setswitchinterval(usual_turn)
-            supervisor.stop(status, with_progress)
+            supervisor.stop(status)
 
     has_data = writer.has_data
     if writer.failure:
@@ -87,7 +87,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         status = status or 1
     try:
         if has_data:
-            show(supervisor.follower.last_survey(with_progress))
+            show(supervisor.follower.finish(with_progress))
     except (KerntraceError, OSError, MemoryError) as error:
         tell(f"no trace was written: {explain(error)}. Later, try: kerntrace export {recording}")
         return status or 1, False

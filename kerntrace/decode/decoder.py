@@ -115,6 +115,9 @@ class _Owned:
         weakref.finalize(self, native.call, f"kt_free_{kind}", self.address).atexit = False
 
 
+SpareWork = deque[_Owned]  # scratch memory that no thread is using
+
+
 class Decoder:
     """The state of one source's slots. Threads may decode different SMs at once."""
 
@@ -134,7 +137,7 @@ class Decoder:
             lacks_start=resumes or source in recording.late_sources,
             resumes=resumes,
         )
-        self._state, self._spare_work = _Owned("decoder", self._settings), deque[_Owned]()
+        self._state = _Owned("decoder", self._settings)
 
     def copy(self) -> Decoder:
         twin, work = copy.copy(self), _Owned("work")
@@ -180,10 +183,10 @@ class Decoder:
         )
         return request, (sites, kernels, feeds, ordinals, loaded)
 
-    def decode(self, requests: Sequence[Array], sms: Array) -> Batch:
+    def decode(self, requests: Sequence[Array], sms: Array, spare: SpareWork) -> Batch:
         """Feed segments to some SMs. What the requests point to must be kept meanwhile."""
         try:
-            work = self._spare_work.pop()
+            work = spare.pop()
         except IndexError:
             work = _Owned("work")
         sms = sms.astype(np.int32)
@@ -205,7 +208,7 @@ class Decoder:
             *(join(each.dtype, [each]) if len(each) else each for each in rest),
             *counts.item(),
         ]
-        weakref.finalize(markers, self._spare_work.append, work).atexit = False
+        weakref.finalize(markers, spare.append, work).atexit = False
         return Batch(*fields)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from kerntrace.common.arrays import Array, changes, offsets
 from kerntrace.common.buffers import Buffers
 from kerntrace.common.cores import usable_cores
-from kerntrace.decode.decoder import Batch, Decoder, LoadedChunk, Wishes, load
+from kerntrace.decode.decoder import Batch, Decoder, LoadedChunk, SpareWork, Wishes, load
 from kerntrace.decode.segments import Segment
 from kerntrace.recording.stored import StoredRecords
 from kerntrace.ring_layout import LANES
@@ -57,9 +57,8 @@ class Stride:
             first, end = self._span(chunk)
             words[first:end] += chunk.words / max(end - first, 1)
         words = words[self.sms].astype(np.int64)
-        fewest = _FEWEST_SHARED_WORDS * (
-            4 if self.wishes.gives_markers else 1
-        )  # they take more Python
+        # A batch with markers takes more Python to consume.
+        fewest = _FEWEST_SHARED_WORDS * (4 if self.wishes.gives_markers else 1)
         share = min(BATCH_WORDS, max(int(words.sum()) // _threads() + 1, fewest))
         return np.split(self.sms, np.flatnonzero(changes(offsets(words) // share))[1:])
 
@@ -80,9 +79,8 @@ def feed(
     rest = iter(strides)
     firsts = list(itertools.islice(rest, 2))
     strides, threads = itertools.chain(firsts, rest), threads or _threads()
-    if sum(each.words for stride in firsts for each in stride.segments) < _FEWEST_SHARED_WORDS:
-        threads = 1
-    if not threading.main_thread().is_alive():  # at exit, Python starts no more
+    is_little = len(firsts) < 2 and all(len(each.groups) < 2 for each in firsts)
+    if is_little or not threading.main_thread().is_alive():  # at exit, Python starts no threads
         threads = 1
     with _submitter(threads) as submit:
         running: deque[tuple[Stride, Future[Result], bool]] = deque()
@@ -122,11 +120,13 @@ def _start(
     ) -> Result:
         for earlier in after:
             earlier.result()
-        return consume(stride, stride.decoder.decode([each for each, _ in ready.result()], sms))
+        return consume(
+            stride, stride.decoder.decode([each for each, _ in ready.result()], sms, spare)
+        )
 
     before: list[tuple[Array, Future[Result]]] = []
     loads: dict[StoredRecords, Future[LoadedChunk | None]] = {}
-    buffers = Buffers()
+    buffers, spare = Buffers(), SpareWork()
     for stride, following in itertools.pairwise(itertools.chain(strides, [None])):
         assert stride
         loads = loads or start_loading(stride)

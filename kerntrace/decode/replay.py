@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,7 +24,7 @@ Result = TypeVar("Result")
 AS_THEY_END = Wishes(gives_markers=True)
 WHOLE_WARPS = Wishes(gives_markers=True, most_held=ALL)  # each with all its markers
 # An SM goes through this much at once, so that few long warps are held at any time.
-STRIDE_WORDS = 1 << 25
+STRIDE_WORDS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,15 @@ def replay_warps(
 
 def replay_by_launch(
     survey: Survey, scope: Scope, wishes: Wishes, consume: Callable[[Excerpt], Result]
-) -> Iterator[tuple[int, list[Result], Array]]:
-    """Give a source, its results for a segment, and which launches have more to come."""
+) -> Iterator[tuple[list[Result], Array]]:
+    """Give the results for each segment, and which launches of its source have more to come."""
     launches, results = survey.launches, []
     for stride, result, is_last in _replay(survey, scope, wishes, consume, "Decoding"):
         results.append(result)
         if is_last:
             source, last = stride.decoder.source.id, stride.segments[-1]
             is_due = (launches["source"] == source) & (launches["last_segment"] > last.number)
-            yield source, results, is_due
+            yield results, is_due
             results = []
 
 
@@ -105,11 +106,10 @@ def replay_pairs(
     numbers = np.arange(len(launches)) if scope.launches is None else scope.launches
     numbers = numbers[survey.catalog.kernel_table["has_keys"][launches["kernel"][numbers]]]
     keyed_only = Wishes(most_warps=0)
-    for source, excerpts, is_due in replay_by_launch(
-        survey, Scope(numbers, scope.sms), keyed_only, lambda each: each
-    ):
+    segments = replay_by_launch(survey, Scope(numbers, scope.sms), keyed_only, lambda each: each)
+    for excerpts, is_due in segments:
         if at_once and is_due[numbers].any():
-            is_due = launches["source"] == source
+            is_due = launches["source"] == excerpts[0].source
         yield from pairer.add(excerpts, is_due)
 
 
@@ -148,11 +148,12 @@ def _replay(
         near = launches_in(stride.segments[0].number, stride.segments[-1].number)
         return consume(_excerpt(survey, stride.decoder.source.id, batch, near))
 
-    strides = [
-        stride for source in survey.segments for stride in _strides(survey, source, scope, wishes)
-    ]
-    results = feed(strides, consume_batch)
+    strides = deque(
+        each for source in survey.segments for each in _strides(survey, source, scope, wishes)
+    )
     count = sum(len(stride.groups) for stride in strides)
+    # Each decoder goes once it is done.
+    results = feed((strides.popleft() for _ in range(len(strides))), consume_batch)
     return iter(survey.progress(results, count, doing))
 
 

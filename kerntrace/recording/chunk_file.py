@@ -40,6 +40,14 @@ def _header(kind: Chunk, *parts: bytes | memoryview) -> bytes:
     return format.CHUNK_HEADER.pack(format.SYNC, kind.value, size, crc)
 
 
+def append_index(path: Path, index: bytes, max_bytes: int | None = None) -> None:
+    """Add it to a closed recording, if the cap leaves room. Half of one would do no harm."""
+    chunk = _header(Chunk.INDEX, index) + index
+    if not max_bytes or path.stat().st_size + len(chunk) <= max_bytes:
+        with path.open("ab") as file:
+            file.write(chunk)
+
+
 class ChunkFile:
     """Use it from one thread at a time."""
 
@@ -56,10 +64,6 @@ class ChunkFile:
     def written(self) -> int:
         """The size that the file would have if nothing had been let go."""
         return self._size + self._cut.shift
-
-    def has_room_for(self, size: int) -> bool:
-        """And for the chunk that ends the file."""
-        return not self._max_bytes or self._size + size + _CUT_BYTES <= self._max_bytes
 
     def append(self, kind: Chunk, *parts: bytes | memoryview, data: Data | None = None) -> None:
         size = format.CHUNK_HEADER.size + sum(map(len, parts))

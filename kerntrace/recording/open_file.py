@@ -72,11 +72,6 @@ class OpenFile:
                 return min(at + found, end)
         return end
 
-    def learn_from(self, other: OpenFile) -> None:
-        """Take over what was found in the same chunks when they were read through `other`."""
-        self.damage |= other.damage
-        self.stall_ns, self.lossy_stall_ns = other.stall_ns, other.lossy_stall_ns
-
     def caveats(self) -> Iterator[str]:
         if self.damage:
             yield (

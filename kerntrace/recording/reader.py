@@ -41,6 +41,7 @@ from kerntrace.ring_layout import RECORD_BYTES
 
 _RECORDS = Chunk.RECORDS, Chunk.PACKED_RECORDS
 _STORED = *_RECORDS, Chunk.INDEX
+_INDEX_HEADER = format.SYNC + Chunk.INDEX.value
 # Of no use to a window that starts later.
 _PASSING = *_STORED, Chunk.ACTIVITY, Chunk.NOTE, Chunk.CHECKPOINT
 
@@ -64,33 +65,34 @@ def read_recording(path: str | os.PathLike[str], window: Window | None = None) -
 
 
 class Reader:
-    """With a window that has no end, it can follow a file as that grows."""
+    """With a window that has no end, it can follow a file as that grows.
+
+    `so_far` then grows too. It lacks the activity, and the notes on what is missing.
+    """
 
     def __init__(self, path: Path, window: Window | None) -> None:
         self.file, self._window = OpenFile(path, is_growing=window is not None), window
-        self._recording = Recording([self.file], np.zeros(0, STORED_ACTIVITY))
+        self.so_far = Recording([self.file], np.zeros(0, STORED_ACTIVITY))
         self._activity: list[Array] = []
         self._dropped_activities = 0
         self._position = format.FILE_HEADER.size
 
-    def read_on(self) -> Recording:
-        """Read the chunks that are new. What is returned grows too, and lacks the activity."""
+    def read_on(self) -> None:
         for chunk in self._chunks():
             try:
                 if chunk.kind in _RECORDS:
                     self._add_records(chunk)
                 elif chunk.kind == Chunk.INDEX:
-                    self._recording.index = chunk
+                    self.so_far.index = chunk
                 elif (body := chunk.read()) is not None:
                     self._read(chunk.kind, bytes(body))
             except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
                 chunk.count_as_damaged()
-        return self._recording
 
     def recording(self) -> Recording:
         """All that has been read, apart from whatever is read later."""
         fields = {
-            each.name: copy.copy(getattr(self._recording, each.name))
+            each.name: copy.copy(getattr(self.so_far, each.name))
             for each in dataclasses.fields(Recording)
         }
         recording, window = Recording(**fields), self._window
@@ -122,25 +124,27 @@ class Reader:
                             yield chunk
                         continue
                     del file.damage[start]
-            if window and end > size:
-                break  # still being written
+            if end > size and (
+                window or (file.is_complete and _INDEX_HEADER.startswith(header[:8]))
+            ):
+                break  # still being written, or an index whose writing was stopped
             self._position = file.find(format.SYNC, position + 1, size)
             file.damage[position] = self._position - position
-        self._recording.end = self._position + self._shift
+        self.so_far.end = self._position + self._shift
 
     @property
     def _shift(self) -> int:
-        return self._recording.cut.shift
+        return self.so_far.cut.shift
 
     def _limit(self, file_size: int) -> int:
         end = self._window.end if self._window else None
         # If all the window has been let go, what followed is all there is.
-        if not end or end < self._recording.cut.until_offset:
+        if not end or end < self.so_far.cut.until_offset:
             return file_size
         return min(file_size, end - self._shift)
 
     def _read(self, kind: bytes, body: bytes) -> None:
-        recording = self._recording
+        recording = self.so_far
         if kind == Chunk.END:
             self.file.is_complete = True
             status = json.loads(body)["exit_status"]
@@ -193,7 +197,7 @@ class Reader:
         if room < format.PACKED_HEADER.size or len(header) < format.RECORDS_HEADER.size:
             raise ValueError("no header")
         number, count, since_ns, drained_ns = format.RECORDS_HEADER.unpack(header)
-        recording, window = self._recording, self._window
+        recording, window = self.so_far, self._window
         if window and window.leaves_out(recording.sources[number].pid):
             return
         is_too_small = chunk.kind == Chunk.RECORDS and count * format.PIECE.itemsize > room

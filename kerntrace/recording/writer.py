@@ -69,7 +69,7 @@ class RecordingWriter:
         *,
         packs: bool = True,
     ) -> None:
-        self.path, self._max_bytes = path, max_bytes
+        self.path, self.max_bytes = path, max_bytes
         self.has_records = self.has_activity = False
         self.failure: OSError | None = None
         self.origin_ns = origin_ns or host_clock_ns()
@@ -135,7 +135,7 @@ class RecordingWriter:
     def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None:
         now, starts = self.now(), np.append(0, np.cumsum(pieces["count"], dtype=np.int64))
         # The cap lets go of whole chunks, so each has to be a small share of it.
-        share = min(self._max_bytes // 16, _CHUNK_BYTES) if self._max_bytes else _CHUNK_BYTES
+        share = min(self.max_bytes // 16, _CHUNK_BYTES) if self.max_bytes else _CHUNK_BYTES
         sizes = starts[:-1] * RECORD_BYTES + np.arange(len(pieces)) * pieces.itemsize
         bounds = [*np.flatnonzero(changes(sizes // share)).tolist(), len(pieces)]
         for first, end in itertools.pairwise(bounds):
@@ -162,12 +162,6 @@ class RecordingWriter:
         body = Chunk.ACTIVITY, (header, rows.tobytes())
         self._queue(_Waiting(body, len(header) + rows.nbytes, data))
 
-    def add_index(self, index: bytes) -> None:
-        """It comes last. It is left out if it would push records over the cap."""
-        with self._lock:
-            if self._file and self._file.has_room_for(len(index)):
-                self._append(Chunk.INDEX, index)
-
     def flush(self) -> int:
         """Wait for all that has been added to be in the file, and return how much was written."""
         with self._backlog_changed:
@@ -181,7 +175,7 @@ class RecordingWriter:
             if self._file or self.failure:
                 return
             try:
-                self._file = ChunkFile(self.path, self._max_bytes)
+                self._file = ChunkFile(self.path, self.max_bytes)
             except OSError as error:
                 self.failure = error
             for kind, text in [(Chunk.RUN, as_json(self._run)), *self._early]:

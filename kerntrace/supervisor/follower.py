@@ -16,6 +16,7 @@ from kerntrace.decode.index import encode_index, scan_key
 from kerntrace.decode.scan import Scan, Scanner
 from kerntrace.decode.survey import Survey, survey_recording
 from kerntrace.errors import KerntraceError
+from kerntrace.recording.chunk_file import append_index
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.reader import Reader, Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
@@ -53,11 +54,9 @@ class Follower:
     def survey(self) -> Survey | None:
         with self._taking_over():
             scan = self._scan_so_far()
-            return (
-                Survey(self._reader.recording(), self._catalog, scan)
-                if scan and self._reader
-                else None
-            )
+            if not scan or not self._reader:
+                return None
+            return Survey(self._reader.recording(), self._catalog, scan)
 
     def look_ahead(self) -> None:
         """The run may be about to end. Scan a small recording while its process is torn down."""
@@ -65,28 +64,27 @@ class Follower:
             with contextlib.suppress(*_OBSTACLES):
                 self.scan()
 
-    def finish(self, progress: Progress) -> None:
-        """Add the index. A recording of one segment is as quickly scanned, and gets none."""
+    def stop(self) -> None:
         self._stopping.set()
-        self._thread.join()
-        self._writer.flush()
-        with contextlib.suppress(*_OBSTACLES):
-            if self._writer.has_records and not self._writer.failure:
-                recording = self._read_on()
-                if (key := scan_key(recording)) not in self._latest:
-                    self._latest = {key: self._scanner.finish(recording, self._catalog, progress)}
-                words = sum(chunk.words for own in recording.records.values() for chunk in own)
-                if words > segments.SEGMENT_WORDS and recording.is_intact:
-                    self._writer.add_index(encode_index(self._latest[key], recording))
 
-    def last_survey(self, progress: Progress) -> Survey:
-        """Of the file as it was closed."""
-        recording = read_recording(self._writer.path)
-        if self._reader and (scan := self._latest.get(scan_key(recording))):
-            recording.files[0].learn_from(self._reader.file)
-            self._reader = None
-            return Survey(recording, self._catalog, scan, progress)
-        return survey_recording(recording, progress)
+    def finish(self, progress: Progress) -> Survey:
+        """Once the recording is closed, scan the rest, and add the index.
+
+        One of a single segment is as quickly scanned, and gets none.
+        """
+        self.stop()
+        self._thread.join()
+        writer = self._writer
+        if writer.failure:  # only a reader of finished files says that one is cut short
+            return survey_recording(read_recording(writer.path), progress)
+        recording = self._read_on().recording()
+        key, self._reader = scan_key(recording), None
+        scan = self._latest.get(key) or self._scanner.finish(recording, self._catalog, progress)
+        words = sum(chunk.words for own in recording.records.values() for chunk in own)
+        if words > segments.SEGMENT_WORDS and recording.is_intact:
+            with contextlib.suppress(OSError):
+                append_index(writer.path, encode_index(scan, recording), writer.max_bytes)
+        return Survey(recording, self._catalog, scan, progress)
 
     def _run(self) -> None:
         def may_go_on() -> bool:
@@ -114,17 +112,18 @@ class Follower:
         return self._latest[key]
 
     def _advance(self, may_go_on: Callable[[], bool] | None) -> Recording:
-        recording = self._read_on()
-        reader, self._reader = self._reader, None  # a scan that fails halfway is begun again
-        self._scanner.advance(recording, self._catalog, may_go_on)
+        reader, self._reader = self._read_on(), None  # a scan that fails halfway is begun again
+        self._scanner.advance(reader.so_far, self._catalog, may_go_on)
         self._reader = reader
-        return recording
+        return reader.so_far
 
-    def _read_on(self) -> Recording:
+    def _read_on(self) -> Reader:
         # At its size cap the file is replaced, and the figures must be those of what is left.
         if self._reader is None or self._reader.file.is_replaced():
             self._reader, self._scanner = Reader(self._writer.path, Window(0, None)), Scanner()
-        recording = self._reader.read_on()
-        if len(recording.modules) != self._modules:
-            self._catalog, self._modules = Catalog(recording.modules), len(recording.modules)
-        return recording
+            self._latest = {}
+        self._reader.read_on()
+        modules = self._reader.so_far.modules
+        if len(modules) != self._modules:
+            self._catalog, self._modules = Catalog(modules), len(modules)
+        return self._reader

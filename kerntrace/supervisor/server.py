@@ -9,7 +9,6 @@ import threading
 from collections import Counter
 
 from kerntrace import protocol
-from kerntrace.common.progress import Progress, quietly
 from kerntrace.errors import KerntraceError
 from kerntrace.supervisor.activity_feed import read_feed
 from kerntrace.supervisor.follower import Follower
@@ -31,7 +30,7 @@ class Supervisor:
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
-    def stop(self, exit_status: int, progress: Progress = quietly) -> None:
+    def stop(self, exit_status: int) -> None:
         """Drain the last records and end the recording, once the script has exited."""
         self.run.is_stopping = True
         with socket.socket(socket.AF_UNIX) as wake_up:
@@ -43,7 +42,7 @@ class Supervisor:
         for _, thread in self._links:
             thread.join()
         self.run.collector.stop()
-        self.follower.finish(progress)
+        self.follower.stop()
         self.run.writer.close(exit_status)
 
     def snapshot(self) -> int:

@@ -8,6 +8,7 @@ from kerntrace.decode import feeding, replay, segments
 from kerntrace.decode.index import encode_index
 from kerntrace.decode.survey import survey_recording
 from kerntrace.recording import format
+from kerntrace.recording.chunk_file import append_index
 from kerntrace.recording.reader import read_recording
 
 
@@ -67,5 +68,4 @@ def as_chunk(kind, body):
 
 def add_index(path):
     survey = survey_of(path)
-    with path.open("ab") as file:
-        file.write(as_chunk(format.Chunk.INDEX.value, encode_index(survey.scan, survey.recording)))
+    append_index(path, encode_index(survey.scan, survey.recording))
