@@ -83,7 +83,7 @@ def test_if_the_disk_fills_the_script_finishes_and_the_recording_opens(tmp_path)
         *("run", "--max-slices=100", "s.py"),
         cwd=tmp_path,
         status=1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 17, 1 << 17)),
     )
     assert done.stdout == "ok\n"
     assert "cannot write s.ktrace: File too large. What came before is kept" in done.stderr

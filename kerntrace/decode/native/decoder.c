@@ -10,7 +10,7 @@
 #define PUBLIC __attribute__((visibility("default")))
 
 static const int64_t LONG_AGO = INT64_MIN / 2, MOST_RECORDS = (int64_t)1 << 48;
-enum { LOWEST_PRIORITY = 19, PREFETCHED = 6, RECORDS_A_LINE = 8, HUGE_PAGE_BYTES = 2 << 20 };
+enum { LOW_PRIORITY = 10, PREFETCHED = 6, RECORDS_A_LINE = 8, HUGE_PAGE_BYTES = 2 << 20 };
 
 typedef struct {
     uint32_t piece, record;
@@ -167,7 +167,7 @@ static void *decode_sms(void *argument) {
 
 #ifdef __linux__
 static void *decode_politely(void *argument) {
-    setpriority(PRIO_PROCESS, 0, LOWEST_PRIORITY);
+    setpriority(PRIO_PROCESS, 0, LOW_PRIORITY);
     return decode_sms(argument);
 }
 #endif
