@@ -77,17 +77,17 @@ def test_if_kerntrace_is_killed_the_script_finishes_and_the_recording_opens(tmp_
 
 
 def test_if_the_disk_fills_the_script_finishes_and_the_recording_opens(tmp_path):
-    text = f"import cupy, time, numpy as np\nTICKS = {kernels.TICKS!r}{TICK}"
-    write(tmp_path / "s.py", f"{text}for _ in range(40): tick(8000); time.sleep(0.02)\nprint('ok')")
+    text = f"import cupy, time, numpy as np\nTICKS = {kernels.NOISY_TICKS!r}{TICK}"
+    write(tmp_path / "s.py", f"{text}for _ in range(40): tick(4000); time.sleep(0.02)\nprint('ok')")
     done = cli(
         *("run", "--max-slices=100", "s.py"),
         cwd=tmp_path,
         status=1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 17, 1 << 17)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 18, 1 << 18)),
     )
     assert done.stdout == "ok\n"
     assert "cannot write s.ktrace: File too large. What came before is kept" in done.stderr
-    assert 8000 <= len(kerntrace.load(tmp_path / "s.ktrace").marks) < 40 * 8000
+    assert 4000 <= len(kerntrace.load(tmp_path / "s.ktrace").marks) < 40 * 4000
 
 
 def test_ctrl_c_is_left_to_a_script_that_can_answer(run):

@@ -155,10 +155,12 @@ def test_recording_nothing_is_explained(run, option, message):
 
 def test_at_the_size_cap_the_newest_launches_stay(run, tmp_path):
     script = f"{TICK}\nfor launch in range(1000):\n    tick(launch, 1000, blocks=4)\n"
-    options = "--max-size=1M", "--max-slices=20000"
-    done, trace = run(f"{script}cupy.cuda.Device().synchronize()", *options, TICKS=kernels.TICKS)
-    assert 1 << 19 < (tmp_path / "script.ktrace").stat().st_size <= 1 << 20
-    assert trace.kept + trace.lost == 4 * (5 * 1000 + sum(range(1000)))
+    options = "--max-size=4M", "--max-slices=20000"
+    done, trace = run(
+        f"{script}cupy.cuda.Device().synchronize()", *options, TICKS=kernels.NOISY_TICKS
+    )
+    assert 2 << 20 < (tmp_path / "script.ktrace").stat().st_size <= 4 << 20
+    assert trace.kept + trace.lost == 4 * (5 * 1000 + 2 * sum(range(1000)))
     marks = np.bincount(trace.marks["launch"].to_numpy())
     assert marks[-20:].tolist() == [4 * each for each in range(980, 1000)]
     assert "reached its size cap" in done.stderr

@@ -109,6 +109,13 @@ extern "C" __global__ void ticks(int count, int period_ns) {
 """
 )
 
+# In place of TICKS, for a recording that packing cannot shrink to nothing.
+NOISY_TICKS = TICKS.replace(
+    'KT_MARK("tick");',
+    "unsigned x = (unsigned(next) + blockIdx.x * 9973 + i) * 2654435761u;"
+    ' KT_MARK("tick", (x ^ x >> 15) * 2246822519u);',
+)
+
 FLOOD = (
     HEAD
     + r"""
