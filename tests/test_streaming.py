@@ -1,5 +1,6 @@
 """A recording that is read in many segments gives what it gives in one. They are made up."""
 
+import itertools
 import json
 import pickle
 import random
@@ -12,13 +13,14 @@ import pyarrow.parquet
 import pytest
 
 import kerntrace
+from kerntrace.common.arrays import order_by
 from kerntrace.decode import launches, scan, tally
 from kerntrace.recording.format import Checkpoint
 from kerntrace.recording.sites import Kind
 from tests.support.bulk import write_bulk
 from tests.support.commands import ROOT, cli_in_process, python
 from tests.support.exported import check_export
-from tests.support.reading import in_small_steps
+from tests.support.reading import in_small_steps, survey_of
 from tests.support.rows import count, rows
 from tests.support.synthetic import Rings, random_rings
 
@@ -276,3 +278,32 @@ def test_a_trace_can_be_pickled_and_read_at_exit(tmp_path, monkeypatch):
     copy = pickle.dumps(kerntrace.load(path))
     path.unlink()
     assert len(pickle.loads(copy).ranges) == 50688
+
+
+@pytest.mark.parametrize("parts", [3, 11, 60])
+def test_folding_blocks_changes_no_figure(tmp_path, monkeypatch, parts):
+    rings, rng = Rings(), random.Random(parts)
+    for replay, block in itertools.product(range(3), range(48)):
+        at, slot = replay * 3_000_000 + block // 4 * 100_000, block % 2 * 4 + block // 2 % 2 * 2
+        at += slot % 4 * 25_000  # so that an SM has no pause
+        for index in range(2):
+            warp = rings.warp(at, slot=slot + index, block=(block % 8, block // 8, 0), warp=index)
+            warp.exit(at + 60_000 + TICK * rng.randrange(1000))
+    rings.save(tmp_path / "r", every(rings, parts))
+    in_small_steps(monkeypatch)
+    whole, figures = survey_of(tmp_path / "r"), summary(tmp_path / "r")
+    monkeypatch.setattr(launches, "MOST_WAITING_PARTS", -1)
+    sizes, fold = [], launches.fold
+    monkeypatch.setattr(
+        launches, "fold", lambda rows: sizes.append(len(fold(rows)[1])) or fold(rows)
+    )
+    assert survey_of(tmp_path / "r").launches.tolist() == whole.launches.tolist()
+    assert (summary(tmp_path / "r"), whole.launches["blocks"].tolist()) == (figures, [48] * 3)
+    assert sum(sizes) > 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_keys_too_wide_for_one_word_are_sorted_stably(seed):
+    rng = np.random.default_rng(seed)
+    keys = [rng.integers(0, 4, 500) << bits for bits in rng.permutation([0, 30, 40, 45, 58])]
+    assert order_by(*keys).tolist() == np.lexsort(keys[::-1]).tolist()

@@ -11,8 +11,7 @@ from kerntrace.analysis.figures import Figures, KernelFigures
 from kerntrace.analysis.overlaps import Overlap, measure_overlaps
 from kerntrace.common.arrays import order_by, pick
 from kerntrace.decode import tally
-from kerntrace.decode.launches import block_axes
-from kerntrace.decode.scan import SLOWEST_BLOCKS
+from kerntrace.decode.blocks import SLOWEST_BLOCKS, block_axes
 from kerntrace.decode.survey import Survey
 
 

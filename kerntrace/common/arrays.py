@@ -80,19 +80,28 @@ def order_by(*keys: Array) -> Array:
     count = len(keys[0])
     shift = index_bits = count.bit_length()
     packed = np.arange(count)
-    for key in keys[::-1] if count else ():
+    for taken, key in enumerate(keys[::-1] if count else ()):
         low = int(key.min())
         if width := (int(key.max()) - low).bit_length():
-            if shift + width > 63:
+            if shift + width > 63 and shift == index_bits:
                 return np.lexsort(keys[::-1])
+            if shift + width > 63:  # the keys that are left go in a second pass
+                order = _unpack_order(packed, shift, index_bits)
+                both: Array = order[order_by(*(each[order] for each in keys[:-taken]))]
+                return both
             field = np.subtract(key, low, dtype=np.int64)
             field <<= shift
             packed |= field
             shift += width
+    return _unpack_order(packed, shift, index_bits)
+
+
+def _unpack_order(packed: Array, bits: int, index_bits: int) -> Array:
     if (packed[1:] < packed[:-1]).any():
-        packed = packed.astype(np.uint32) if shift <= 32 else packed
+        packed = packed.astype(np.uint32) if bits <= 32 else packed
         packed.sort()
-    return np.bitwise_and(packed, (1 << index_bits) - 1, dtype=np.int64)
+    order: Array = np.bitwise_and(packed, (1 << index_bits) - 1, dtype=np.int64)
+    return order
 
 
 def alike(*keys: Array) -> Iterator[Array]:

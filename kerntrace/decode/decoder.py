@@ -54,6 +54,7 @@ class Wishes:
     most_warps: int = ALL
     most_held: int = 0
     is_polite: bool = False
+    grids: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -179,9 +180,11 @@ class Decoder:
             ripe_round=segment.ripe_round,
             segment=segment.number,
             is_last=segment.is_last,
-            **vars(wishes),
+            grid_count=0 if wishes.grids is None else len(wishes.grids),
+            **vars(wishes)
+            | {"grids": 0 if wishes.grids is None else native.address_of(wishes.grids)},
         )
-        return request, (sites, kernels, feeds, ordinals, loaded)
+        return request, (sites, kernels, feeds, ordinals, loaded, wishes)
 
     def decode(self, requests: Sequence[Array], sms: Array, spare: SpareWork) -> Batch:
         """Feed segments to some SMs. What the requests point to must be kept meanwhile."""

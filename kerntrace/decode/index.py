@@ -14,8 +14,9 @@ import numpy as np
 
 from kerntrace.common.arrays import Array
 from kerntrace.decode import segments, tally
+from kerntrace.decode.blocks import BLOCK
 from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
-from kerntrace.decode.launches import BLOCK, LAUNCH, find_launches
+from kerntrace.decode.launches import LAUNCH, find_launches
 from kerntrace.decode.rows import CELL, LOSS, MARKER, OVERFLOW, WARP
 from kerntrace.decode.scan import Scan
 from kerntrace.recording import format

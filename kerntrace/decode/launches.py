@@ -24,6 +24,7 @@ from kerntrace.common.arrays import (
     run_lengths,
     running_max,
 )
+from kerntrace.decode.blocks import BLOCK, block_axes, find_blocks, fold
 from kerntrace.decode.rows import PART
 
 LAUNCH = np.dtype(
@@ -54,16 +55,14 @@ LAUNCH = np.dtype(
     ],
     align=True,
 )
-BLOCK = np.dtype(
-    [("launch", "i8"), ("block", "u8"), ("duration_ns", "i8"), ("kernel", "i4"), ("sm", "i4")]
-)
 NEVER = 1 << 62
 
 LONG_LAUNCH_PARTS = 1 << 16
-_MOST_WAITING_TABLES = 8
+MOST_WAITING_PARTS = 1 << 18  # as they are; rings that overflow can bring millions in one round
+_MOST_WAITING_TABLES = 64
 _BLOCK_START_NS = 20_000  # a block's warps all start within this
 _FIRST_PARTS, _MOST_SAMPLED = 32, 1 << 15
-_SUMMED = "warps", "partial_warps", "slices", "warp_ns"
+_SUMMED = "warps", "partial_warps", "slices", "warp_ns", "blocks"
 _GREATEST = "end_ns", "drained_ns", "last_segment", "is_live"
 _NEW = -1  # in place of the launch that a part is a sample of
 
@@ -71,7 +70,7 @@ _NEW = -1  # in place of the launch that a part is a sample of
 @dataclass(frozen=True)
 class Found:
     launches: Array  # those that are over
-    blocks: Array  # those whose recorded warps are all whole
+    blocks: Array  # those whose recorded warps are all whole; one that was folded has no launch
 
 
 class LaunchFinder:
@@ -86,6 +85,27 @@ class LaunchFinder:
 
     def add(self, parts: Array, horizon_ns: int) -> Found:
         """No warp that has yet to be seen starts before the horizon."""
+        folded = np.zeros(0, BLOCK)
+        if sum(map(len, self._waiting)) > MOST_WAITING_PARTS and horizon_ns < NEVER:
+            parts, folded = fold(parts)
+        found = self._add(parts, horizon_ns)
+        return Found(found.launches, join(BLOCK, [found.blocks, folded]))
+
+    def launches(self) -> Array:
+        """All that have been found, by the numbers that blocks name."""
+        number = np.concatenate([np.zeros(0, np.int64), *(each for each, _ in self._shares)])
+        order = order_by(number)
+        shares = pick(join(LAUNCH, (each for _, each in self._shares)), order)
+        starts = np.flatnonzero(changes(number[order]))
+        launches = pick(shares, starts + run_lengths(starts, len(shares)) - 1)
+        for name in (*_SUMMED, "busy_ns"):
+            launches[name] = np.add.reduceat(shares[name], starts)
+        for name in (*_GREATEST, "dimensions"):
+            launches[name] = np.maximum.reduceat(shares[name], starts)
+        launches["first_segment"] = np.minimum.reduceat(shares["first_segment"], starts)
+        return launches
+
+    def _add(self, parts: Array, horizon_ns: int) -> Found:
         running = pick(parts, parts["is_open"])
         early, waiting = [], []
         for some in (*self._waiting, _sift(parts, ~parts["is_open"])):
@@ -125,20 +145,6 @@ class LaunchFinder:
             return Found(np.zeros(0, LAUNCH), np.zeros(0, BLOCK))
         launches, blocks = self._take(parts, sample_of, changes(launch))
         return Found(pick(launches, is_over[launch[changes(launch)]]), blocks)
-
-    def launches(self) -> Array:
-        """All that have been found, by the numbers that blocks name."""
-        number = np.concatenate([np.zeros(0, np.int64), *(each for each, _ in self._shares)])
-        order = order_by(number)
-        shares = pick(join(LAUNCH, (each for _, each in self._shares)), order)
-        starts = np.flatnonzero(changes(number[order]))
-        launches = pick(shares, starts + run_lengths(starts, len(shares)) - 1)
-        for name in (*_SUMMED, "blocks", "busy_ns"):
-            launches[name] = np.add.reduceat(shares[name], starts)
-        for name in (*_GREATEST, "dimensions"):
-            launches[name] = np.maximum.reduceat(shares[name], starts)
-        launches["first_segment"] = np.minimum.reduceat(shares["first_segment"], starts)
-        return launches
 
     def _take(self, parts: Array, sample_of: Array, is_first: Array) -> tuple[Array, Array]:
         starts, launch = np.flatnonzero(is_first), number_runs(is_first)
@@ -216,11 +222,6 @@ def _limits(grid: Array, running: Array, horizon_ns: int) -> Array:
     return np.where(grids[at] == grid, earliest[at], horizon_ns)
 
 
-def block_axes(block: Array) -> tuple[Array, ...]:
-    block = block.view(np.int64)
-    return block >> 32 & 0xFFFFFFFF, block >> 16 & 0xFFFF, block & 0xFFFF
-
-
 def _launch_starts(parts: Array) -> Array:
     """The parts are in order of grid and time."""
     new_launch = changes(parts["grid"])
@@ -239,7 +240,7 @@ def _previous_runs(parts: Array, grid: Array) -> Array:
     """For each part, the last one before it with a warp of the same block and index, or -1."""
     order = order_by(grid, *block_axes(parts["block"]))
     is_first, mask = changes(grid[order], parts["block"][order]), parts["mask"][order]
-    previous, seeking = np.full(len(parts), -1), np.flatnonzero(~is_first)
+    previous, seeking = np.full(len(parts), -1), np.flatnonzero(~is_first & (mask != 0))
     candidates = seeking - 1
     while len(seeking):
         is_found = mask[seeking] & mask[candidates] != 0
@@ -251,17 +252,11 @@ def _previous_runs(parts: Array, grid: Array) -> Array:
 
 def _count_blocks(launches: Array, parts: Array, launch: Array, is_sample: Array) -> Array:
     """Return the whole blocks, each with its row in `launches`."""
-    order = order_by(launch, *block_axes(parts["block"]))
-    starts = np.flatnonzero(changes(launch[order], parts["block"][order]))
-    firsts, is_new = order[starts], ~np.logical_or.reduceat(is_sample[order], starts)
-    launches["blocks"] = np.bincount(launch[firsts[is_new]], minlength=len(launches))
-    is_whole = is_new & (np.maximum.reduceat(parts["partial_warps"][order], starts) == 0)
-    end_ns, firsts = np.maximum.reduceat(parts["end_ns"][order], starts)[is_whole], firsts[is_whole]
-    blocks = np.empty(len(firsts), BLOCK)
-    blocks["launch"], blocks["kernel"] = launch[firsts], launches["kernel"][launch[firsts]]
-    blocks["block"], blocks["sm"] = parts["block"][firsts], parts["sm"][firsts]
-    blocks["duration_ns"] = end_ns - parts["start_ns"][firsts]
-    return blocks
+    blocks, of_part = find_blocks(parts, launch)
+    is_new = np.ones(len(blocks), bool)
+    is_new[of_part[is_sample | (parts["mask"] == 0)]] = False
+    launches["blocks"] += np.bincount(blocks["launch"][is_new], minlength=len(launches))
+    return pick(blocks, is_new & (blocks["duration_ns"] >= 0))
 
 
 def _measure_sms(launches: Array, parts: Array, launch: Array, is_sample: Array) -> Array:

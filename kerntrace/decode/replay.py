@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, alike, merge_spans, pick, places_in
+from kerntrace.common.arrays import Array, alike, distinct, merge_spans, pick, places_in
 from kerntrace.decode.decoder import ALL, NO_BATCH, Batch, Decoder, Wishes
 from kerntrace.decode.feeding import Stride, feed
 from kerntrace.decode.held_keys import HeldKeys, Paired
@@ -165,6 +165,8 @@ def _strides(survey: Survey, source: int, scope: Scope, wishes: Wishes) -> Itera
         own = pick(survey.launches, scope.launches)
         own = pick(own, own["source"] == source)
         _, starts, ends = merge_spans(own["source"], own["first_segment"], own["last_segment"] + 1)
+        grids = distinct(own["kernel"].astype(np.int64) << 32 | own["grid_id"])
+        wishes = dataclasses.replace(wishes, grids=grids)
         runs = list(zip(starts.tolist(), ends.tolist(), strict=True))
     for start, end in runs if len(sms) else ():
         decoder = Decoder(survey.recording, source, survey.catalog, resumes=start > 0)

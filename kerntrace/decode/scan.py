@@ -11,21 +11,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, join, merge_spans, number_runs, order_by, pick
+from kerntrace.common.arrays import Array, join, merge_spans, pick
 from kerntrace.common.cores import usable_cores
 from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode import segments, tally
+from kerntrace.decode.blocks import BLOCK, slowest
 from kerntrace.decode.catalog import Catalog, Status
 from kerntrace.decode.decoder import Batch, Decoder, Wishes, time_error_ns
 from kerntrace.decode.feeding import Stride, feed
 from kerntrace.decode.held_keys import HeldKeys
-from kerntrace.decode.launches import BLOCK, LAUNCH, NEVER, LaunchFinder, find_launches
+from kerntrace.decode.launches import LAUNCH, NEVER, LaunchFinder, find_launches
 from kerntrace.decode.rows import LOSS, MARKER, OVERFLOW, PART, WARP
 from kerntrace.decode.segments import SIDE_LAG, Segment, split_into_segments
 from kerntrace.recording.contents import Recording
 
 FEW_WARPS, FEW_LOSSES = 20_000, 100_000
-SLOWEST_BLOCKS = 3
 _POLITE_SHARE = 3  # a third of the cores
 
 
@@ -96,12 +96,12 @@ class Scanner:
             pass
 
         launches = [each.finder.launches() for each in sources]
-        slowest, latest = (
+        slow, latest = (
             [each.slowest.copy() for each in sources],
             [each.latest.copy() for each in sources],
         )
         first_launch = first_warp = 0
-        for own, found, blocks, markers in zip(sources, launches, slowest, latest, strict=True):
+        for own, found, blocks, markers in zip(sources, launches, slow, latest, strict=True):
             blocks["launch"] += first_launch
             live = np.flatnonzero(own.remains["is_live"])
             live = live[np.argsort(own.remains["slot"][live])]
@@ -114,7 +114,7 @@ class Scanner:
         return Scan(
             launches=join(LAUNCH, launches),
             cells=self._tally.cells(),
-            slowest_blocks=join(BLOCK, slowest),
+            slowest_blocks=join(BLOCK, slow),
             remains=join(WARP, (each.remains for each in sources)),
             latest=join(MARKER, latest),
             few_warps=join(WARP, (each.few_warps for each in sources if has_few_warps)),
@@ -211,7 +211,8 @@ class _SourceScanner:
         found = self.finder.add(parts, horizon_ns)
         blocks = found.blocks
         yield tally.count(blocks["kernel"], 0, tally.BLOCKS, blocks["duration_ns"], precision)
-        self.slowest = _slowest(join(BLOCK, [self.slowest, blocks]))
+        blocks = join(BLOCK, [self.slowest, pick(blocks, blocks["launch"] >= 0)])
+        self.slowest = pick(blocks, slowest(blocks))
         if self.decoder.catalog.kernel_table["has_keys"].any():
             for each in batches:
                 self._keys.add(self.decoder.catalog, each.warps, each.markers, each.losses)
@@ -260,11 +261,3 @@ class _SourceScanner:
             markers = pick(pairs.markers, rows)
             kernel, role = (paired.warps[name][markers["warp"]] for name in ("kernel", "role"))
             yield tally.count(kernel, role, markers["site"], values, precision)
-
-
-def _slowest(blocks: Array) -> Array:
-    """Of equally slow ones, those that were given first."""
-    blocks = pick(blocks, order_by(blocks["kernel"], -blocks["duration_ns"]))
-    is_first = changes(blocks["kernel"])
-    rank = np.arange(len(blocks)) - np.flatnonzero(is_first)[number_runs(is_first)]
-    return pick(blocks, rank < SLOWEST_BLOCKS)

@@ -190,6 +190,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                        .precision = mode & 16 ? 9 : 63,
                        .tallies = (mode & 3) == 3,
                        .gives_markers = mode & 4};
+    static const int64_t grids[] = {(int64_t)1 << 32, (int64_t)1 << 32 | 2, (int64_t)2 << 32 | 1};
+    if ((mode & 3) == 2) {
+        request.grids = (uint64_t)grids;
+        request.grid_count = mode >> 4 & 3;
+    }
     request.most_held = !request.tallies && mode & 8 ? 2 : 0;
     Decoder *decoder = kt_new_decoder(&source);
     Work *work = kt_new_work();

@@ -11,10 +11,6 @@ typedef struct {
     const Warp *warp;
 } Member;
 
-static inline int64_t grid_of(const Warp *warp) {
-    return (int64_t)warp->kernel << 32 | warp->grid_id;
-}
-
 static inline uint64_t block_of(const Warp *warp) {
     return (uint64_t)warp->block_x << 32 | (uint64_t)warp->block_y << 16 | warp->block_z;
 }

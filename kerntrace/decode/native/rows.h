@@ -48,10 +48,12 @@ typedef struct {
 } Feed;
 
 typedef struct {
-    uint64_t sites;  // this and the next three are addresses
+    uint64_t sites;  // this and the next four are addresses
     uint64_t kernels;
     uint64_t feeds;
     uint64_t ordinals;  // for each slot, that of its first warp here; after the last, its count
+    uint64_t grids;     // the only ones whose warps and markers to give, ascending, or 0 for all
+    int64_t grid_count;
     int64_t kernel_count;
     int64_t feed_count;
     int64_t ripe_round;  // side events up to this round wait for no main event
@@ -135,10 +137,11 @@ typedef struct {
     int64_t slices;
     int64_t drained_ns;
     int64_t first_warp;  // the earliest: slot << 32 | ordinal
-    uint32_t mask;       // of the warps' indices
+    uint32_t mask;       // of the warps' indices; 0 in a folded row
     int32_t sm;
     int32_t warps;
     int32_t partial_warps;
+    int32_t blocks;  // 0, unless Python has folded so many into this row
     int32_t first_segment;
     int32_t last_segment;
     bool is_live;

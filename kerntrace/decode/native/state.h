@@ -113,7 +113,7 @@ typedef struct {
     Warp warp;
     bool led_out;    // lane 0 has exited
     bool has_depth;  // some range was not closed at once, so that others may lie inside it
-    bool is_unsorted;
+    bool is_unsorted, is_unwanted;
     uint32_t events;
     int64_t lanes_left, unsettled, dropped;
     Markers markers;
@@ -196,6 +196,10 @@ static inline Ring *ring_of(Slot *slot, unsigned lane) {
 
 static inline bool is_same_warp(const uint32_t *a, const uint32_t *b) {
     return !memcmp(a, b, sizeof(uint32_t[4]));
+}
+
+static inline int64_t grid_of(const Warp *warp) {
+    return (int64_t)warp->kernel << 32 | warp->grid_id;
 }
 
 static inline const Site *site_of(const Work *work, int32_t site) {

@@ -24,6 +24,10 @@ static inline void end_warp(Work *work, Slot *slot, Markers *rows) {
     const size_t markers_before = work->markers.count;
     warp->has_exit = has_exited(slot);
     warp->is_open = false;
+    if (slot->is_unwanted) {
+        rows->count = 0;
+        return;
+    }
     if (RARELY(slot->unsettled)) settle_ranges(work, slot, rows, true);
     give_markers(work, slot, rows, true);
     give_warp(work, slot, markers_before);
@@ -31,6 +35,13 @@ static inline void end_warp(Work *work, Slot *slot, Markers *rows) {
         tally_warp(work, warp);
         *APPEND(work, work->on_sm) = *warp;
     }
+}
+
+static inline bool is_wanted(const Request *request, const Warp *warp) {
+    const int64_t *grids = (const int64_t *)request->grids, grid = grid_of(warp);
+    for (int64_t count = request->grid_count; count > 1; count -= count / 2)
+        grids += grids[count / 2] <= grid ? count / 2 : 0;
+    return !grids || (request->grid_count && *grids == grid);
 }
 
 static inline void begin_warp(Work *work, Slot *slot, const Run *run) {
@@ -62,6 +73,7 @@ static inline void begin_warp(Work *work, Slot *slot, const Run *run) {
     warp->has_start = has_start;
     warp->is_open = true;
     warp->has_exit = warp->is_split = warp->is_live = false;
+    slot->is_unwanted = !is_wanted(work->request, warp);
     slot->has_begun = true;
     slot->led_out = slot->has_latest = slot->has_depth = slot->is_unsorted = false;
     slot->lanes_left = lanes_of(fields);
@@ -171,6 +183,7 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
     const uint8_t lane = run->lane;
     const bool ends_in_exit = tag_of(fields[run->end - 1]) == TAG_EXIT;
     const uint32_t end = run->end - ends_in_exit, run_end = run->end;
+    const uint32_t markers_end = slot->is_unwanted ? 0 : end;
     Ring *ring = ring_of(slot, lane);
     if (ring->wait != NONE) {
         Marker *wait = &rows->at[ring->wait];
@@ -181,7 +194,8 @@ static inline void follow_run(Work *work, Slot *slot, Markers *rows, const Run *
         slot->unsettled--;
     }
     Marker *row = rows->at + rows->count;
-    for (uint32_t at = run->first + (tag_of(fields[run->first]) == TAG_START); at < end; at++) {
+    for (uint32_t at = run->first + (tag_of(fields[run->first]) == TAG_START); at < markers_end;
+         at++) {
         const uint32_t own = fields[at], size = size_of(own);
         const int32_t number = first_site + (int32_t)tag_of(own);
         const Site site = sites[number];
