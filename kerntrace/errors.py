@@ -25,6 +25,14 @@ class InstrumentError(KerntraceError):
     """The source may be fine, but it cannot be traced."""
 
 
+class DeclinedError(InstrumentError):
+    """The machine-code route leaves a kernel as it is. The message is the reason."""
+
+
+class BinaryError(KerntraceError):
+    """A file is not a cubin or a fatbin that can be probed."""
+
+
 class RecordingError(KerntraceError):
     """A file is not a recording that this version can read."""
 

@@ -184,14 +184,27 @@ def find_ptxas(match: tuple[int, int] | None = None) -> Ptxas:
     return found[0]
 
 
-def disassemble(cubin: bytes) -> str:
-    """Return a cubin's machine code, with the source line of each instruction."""
-    problem = "nvdisasm was not found"
+def _run_nvdisasm(image: bytes, options: Sequence[str]) -> tuple[str | None, str]:
+    """Return the output of the first nvdisasm that succeeds, or else the last that was tried."""
+    if not (paths := _candidates("nvdisasm")):
+        raise MissingToolError(f"nvdisasm was not found; {INSTALL_HINT}")
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
-        write_file(file := Path(folder, "module.cubin"), cubin)
-        for path in _candidates("nvdisasm"):
-            succeeded, output = _run([path, "--print-code", "--print-line-info", str(file)])
+        write_file(file := Path(folder, "module.cubin"), image)
+        for path in paths:
+            succeeded, output = _run([path, *options, str(file)])
             if succeeded:
-                return output
-            problem = f"{path} cannot read this cubin"
-    raise MissingToolError(f"{problem}; {INSTALL_HINT}")
+                return output, path
+    return None, paths[-1]
+
+
+def disassemble(cubin: bytes, options: Sequence[str] = ("--print-line-info",)) -> str:
+    """Return a cubin's machine code, by default with the source line of each instruction."""
+    output, path = _run_nvdisasm(cubin, ["--print-code", *options])
+    if output is None:
+        raise MissingToolError(f"{path} cannot read this cubin; {INSTALL_HINT}")
+    return output
+
+
+def disassemble_sm90(code: bytes) -> str:
+    """Read bare instructions. If any is not valid, the answer is empty."""
+    return _run_nvdisasm(code, ["--binary", "SM90a", "--no-dataflow"])[0] or ""
