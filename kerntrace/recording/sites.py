@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_NAME_BYTES = 255
 
@@ -38,6 +38,14 @@ class PayloadType(str, Enum):
         return 2 if self.value.endswith("64") else 1
 
 
+class CodePlace(NamedTuple):
+    """An instruction in a kernel's machine code. Without a line table, its line is 0."""
+
+    file: str
+    line: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Site:
     """A marker or a wait in a module. Its number is FIRST_SITE plus its index in the site table."""
@@ -49,6 +57,7 @@ class Site:
     payload: PayloadType | None = None
     offset: int | None = None  # in its kernel's machine code, where the route knows it
     callers: tuple[tuple[str, int], ...] = ()  # the lines that it was inlined at, innermost first
+    load: CodePlace | None = None  # what a stall for a load waits for
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Site:
@@ -57,7 +66,12 @@ class Site:
         name, file = str(fields["name"]), str(fields["file"])
         offset = None if fields.get("offset") is None else int(fields["offset"])
         callers = tuple((str(path), int(line)) for path, line in fields.get("callers", ()))
-        return cls(Kind(fields["kind"]), name, file, int(fields["line"]), payload, offset, callers)
+        load = None
+        if fields.get("load"):
+            path, line, at = fields["load"]
+            load = CodePlace(str(path), int(line), int(at))
+        kind, line = Kind(fields["kind"]), int(fields["line"])
+        return cls(kind, name, file, line, payload, offset, callers, load)
 
 
 RESUME = Site(Kind.RESUME, "", "", 0)

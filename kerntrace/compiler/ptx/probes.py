@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import struct
 from collections.abc import Callable
-from string import Template
 
 from kerntrace import ring_layout
-from kerntrace.common.files import INSTRUMENT_DIR
 from kerntrace.compiler.ptx.markers import Operand
+from kerntrace.compiler.sequences import read_sequences
 from kerntrace.config import ProbeConfig
 from kerntrace.recording.sites import PayloadType
 from kerntrace.ring_layout import RECORD_BYTES, Tag
@@ -31,18 +28,8 @@ _CONSTANTS = {
 }
 
 
-@functools.cache
-def _templates() -> dict[str, Template]:
-    text = re.sub(r" *//.*", "", (INSTRUMENT_DIR / "probes.ptx").read_text())
-    _, *parts = re.split(r"^== (\w+)$", text, flags=re.MULTILINE)
-    return {
-        name: Template("".join(f"\t{line}\n" for line in body.splitlines() if line))
-        for name, body in zip(parts[::2], parts[1::2], strict=True)
-    }
-
-
 def sequence(name: str, **parameters: object) -> str:
-    return _templates()[name].substitute(_CONSTANTS, **parameters)
+    return read_sequences("probes.ptx")[name].substitute(_CONSTANTS, **parameters)
 
 
 def fenced(code: str) -> str:

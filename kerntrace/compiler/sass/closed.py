@@ -1,33 +1,43 @@
 """Tells NVIDIA's closed libraries by their functions' names, before any of their code is read.
 
-Their licence forbids disassembling or changing them. A wrong yes only leaves a kernel unprobed.
+Their licence forbids disassembling or changing them. A wrong yes only leaves kernels unprobed.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
-# In a C++ symbol, a name follows its length.
-_START = r"(?<![A-Za-z])"
+# A name starts its symbol or, in C++, follows its length. A public type such as cublasOperation_t
+# may be the parameter of anyone's kernel.
+_NAME = r"(?<![A-Za-z_])(?:{})(?![A-Za-z]*_t(?![a-z]))"
 _LIBRARIES = {
-    "cuBLAS": r"cublas|nvjet|xmma|(?:ampere|volta|turing|maxwell|hopper|sm\d+)_\w*gemm"
-    r"|cutlass\d?x?_(?:sm)?\d+_|gemv(?:2[NT]|NSP|x)_kernel|gemmSN_|gemmk1_kernel|splitKreduce_"
-    r"|magma_[sdcz]gemmEx|(?:dot|axpy|scal|nrm2|asum|iamax)_kernel(?:_val|_ref)?I\w*cublas",
-    "cuDNN": r"cudnn|implicit_convolve|winograd\w*(?:Forward|Wgrad)|nchwToNhwcKernel"
-    r"|nhwcToNchwKernel",
-    "cuFFT": r"cufft|(?:regular|vector|regular_bluestein)_fft|[sd]pRadix\d",
-    "cuSPARSE": r"cusparse",
-    "cuSOLVER": r"cusolver",
+    "cuBLAS": r"cublas|nvjet_|sm\d+_xmma_|xmma_|(?:ampere|maxwell|turing|volta)_\w+_\d+x\d+"
+    r"|cutlass_\d\d+_|cutlass3x_sm\d+_|gemv(?:2[NT]|NSP|x)_kernel|gemmSN_|gemmk1_kernel"
+    r"|splitKreduce_kernel",
+    "cuDNN": r"cudnn|implicit_convolve[N_]|nchwToNhwcKernel|nhwcToNchwKernel",
+    "cuFFT": r"cufft[A-Z]|(?:regular|regular_bluestein|vector)_fft|[sd]pRadix\d",
     "cuRAND": r"gen_sequenced|generate_seed_pseudo|gen_quasi|gen_mt(?:gp|19937)",
+    "cuSOLVER": r"cusolver",
+    "cuSPARSE": r"cusparse",
     "cuTENSOR": r"cutensor",
     "NPP": r"npp(?:[is][A-Z]|\d)",
     "nvJPEG": r"nvjpeg",
     "TensorRT": r"nvinfer|__myl_",
-    "the CUDA device runtime": r"__cudaCDP|cudaCDP|cnp[A-Z]|__nv_static_\w*cudadevrt"
-    r"|cuda_device_runtime|memcpy_3d_device|memset_3d_device",
 }
-_PATTERNS = {name: re.compile(rf"{_START}(?:{each})") for name, each in _LIBRARIES.items()}
+_PATTERNS = {name: re.compile(_NAME.format(each)) for name, each in _LIBRARIES.items()}
+_DEVICE_RUNTIME = re.compile(
+    r"^_*(?:cuda[A-Z]|cnp[A-Z])|cuda_device_runtime|cudadevrt|mem(?:cpy|set)_3d_device"
+)
 
 
-def closed_library(symbol: str) -> str | None:
-    return next((name for name, pattern in _PATTERNS.items() if pattern.search(symbol)), None)
+def closed_library(symbols: Iterable[str]) -> tuple[str, str] | None:
+    """A library and one symbol of it. That settles it for the whole cubin, whose other names may
+    give nothing away."""
+    found = ((name, each) for each in symbols for name in _PATTERNS if _PATTERNS[name].search(each))
+    return next(found, None)
+
+
+def is_device_runtime(symbol: str) -> bool:
+    """That library alone is linked into the same cubin as the user's own kernels."""
+    return bool(_DEVICE_RUNTIME.search(symbol))

@@ -18,7 +18,7 @@ INSTRUCTION_BYTES = 16
 SCOREBOARDS = 6
 NO_SCOREBOARD = 7
 ALL_SCOREBOARDS = (1 << SCOREBOARDS) - 1
-MAX_STALL = 15
+MAX_STALL, MAX_STALL_WHILE_ISSUING = 15, 11
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ GUARD = BitField(12, 4)
 IMMEDIATE = BitField(32, 32)
 DEFER_BLOCKING = BitField(80, 1)  # of BAR
 STALL = BitField(105, 4)
-KEEP_ISSUING = BitField(109, 1)  # a stall over 11 counts only if this is clear
+KEEP_ISSUING = BitField(109, 1)  # a hint to the scheduler, which a long stall must not have
 RESULT = BitField(110, 3)
 SOURCES = BitField(113, 3)
 WAITS = BitField(116, 6)

@@ -1,0 +1,109 @@
+"""Looks for any way in which a run of added instructions could disturb the kernel, or itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kerntrace.compiler.sass.encoding import (
+    KEEP_ISSUING,
+    MAX_STALL_WHILE_ISSUING,
+    RESULT,
+    SCOREBOARDS,
+    SOURCES,
+    STALL,
+    WAITS,
+)
+from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE, LONGEST_IN_PROBES, cycles_between, cycles_to_settle
+from kerntrace.compiler.sass.listing import Instruction
+from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, registers, spelled
+from kerntrace.compiler.sass.usage import RegisterUsage
+
+_UNIFORMS, _PREDICATES = registers("UR") | registers("UP"), registers("P")
+
+
+def find_hazard(
+    path: Sequence[Instruction],
+    usage: RegisterUsage,
+    at: int,
+    kernels_own: int,
+    *,
+    is_last: bool,
+) -> str | None:
+    """The path leads to the kernel's instruction `at`, unless it is the last that the warp runs."""
+    return (
+        _too_soon(path, is_last)
+        or _unawaited(path, is_last)
+        or _in_use(path, usage, at, kernels_own)
+        or (None if is_last else _lost_values(path, usage.live[at]))
+    )
+
+
+def _stall(instruction: Instruction) -> int:
+    stall = STALL.of(instruction.word)
+    return 1 if stall > MAX_STALL_WHILE_ISSUING and KEEP_ISSUING.of(instruction.word) else stall
+
+
+def _too_soon(path: Sequence[Instruction], is_last: bool) -> str | None:
+    now, recent = 0, list[tuple[int, Meaning]]()
+    for each in path:
+        recent = [(at, earlier) for at, earlier in recent if now - at < LONGEST_IN_PROBES]
+        if any(now - at < cycles_between(earlier, each.meaning) for at, earlier in recent):
+            return f"`{each.text}` comes too soon"
+        if each.meaning.operation in FIXED_LATENCY:
+            recent.append((now, each.meaning))
+        now += _stall(each)
+    if not is_last and any(now - at < cycles_to_settle(earlier) for at, earlier in recent):
+        return "the kernel goes on too soon"
+    return None
+
+
+def _unawaited(path: Sequence[Instruction], is_last: bool) -> str | None:
+    now, under_way = 0, list[tuple[int, int, Meaning]]()
+    for each in path:
+        meaning, waits = each.meaning, WAITS.of(each.word)
+        under_way = [
+            (at, board, earlier)
+            for at, board, earlier in under_way
+            if not (waits >> board & 1 and now - at >= CYCLES_TO_RAISE)
+        ]
+        for _, _, earlier in under_way:
+            if earlier.writes & meaning.reads or (earlier.reads | earlier.writes) & meaning.writes:
+                return f"`{each.text}` does not wait for a scoreboard"
+        if meaning.operation not in FIXED_LATENCY:
+            board = (RESULT if meaning.writes else SOURCES).of(each.word)
+            under_way.append((now, min(board, SCOREBOARDS), meaning))
+        now += _stall(each)
+    return "the kernel goes on with a probe under way" if under_way and not is_last else None
+
+
+def _in_use(path: Sequence[Instruction], usage: RegisterUsage, at: int, kernels_own: int) -> str | None:
+    now = awaited = 0
+    own_waits, own_reads = WAITS.of(usage.code[at].word), usage.code[at].meaning.reads
+    for each in path:
+        meaning, waits = each.meaning, WAITS.of(each.word)
+        awaited |= waits
+        if clash := meaning.writes & _UNIFORMS & kernels_own:
+            return f"`{each.text}` takes the kernel's {spelled(clash)}"
+        # The kernel's instruction reads its own conditions at this very point.
+        is_as_ready = not own_waits & ~awaited
+        kernels_guard = own_reads & _PREDICATES & ~meaning.writes if is_as_ready else 0
+        touched = (meaning.reads | meaning.writes) & ~_UNIFORMS
+        if (touched or waits) and now < usage.unsettled_cycles(at):
+            return f"`{each.text}` comes before the kernel's results have settled"
+        if touched and (clash := touched & usage.held(at, awaited) & ~kernels_guard):
+            return f"`{each.text}` touches {spelled(clash)}, which is in use or absent"
+        now += _stall(each)
+    return None
+
+
+def _lost_values(path: Sequence[Instruction], live: int) -> str | None:
+    """A register may lend its place if a plain MOV puts its value back."""
+    holds: dict[int, int] = {}  # for each register that has changed, whose value it has, if any
+    for meaning in (each.meaning for each in path):
+        is_copy = meaning.operation == "MOV" and not meaning.guard
+        value = holds.get(meaning.reads, meaning.reads) if is_copy else 0
+        written = meaning.writes
+        while written:
+            holds[written & -written], written = value, written & written - 1
+    lost = sum(register for register, value in holds.items() if value != register) & live
+    return f"it overwrites {spelled(lost)}, which is live" if lost else None

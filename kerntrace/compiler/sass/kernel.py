@@ -1,0 +1,118 @@
+"""Gives one kernel its second body."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kerntrace.compiler.sass import attributes, encoding, probes
+from kerntrace.compiler.sass.body import lay_out
+from kerntrace.compiler.sass.checks import BodyChecker
+from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
+from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, NO_SCOREBOARD
+from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
+from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE
+from kerntrace.compiler.sass.listing import Instruction
+from kerntrace.compiler.sass.loans import choose_state
+from kerntrace.compiler.sass.operands import FIXED_LATENCY, registers
+from kerntrace.compiler.sass.placement import place_probes
+from kerntrace.compiler.sass.usage import RESERVED_REGISTERS, RegisterUsage
+from kerntrace.errors import DeclinedError
+
+# The halves of an address, and a call's target. The loader writes these into an instruction.
+_ABSOLUTE_RELOCATIONS = (0x38, 0x39, 0x4B)
+
+
+class Callees(NamedTuple):
+    """What is known of all the code outside a kernel that it may call."""
+
+    reads: int
+    uniforms: int
+    problem: str = ""  # why a kernel that calls it cannot be probed
+    has_waits: bool = False
+
+
+class KernelPatch:
+    def __init__(
+        self, function: CodeSection, code: Sequence[Instruction], callees: Callees, *, waits: bool
+    ) -> None:
+        self.function = function
+        self.flow = flow = ControlFlow(_with_first_load_awaited(code), function)
+        self.calls_outside = any(is_outside_call(each.meaning) for each in code)
+        self._refuse_what_is_unsafe(callees)
+        self._named = callees.uniforms if self.calls_outside else 0
+        for each in code:
+            self._named |= (each.meaning.reads | each.meaning.writes) & registers("UR")
+        self._named |= registers("UP")
+        state = choose_state(self._named)
+        self.usage = RegisterUsage(flow, function.registers, callees.reads)
+        self.placement = place_probes(flow, self.usage, state, waits=waits)
+        self.body = lay_out(flow, self.placement, state)
+
+    def checked(self, read_back: Sequence[Instruction]) -> NewCode:
+        """Takes nvdisasm's reading of the second body."""
+        BodyChecker(self.flow, self.usage, self.body, read_back).check(self._named)
+        listed = attributes.with_second_body(
+            self.function.attributes,
+            lambda offset: self._moved(offset, self.body.copies),
+            lambda offset: self._moved(offset, self.body.landings),
+            [each * INSTRUCTION_BYTES for each in self.body.exits],
+        )
+        relocations = [*self.function.relocations, *self._copied_relocations()]
+        return NewCode(self.function.code + self.body.code, list(listed), relocations)
+
+    def _moved(self, offset: int, places: list[int]) -> int:
+        index, odd = divmod(offset, INSTRUCTION_BYTES)
+        if odd or not 0 <= index < len(places):
+            raise DeclinedError("the cubin names an instruction that it does not have")
+        return places[index] * INSTRUCTION_BYTES
+
+    def _copied_relocations(self) -> Iterator[Relocation]:
+        for each in self.function.relocations:
+            is_own = each.symbol in self.function.own_symbols
+            if each.type not in _ABSOLUTE_RELOCATIONS or not each.offset:
+                raise DeclinedError(f"kerntrace does not know its relocation {each.type:#x}")
+            moved = each._replace(offset=self._moved(each.offset, self.body.copies))
+            if is_own and (each.addend or each.symbol != self.function.symbol_index):
+                moved = moved._replace(addend=self._moved(each.addend, self.body.steps))
+                self._expect_return(each.addend // INSTRUCTION_BYTES, each.symbol == self.function.symbol_index)
+            yield moved
+
+    def _expect_return(self, at: int, is_from_start: bool = True) -> None:
+        if not (is_from_start and at and is_outside_call(self.flow.code[at - 1].meaning)):
+            raise DeclinedError("it takes the address of its own code, other than to return there")
+
+    def _refuse_what_is_unsafe(self, callees: Callees) -> None:
+        flow, function = self.flow, self.function
+        if function.registers < probes.ENTRY_REGISTERS + RESERVED_REGISTERS:
+            raise DeclinedError("it has too few registers for the probe at its start")
+        if function.has_short_relocations:
+            raise DeclinedError("its relocations are of an old kind; build it with a newer nvcc")
+        if self.calls_outside and callees.problem:
+            raise DeclinedError(callees.problem)
+        for at, each in enumerate(flow.code):
+            operation = each.meaning.operation
+            if not flow.reachable[at] and operation not in ("BPT", "BRA", "NOP"):
+                is_probe = each.text == probes.FIRST_INSTRUCTION
+                raise DeclinedError(
+                    "it already has a second body" if is_probe else "kerntrace cannot tell how all of its code is reached"
+                )
+            if operation == "LEPC":
+                self._expect_return(each.target or 0)
+            if operation == "RET" and each.target is None:
+                raise DeclinedError(f"kerntrace cannot follow `{each.text}`")
+
+
+def _with_first_load_awaited(code: Sequence[Instruction]) -> Sequence[Instruction]:
+    """A kernel with no stack still loads the stack pointer, and never waits for it.
+
+    That load could land on a probe's value at any time. With a scoreboard, it frees the register.
+    """
+    first, *rest = code
+    has_scoreboard = encoding.RESULT.of(first.word) != NO_SCOREBOARD
+    if not rest or has_scoreboard or first.meaning.operation in FIXED_LATENCY:
+        return code
+    stall = max(encoding.STALL.of(first.word), CYCLES_TO_RAISE)
+    first = first._replace(word=encoding.STALL.put(encoding.RESULT.put(first.word, 0), stall))
+    second = rest[0]._replace(word=encoding.WAITS.put(rest[0].word, encoding.WAITS.of(rest[0].word) | 1))
+    return [first, second, *rest[1:]]

@@ -1,0 +1,75 @@
+"""Names sites by their source lines, from a cubin's line table."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from kerntrace.compiler import tools
+from kerntrace.compiler.lines import LineChooser
+from kerntrace.compiler.sass.assembler import encode
+from kerntrace.compiler.sass.closed import is_device_runtime
+from kerntrace.compiler.sass.cubin import CodeSection, CubinFile
+from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, to_code
+from kerntrace.compiler.sass.listing import Instruction
+from kerntrace.compiler.sass.waits import LOAD, Blocking, Stall, blocking_kind, is_idle, slow_kind
+from kerntrace.recording.sites import CodePlace, Kind, Site
+
+Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
+
+_SECTION = re.compile(r'^\s*\.section\s+\.text\.(.+),"ax"', re.MULTILINE)
+_ROW = re.compile(r'^\s+(?://## File "(.*?)", line (\d+)|/\*[0-9a-f]{4,}\*/)', re.MULTILINE)
+
+
+def read_lines(cubin: CubinFile, kernels: Sequence[CodeSection]) -> dict[str, list[Lines]]:
+    """For each kernel, the lines of each instruction. Without a line table, there are none."""
+    if not cubin.has_lines or not kernels:
+        return {}
+    blanked = {
+        each.section: to_code([encode("NOP")]) * (len(each.code) // INSTRUCTION_BYTES)
+        for each in cubin.functions
+        if is_device_runtime(each.symbol)
+    }
+    chosen = ",".join(str(each.symbol_index) for each in kernels)
+    options = "--print-line-info-inline", "--no-dataflow", "--cuda-function-index", chosen
+    _, *parts = _SECTION.split(tools.disassemble(cubin.elf.with_sections(blanked), options))
+    return dict(zip(parts[::2], map(_lines_in, parts[1::2]), strict=True))
+
+
+def _lines_in(text: str) -> list[Lines]:
+    lines, fresh = list[Lines](), list[tuple[str, int]]()
+    for file, line in _ROW.findall(text):
+        if line:
+            fresh.append((file, int(line)))
+        else:
+            lines.append(tuple(fresh) or (lines[-1] if lines else ()))
+            fresh = []
+    return lines
+
+
+class SiteNamer:
+    def __init__(self, code: Sequence[Instruction], lines: Sequence[Lines]) -> None:
+        self._lines = dict(enumerate(lines))
+        self._chooser = LineChooser(
+            chain[1:] for each, chain in zip(code, lines, strict=False) if _is_busy(each)
+        )
+
+    def site(self, wait: Blocking | Stall) -> Site:
+        cause = wait.cause if isinstance(wait, Stall) else wait.at
+        # Only a load's use is on a line of its own. Any other wait is written where its cause is.
+        (file, line, offset), callers = self._place(wait.at if wait.kind == LOAD else cause)
+        load = self._place(cause)[0] if wait.kind == LOAD and cause != wait.at else None
+        return Site(Kind.WAIT, wait.kind, file, line, offset=offset, callers=callers, load=load)
+
+    def _place(self, at: int) -> tuple[CodePlace, Lines]:
+        lines = self._lines.get(at, ())
+        depth = self._chooser.depth(lines, lines[1:])
+        if depth is None:
+            return CodePlace("", 0, at * INSTRUCTION_BYTES), ()
+        return CodePlace(*lines[depth], at * INSTRUCTION_BYTES), lines[depth + 1 :]
+
+
+def _is_busy(instruction: Instruction) -> bool:
+    meaning = instruction.meaning
+    is_wait = blocking_kind(meaning) or slow_kind(meaning) or meaning.operation in ("B2R", "DEPBAR")
+    return not (is_wait or is_idle(meaning) or meaning.operation == "ENDCOLLECTIVE" or "COLLECTIVE" in meaning.modifiers)

@@ -1,0 +1,63 @@
+"""Chooses the registers and the scoreboard that a probe borrows from its kernel."""
+
+from __future__ import annotations
+
+from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, SCOREBOARDS
+from kerntrace.compiler.sass.operands import numbers_in, registers
+from kerntrace.compiler.sass.probes import Loan, WarpState
+from kerntrace.compiler.sass.usage import RegisterUsage
+from kerntrace.errors import DeclinedError
+
+_FIRST_UNIFORM = 4  # ptxas itself never hands out the ones below
+_EVEN = int("01" * 127, 2)
+
+
+def choose_state(taken: int) -> WarpState:
+    """From the top, among uniform registers that nothing names.
+
+    One that is merely dead would not do, since the parts of a split warp share them.
+    """
+    free = [each for each in numbers_in("UR", ~taken) if each >= _FIRST_UNIFORM][::-1]
+    pairs = [each for each in free if each % 2 == 0 and each + 1 in free][:2]
+    singles = [each for each in free if each & ~1 not in pairs][:4]
+    if len(pairs) + len(singles) < len(WarpState._fields):
+        raise DeclinedError("it leaves too few uniform registers for the probes")
+    return WarpState(*pairs, *singles)
+
+
+def _lowest_pair(among: int) -> int | None:
+    return next(numbers_in("R", among & among >> 1 & _EVEN), None)
+
+
+def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan | None:
+    """A probe waits for its scoreboard. So it takes none of the `slow` ones, unless the kernel is
+    about to wait for that anyway: it would be timing a load of the kernel's."""
+    boards = [each for each in range(SCOREBOARDS) if (~slow | awaited) >> each & 1]
+    if not boards:
+        return None
+    # One that holds no register is most likely down already.
+    board = min(boards, key=lambda each: usage.held(at, 1 << each) != usage.held(at))
+    for waits in (0, ALL_SCOREBOARDS & ~slow):
+        still = registers("R") & ~usage.held(at, waits)
+        free = still & ~usage.live[at]
+        if (pair := _lowest_pair(free)) is not None:
+            return Loan(pair, board, waits=waits)
+        # Otherwise, a pair's live values make way, into free registers elsewhere.
+        half_free = still & ((free & _EVEN) << 1 | free >> 1 & _EVEN)
+        pair = _lowest_pair(free | half_free) if half_free else _lowest_pair(still)
+        if pair is not None:
+            both = registers("R", pair, 2)
+            live, spares = list(numbers_in("R", both & ~free)), list(numbers_in("R", free & ~both))
+            if len(spares) >= len(live):
+                return Loan(pair, board, tuple(zip(live, spares, strict=False)), waits)
+    return None
+
+
+def borrow_at_exit(usage: RegisterUsage, at: int) -> tuple[int, int]:
+    """A pair for the last lanes, whose values are all dead, and a predicate that no lane needs."""
+    held = usage.held(at, ALL_SCOREBOARDS)
+    pair = _lowest_pair(registers("R") & ~held)
+    predicate = next(numbers_in("P", ~usage.held(at) & ~usage.live[at]), None)
+    if pair is None or predicate is None:
+        raise DeclinedError(f"no {'predicate' if pair is not None else 'register'} is free at one of its exits")
+    return pair, predicate

@@ -1,0 +1,138 @@
+"""Puts probes together from the sequences in instrument/probes.sass."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from kerntrace import ring_layout
+from kerntrace.compiler.sass.assembler import Added, assemble, control, idle
+from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS
+from kerntrace.compiler.sequences import read_sequences
+from kerntrace.ring_layout import CONTROL_BYTES, IDENTITY_BYTES, LANES, RECORD_BYTES, Tag
+
+ENTRY_REGISTERS = 4
+FIRST_INSTRUCTION = "S2R R0, SR_VIRTID"
+
+_PADDING = CONTROL_BYTES + IDENTITY_BYTES + 4 * LANES
+_CONSTANTS = {
+    "CYCLE_MASK": (1 << ring_layout.CYCLE_BITS) - 1,
+    "FIRST_CURSOR": CONTROL_BYTES + IDENTITY_BYTES,
+    "FIRST_PADDING": _PADDING,
+    "IDENTITY_BYTES": IDENTITY_BYTES,
+    "LANES_SHIFT": ring_layout.LANES_SHIFT,
+    "LAP_FACTOR": ring_layout.LAP_FACTOR,
+    "RECORD_BYTES": RECORD_BYTES,
+    "ROW_BYTES": ring_layout.ROW_BYTES,
+    "SPARE_CURSOR": _PADDING + RECORD_BYTES,
+    "TICK_SHIFT": ring_layout.TICK_SHIFT,
+    "WARPS": 1 << ring_layout.WARP_BITS,
+}
+
+
+class WarpState(NamedTuple):
+    """The numbers of the uniform registers that probes keep. The first two each start a pair."""
+
+    ring: int
+    row: int
+    cursor: int
+    mask: int
+    left: int
+    work: int
+
+
+class Loan(NamedTuple):
+    """What a probe borrows from the kernel at one place."""
+
+    pair: int
+    scoreboard: int
+    saved: tuple[tuple[int, int], ...] = ()  # each live register of the pair, and where it waits
+    waits: int = 0  # the scoreboards that must be down first
+
+
+class _Script:
+    """The text of a probe, as it is put together."""
+
+    def __init__(self, state: WarpState, loan: Loan) -> None:
+        self._loan = loan
+        self._lines: list[str] = []
+        self._names = {name: f"UR{number}" for name, number in state._asdict().items()}
+        self._names |= {name: hex(value) for name, value in _CONSTANTS.items()}
+        self._names |= {"ring_high": f"UR{state.ring + 1}", "guard": "", "among": "PT"}
+        self._names |= {"low": f"R{loan.pair}", "high": f"R{loan.pair + 1}"}
+
+    def add(self, *sequences: str, **parameters: str) -> None:
+        for name in sequences:
+            text = read_sequences("probes.sass")[name].substitute(self._names, **parameters)
+            self._lines += map(str.strip, text.splitlines())
+
+    def store(self, among: str = "") -> None:
+        if among:
+            self.add("store", "advance_if_any", guard=f"@{among}", among=among)
+        else:
+            self.add("store", "advance")
+
+    def data(self, tag: Tag, *sequences: str) -> None:
+        self.add(*sequences, "no_lanes", "tag", "add_extra", fields=_fields(tag, 1))
+        self.store()
+
+    def assembled(self) -> list[Added]:
+        saves = [f"MOV R{spare}, R{live}" for live, spare in self._loan.saved]
+        restores = [f"MOV R{live}, R{spare}" for live, spare in self._loan.saved]
+        code = assemble([*saves, *self._lines, *restores], self._loan.scoreboard)
+        return idle(0, self._loan.waits) + code
+
+
+def _fields(site: int, rest: int = -1 << ring_layout.LANES_SHIFT) -> str:
+    return hex((site << ring_layout.SITE_SHIFT) + rest)
+
+
+def start(state: WarpState) -> list[Added]:
+    script = _Script(state, Loan(pair=0, scoreboard=0))
+    script.add("attach")
+    script.add("number_warp", low="R3", high="R2")
+    script.add("number_block", low="R1", high="R0")
+    script.add("announce", "timer", "count_lanes", "tag", "add_cycles", fields=_fields(Tag.START))
+    script.store()
+    script.add("publish")
+    return script.assembled()
+
+
+def wait(state: WarpState, loan: Loan, site: int, among: str = "") -> list[Added]:
+    """It is published with the resume. Until then, a stuck warp's is found by its lap tag."""
+    script = _Script(state, loan)
+    script.add("count_lanes", "tag", "timer", "no_cycles", among=among or "PT", fields=_fields(site))
+    script.store(among)
+    return script.assembled()
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def resume(state: WarpState, loan: Loan, site: int) -> list[Added]:
+    script = _Script(state, loan)
+    script.add("timer", "no_lanes", "tag", "no_cycles", fields=_fields(site, 0))
+    script.store()
+    script.add("publish")
+    return script.assembled()
+
+
+def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
+    """Sets the spare predicate if the warp has no lanes but those that now exit."""
+    script, predicate = _Script(state, Loan(pair=0, scoreboard=0)), f"P{spare}"
+    if len(conditions) == 2:
+        script.add("both", spare=predicate, first=conditions[0], second=conditions[1])
+        conditions = [predicate]
+    script.add("leave", spare=predicate, among=conditions[0] if conditions else "PT")
+    return script.assembled()
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def finish(state: WarpState, pair: int) -> list[Added]:
+    script = _Script(state, Loan(pair, scoreboard=0))
+    script.add("number_warp", "count_all_lanes", fields=_fields(Tag.EXIT))
+    script.add("timer", "tag", "add_cycles")
+    script.store()
+    script.data(Tag.BLOCK_X, "block_x")
+    script.data(Tag.BLOCK_YZ, "number_block", "kernel_id")
+    script.data(Tag.GRID, "grid")
+    script.add("publish")
+    return [*idle(1, waits=ALL_SCOREBOARDS), *script.assembled(), control("EXIT")]
