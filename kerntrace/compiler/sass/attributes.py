@@ -19,13 +19,9 @@ _REGISTER_COUNT, _JUMP_TABLES, _EXITS, _ANNOTATIONS, _SPILL = 0x2F, 0x34, 0x1C, 
 # The words in one entry of each list, and which of them is an offset.
 _LISTS = {
     _EXITS: (1, 0),
-    0x1D: (1, 0),  # reads of the block's index
-    0x25: (1, 0),  # loads with a cache modifier
-    0x27: (1, 0),  # atomics of system scope
     0x28: (1, 0),  # cooperative groups' instructions
     0x29: (1, None),  # and the register with each one's mask
-    0x2D: (1, 0),  # emulated atomics on halves
-    0x2E: (2, 0),  # the same, with a register
+    0x2E: (2, 0),  # emulated atomics on halves, each with a register
     0x31: (1, 0),  # instructions of the whole warp
     0x39: (4, 0),  # mbarrier instructions
     0x44: (2, 0),  # loads with unused bytes
@@ -33,7 +29,7 @@ _LISTS = {
     _ANNOTATIONS: (2, 1),
 }
 # Parameters, block and cluster sizes, stacks, barriers, registers, versions and the like.
-_WITHOUT_OFFSETS = frozenset(bytes.fromhex("05 0a 0f 10 11 12 17 1e 23 2f 36 37 3d 3f 45"))
+_WITHOUT_OFFSETS = frozenset(bytes.fromhex("05 0a 0f 10 11 12 17 1e 23 2f 36 37 3d 3f 45 66"))
 
 
 class Attribute(NamedTuple):

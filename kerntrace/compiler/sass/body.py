@@ -58,8 +58,8 @@ class _Layout:
             self._aims[len(self.lines)] = operation, label
         self.lines.append(line)
 
-    def jump(self, label: Hashable, guard: str = "") -> None:
-        self.add(control(f"@{guard} BRA" if guard else "BRA"), "BRA", label)
+    def jump(self, label: Hashable, text: str = "BRA") -> None:
+        self.add(control(text), "BRA", label)
 
     def aim(self) -> None:
         for at, (operation, label) in self._aims.items():
@@ -102,10 +102,14 @@ def _add_copy(layout: _Layout, flow: ControlFlow, placement: Placement) -> list[
         layout.mark(("landing", at))
         layout.lines += placement.probes.get((at, None), [])
         if at in placement.exits:
-            pair, predicate = placement.exits[at]
-            layout.jump(("finish", pair), f"P{predicate}")
+            pair, branch = placement.exits[at]
+            layout.jump(("finish", pair), branch)
         layout.mark(("copy", at))
-        word, operation, target = instruction.word, instruction.meaning.operation, instruction.target
+        word, operation, target = (
+            instruction.word,
+            instruction.meaning.operation,
+            instruction.target,
+        )
         if at in before_probes:
             word = encoding.REUSE.put(word, 0)
         if at in timed and operation == "BAR":  # or the warp would run on into the next probe

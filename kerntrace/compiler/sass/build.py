@@ -12,6 +12,7 @@ from kerntrace.compiler.sass import encoding
 from kerntrace.compiler.sass.assembler import control
 from kerntrace.compiler.sass.closed import closed_library, is_device_runtime
 from kerntrace.compiler.sass.cubin import CodeSection, CubinFile, NewCode
+from kerntrace.compiler.sass.elf import ElfImage
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
@@ -21,18 +22,18 @@ from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.usage import live_registers
 from kerntrace.compiler.sass.waits import blocking_kind, slow_kind
 from kerntrace.config import Auto, ProbeConfig
-from kerntrace.errors import BinaryError, DeclinedError
+from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
 from kerntrace.recording.sites import RESUME, Site
-from kerntrace.ring_layout import LINK_SIGNATURE
+from kerntrace.ring_layout import CONTROL_BYTES, LINK_SIGNATURE, ROW_BYTES
 
 SM = 90
 MAX_KERNEL_BYTES = 4 << 20
 _BATCH_BYTES = 1 << 20  # of kernels that are analysed at once, which bounds the memory
 # By the calling convention, the driver's own functions, such as printf, read only the stack pointer,
-# their arguments and the return address. They may use the uniform registers up to here freely.
+# their arguments and the return address. They may use these uniform registers freely.
 _DRIVER_CALLS = Callees(
     reads=registers("R", 1, 1) | registers("R", 4, 12) | registers("R", 20, 2),
-    uniforms=registers("UR", 0, 36),
+    uniforms=registers("UR", 4, 32),
 )
 
 
@@ -60,7 +61,10 @@ class ProbedCubin:
 
     def linked(self, control_address: int, slots: int, kernel_ids: dict[str, int]) -> bytes:
         """Switch these kernels to their second bodies, which record through this control block."""
-        elf, image = CubinFile(self.image).elf, bytearray(self.image)
+        last_row = control_address + CONTROL_BYTES + slots * ROW_BYTES
+        if control_address >> 32 != (last_row - 1) >> 32:
+            raise InstrumentError("the rings' table crosses a multiple of 4 GiB")
+        elf, image = ElfImage(self.image), bytearray(self.image)
         values = {"control_low": control_address, "control_high": control_address >> 32}
         for kernel in (each for each in self.kernels if each.report.symbol in kernel_ids):
             values |= {"slots": slots, "kernel": kernel_ids[kernel.report.symbol]}
@@ -91,7 +95,13 @@ def probe_cubin(image: bytes, config: ProbeConfig) -> ProbedCubin:
         lines = read_lines(cubin, batch) if has_waits else {}
         for patch, new in _patch(batch, callees, has_waits, result.declined):
             changes[patch.function.section] = new
-            result.kernels.append(_describe(patch, lines.get(patch.function.symbol, []), callees if has_waits else _DRIVER_CALLS))
+            result.kernels.append(
+                _describe(
+                    patch,
+                    lines.get(patch.function.symbol, []),
+                    callees if has_waits else _DRIVER_CALLS,
+                )
+            )
     result.image = cubin.with_code(changes)
     return result
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from kerntrace.compiler.sass import encoding
 from kerntrace.compiler.sass.body import REUSE_REACH, SecondBody
-from kerntrace.compiler.sass.flow import ControlFlow, is_indirect
+from kerntrace.compiler.sass.flow import ControlFlow, conditions_of, is_indirect
 from kerntrace.compiler.sass.hazards import find_hazard
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.usage import RegisterUsage
@@ -44,7 +44,7 @@ class BodyChecker:
     def check(self, kernels_own: int) -> None:
         """`kernels_own` has the uniform registers that the kernel or its callees name."""
         self._check_text()
-        self._check_way(-1, 0, 0, kernels_own)
+        self._check_way(-1, 0, 0, kernels_own=0)  # at the start, none of them has a value yet
         for at in range(len(self._flow.code)):
             for successor, place in self._ways_on(at) if self._flow.reachable[at] else ():
                 self._check_way(at, successor, place, kernels_own)
@@ -56,7 +56,9 @@ class BodyChecker:
             if (at := self._originals.get(place)) is None:
                 if found.text != line.text:
                     raise _fail(self._body.first + place, f"`{line.text}` reads as `{found.text}`")
-            elif _essence(found) != _essence(own := self._flow.code[at]) or encoding.REUSE.of(found.word & ~own.word):
+            elif _essence(found) != _essence(own := self._flow.code[at]) or encoding.REUSE.of(
+                found.word & ~own.word
+            ):
                 raise _fail(at, f"`{own.text}` has changed")
 
     def _ways_on(self, at: int) -> Iterator[tuple[int, int]]:
@@ -81,7 +83,11 @@ class BodyChecker:
             if hazard := find_hazard(path, self._usage, goal, kernels_own, is_last=end is None):
                 raise _fail(goal, hazard)
             earlier = self._places[max(source + 1 - REUSE_REACH, 0) : source + 1]
-            if source + 1 == goal and any(each.meaning.operation != "BRA" for each in path) and any(encoding.REUSE.of(self._read[each].word) for each in earlier):
+            if (
+                source + 1 == goal
+                and any(each.meaning.operation != "BRA" for each in path)
+                and any(encoding.REUSE.of(self._read[each].word) for each in earlier)
+            ):
                 raise _fail(source, "an operand is kept for reuse across a probe")
 
     def _paths(
@@ -97,7 +103,8 @@ class BodyChecker:
             if found.meaning.operation == "EXIT":
                 yield path, None
                 return
-            if found.target is not None and found.meaning.guard:
+            is_optional = bool(conditions_of(found.meaning))
+            if found.target is not None and is_optional:
                 yield from self._paths(goal, found.target, path.copy())
-            place = place + 1 if found.target is None or found.meaning.guard else found.target
+            place = place + 1 if found.target is None or is_optional else found.target
         yield path, self._originals[place]

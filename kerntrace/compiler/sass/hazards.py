@@ -13,7 +13,13 @@ from kerntrace.compiler.sass.encoding import (
     STALL,
     WAITS,
 )
-from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE, LONGEST_IN_PROBES, cycles_between, cycles_to_settle
+from kerntrace.compiler.sass.flow import conditions_of
+from kerntrace.compiler.sass.latency import (
+    CYCLES_TO_RAISE,
+    LONGEST_IN_PROBES,
+    cycles_between,
+    cycles_to_settle,
+)
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, registers, spelled
 from kerntrace.compiler.sass.usage import RegisterUsage
@@ -34,7 +40,7 @@ def find_hazard(
         _too_soon(path, is_last)
         or _unawaited(path, is_last)
         or _in_use(path, usage, at, kernels_own)
-        or (None if is_last else _lost_values(path, usage.live[at]))
+        or (None if is_last else _lost_values(path, usage.live[at], usage.code[at].meaning))
     )
 
 
@@ -76,7 +82,9 @@ def _unawaited(path: Sequence[Instruction], is_last: bool) -> str | None:
     return "the kernel goes on with a probe under way" if under_way and not is_last else None
 
 
-def _in_use(path: Sequence[Instruction], usage: RegisterUsage, at: int, kernels_own: int) -> str | None:
+def _in_use(
+    path: Sequence[Instruction], usage: RegisterUsage, at: int, kernels_own: int
+) -> str | None:
     now = awaited = 0
     own_waits, own_reads = WAITS.of(usage.code[at].word), usage.code[at].meaning.reads
     for each in path:
@@ -96,10 +104,13 @@ def _in_use(path: Sequence[Instruction], usage: RegisterUsage, at: int, kernels_
     return None
 
 
-def _lost_values(path: Sequence[Instruction], live: int) -> str | None:
-    """A register may lend its place if a plain MOV puts its value back."""
+def _lost_values(path: Sequence[Instruction], live: int, following: Meaning) -> str | None:
+    """A register may lend its place if a plain MOV puts its value back, or if its lanes now exit."""
+    exiting = conditions_of(following) if following.operation == "EXIT" else []
     holds: dict[int, int] = {}  # for each register that has changed, whose value it has, if any
     for meaning in (each.meaning for each in path):
+        if [meaning.guard] == exiting and not meaning.writes & following.reads:
+            continue
         is_copy = meaning.operation == "MOV" and not meaning.guard
         value = holds.get(meaning.reads, meaning.reads) if is_copy else 0
         written = meaning.writes

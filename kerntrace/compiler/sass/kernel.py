@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kerntrace.compiler.sass import attributes, encoding, probes
+from kerntrace.compiler.sass import attributes, probes
 from kerntrace.compiler.sass.body import lay_out
 from kerntrace.compiler.sass.checks import BodyChecker
 from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
-from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, NO_SCOREBOARD
+from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
-from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.loans import choose_state
-from kerntrace.compiler.sass.operands import FIXED_LATENCY, registers
+from kerntrace.compiler.sass.loans import choose_state, pair_at_exit
+from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.placement import place_probes
+from kerntrace.compiler.sass.scoreboards import with_a_pair_awaitable, with_first_load_awaited
 from kerntrace.compiler.sass.usage import RESERVED_REGISTERS, RegisterUsage
 from kerntrace.errors import DeclinedError
 
@@ -37,7 +37,7 @@ class KernelPatch:
         self, function: CodeSection, code: Sequence[Instruction], callees: Callees, *, waits: bool
     ) -> None:
         self.function = function
-        self.flow = flow = ControlFlow(_with_first_load_awaited(code), function)
+        self.flow = flow = ControlFlow(with_first_load_awaited(code), function)
         self.calls_outside = any(is_outside_call(each.meaning) for each in code)
         self._refuse_what_is_unsafe(callees)
         self._named = callees.uniforms if self.calls_outside else 0
@@ -46,6 +46,12 @@ class KernelPatch:
         self._named |= registers("UP")
         state = choose_state(self._named)
         self.usage = RegisterUsage(flow, function.registers, callees.reads)
+        exits = (at for at, each in enumerate(code) if each.meaning.operation == "EXIT")
+        if any(pair_at_exit(self.usage, at) is None for at in exits):
+            self.flow = flow = ControlFlow(
+                with_a_pair_awaitable(flow.code, function.registers), function
+            )
+            self.usage = RegisterUsage(flow, function.registers, callees.reads)
         self.placement = place_probes(flow, self.usage, state, waits=waits)
         self.body = lay_out(flow, self.placement, state)
 
@@ -75,7 +81,9 @@ class KernelPatch:
             moved = each._replace(offset=self._moved(each.offset, self.body.copies))
             if is_own and (each.addend or each.symbol != self.function.symbol_index):
                 moved = moved._replace(addend=self._moved(each.addend, self.body.steps))
-                self._expect_return(each.addend // INSTRUCTION_BYTES, each.symbol == self.function.symbol_index)
+                self._expect_return(
+                    each.addend // INSTRUCTION_BYTES, each.symbol == self.function.symbol_index
+                )
             yield moved
 
     def _expect_return(self, at: int, is_from_start: bool = True) -> None:
@@ -95,24 +103,11 @@ class KernelPatch:
             if not flow.reachable[at] and operation not in ("BPT", "BRA", "NOP"):
                 is_probe = each.text == probes.FIRST_INSTRUCTION
                 raise DeclinedError(
-                    "it already has a second body" if is_probe else "kerntrace cannot tell how all of its code is reached"
+                    "it already has a second body"
+                    if is_probe
+                    else "kerntrace cannot tell how all of its code is reached"
                 )
             if operation == "LEPC":
                 self._expect_return(each.target or 0)
             if operation == "RET" and each.target is None:
                 raise DeclinedError(f"kerntrace cannot follow `{each.text}`")
-
-
-def _with_first_load_awaited(code: Sequence[Instruction]) -> Sequence[Instruction]:
-    """A kernel with no stack still loads the stack pointer, and never waits for it.
-
-    That load could land on a probe's value at any time. With a scoreboard, it frees the register.
-    """
-    first, *rest = code
-    has_scoreboard = encoding.RESULT.of(first.word) != NO_SCOREBOARD
-    if not rest or has_scoreboard or first.meaning.operation in FIXED_LATENCY:
-        return code
-    stall = max(encoding.STALL.of(first.word), CYCLES_TO_RAISE)
-    first = first._replace(word=encoding.STALL.put(encoding.RESULT.put(first.word, 0), stall))
-    second = rest[0]._replace(word=encoding.WAITS.put(rest[0].word, encoding.WAITS.of(rest[0].word) | 1))
-    return [first, second, *rest[1:]]

@@ -29,7 +29,7 @@ def cycles_between(earlier: Meaning, later: Meaning) -> int:
 
 
 def _latency(meaning: Meaning) -> int:
-    if meaning.writes & _PREDICATES or meaning.operation in ("R2UR", "UPOPC", "VOTEU"):
+    if meaning.writes & _PREDICATES or meaning.operation in ("R2UR", "UBMSK", "UPOPC", "VOTEU"):
         return _ACROSS_UNITS
     if meaning.writes & _UNIFORMS:
         return _UNIFORM

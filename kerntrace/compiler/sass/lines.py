@@ -72,4 +72,9 @@ class SiteNamer:
 def _is_busy(instruction: Instruction) -> bool:
     meaning = instruction.meaning
     is_wait = blocking_kind(meaning) or slow_kind(meaning) or meaning.operation in ("B2R", "DEPBAR")
-    return not (is_wait or is_idle(meaning) or meaning.operation == "ENDCOLLECTIVE" or "COLLECTIVE" in meaning.modifiers)
+    return not (
+        is_wait
+        or is_idle(meaning)
+        or meaning.operation == "ENDCOLLECTIVE"
+        or "COLLECTIVE" in meaning.modifiers
+    )

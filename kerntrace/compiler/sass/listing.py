@@ -12,7 +12,9 @@ from kerntrace.compiler.sass.operands import Meaning, understand
 from kerntrace.errors import DeclinedError
 
 _LINE = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", re.MULTILINE)
-_AIMED = re.compile(r"((?:@\S+ )?(BRA|BRX|BSSY|CALL\.REL|RET\.REL|LEPC|WARPSYNC\.COLLECTIVE)\b.*?),? (-?0x\w+)")
+_AIMED = re.compile(
+    r"((?:@\S+ )?(BRA|BRX|BSSY|CALL\.REL|RET\.REL|LEPC|WARPSYNC\.COLLECTIVE)\b.*?),? (-?0x\w+)"
+)
 
 
 class Instruction(NamedTuple):

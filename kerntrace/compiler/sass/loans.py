@@ -8,21 +8,25 @@ from kerntrace.compiler.sass.probes import Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.errors import DeclinedError
 
-_FIRST_UNIFORM = 4  # ptxas itself never hands out the ones below
 _EVEN = int("01" * 127, 2)
 
 
 def choose_state(taken: int) -> WarpState:
-    """From the top, among uniform registers that nothing names.
+    """From the top, among uniform registers that nothing names. ptxas always leaves five.
 
     One that is merely dead would not do, since the parts of a split warp share them.
     """
-    free = [each for each in numbers_in("UR", ~taken) if each >= _FIRST_UNIFORM][::-1]
-    pairs = [each for each in free if each % 2 == 0 and each + 1 in free][:2]
-    singles = [each for each in free if each & ~1 not in pairs][:4]
-    if len(pairs) + len(singles) < len(WarpState._fields):
+    free = list(numbers_in("UR", ~taken))[::-1]
+    pairs = [each for each in free if each % 2 == 0 and each + 1 in free]
+    singles = [each for each in free if each & ~1 not in pairs[:2]]
+    if len(pairs) >= 2 and len(singles) >= 4:
+        return WarpState(pairs[0], singles[0], singles[1], singles[2], pairs[1], singles[3], False)
+    singles = [each for each in free if each & ~1 not in pairs[:1]][:3]
+    if not pairs or len(singles) < 3:
         raise DeclinedError("it leaves too few uniform registers for the probes")
-    return WarpState(*pairs, *singles)
+    used = {each & ~1 for each in (pairs[0], *singles)}
+    row, mask, *_ = (each for each in numbers_in("UR", -1) if each % 2 == 0 and each not in used)
+    return WarpState(pairs[0], singles[0], singles[1], singles[2], row, mask, True)
 
 
 def _lowest_pair(among: int) -> int | None:
@@ -53,11 +57,16 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     return None
 
 
-def borrow_at_exit(usage: RegisterUsage, at: int) -> tuple[int, int]:
-    """A pair for the last lanes, whose values are all dead, and a predicate that no lane needs."""
-    held = usage.held(at, ALL_SCOREBOARDS)
-    pair = _lowest_pair(registers("R") & ~held)
-    predicate = next(numbers_in("P", ~usage.held(at) & ~usage.live[at]), None)
+def pair_at_exit(usage: RegisterUsage, at: int) -> int | None:
+    """The last lanes' values are all dead, and their probe waits for every scoreboard."""
+    return _lowest_pair(registers("R") & ~usage.held(at, ALL_SCOREBOARDS))
+
+
+def borrow_at_exit(usage: RegisterUsage, at: int, conditions: list[str]) -> tuple[int, int]:
+    """A pair of registers, and a predicate."""
+    pair = pair_at_exit(usage, at)
+    needed = usage.live[at] if len(conditions) > 1 else usage.code[at].meaning.reads
+    predicate = next(numbers_in("P", ~usage.held(at) & ~needed), None)
     if pair is None or predicate is None:
-        raise DeclinedError(f"no {'predicate' if pair is not None else 'register'} is free at one of its exits")
+        raise DeclinedError("no register or predicate is free at one of its exits")
     return pair, predicate

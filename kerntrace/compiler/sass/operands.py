@@ -58,7 +58,9 @@ _KNOWN = (
     | _GIVES_ALL_BUT_THE_LAST
     | _GIVES_THE_FIRST
     | _MOVES_DATA
-    | _names("B2R BREV DMMA F2F F2I FLO FRND I2F LDSM MATCH MOVM MUFU POPC QSPC REDUX S2R S2UR SHFL")
+    | _names(
+        "B2R BREV DMMA F2F F2I FLO FRND I2F LDSM MATCH MOVM MUFU POPC QSPC REDUX S2R S2UR SHFL"
+    )
 )
 
 
@@ -108,7 +110,7 @@ def understand(text: str) -> Meaning:
         if _PREDICATE.match(operand):
             named = _named_in(operand, 1)
         elif operand in ("PR", "UPR"):
-            named = registers(operand[:-1])
+            named = _chosen_predicates(operand[:-1], operands[-1])
         elif "[" in operand:
             named = _in_address(operand, operation, modifiers, place)
         else:
@@ -127,6 +129,11 @@ def _named_in(operand: str, width: int) -> int:
     for file, number, _ in _REGISTER.findall(operand):
         named |= registers(file, int(number), width)
     return named
+
+
+def _chosen_predicates(file: str, mask: str) -> int:
+    chosen = int(mask, 16) if mask.startswith("0x") else -1
+    return registers(file) & chosen << _FILES[file][0]
 
 
 def _count_outputs(operation: str, operands: list[str]) -> int:
@@ -187,7 +194,10 @@ def _widths(operation: str, modifiers: list[str], operands: list[str]) -> list[i
         return [1, 2 if "U64" in modifiers else 1]
     if operation == "SYNCS":
         return _mbarrier_widths(modifiers)
-    if (operation == "BMOV" and "32" not in modifiers) or (operation, modifiers) == ("UIADD3", ["64"]):
+    if (operation == "BMOV" and "32" not in modifiers) or (operation, modifiers) == (
+        "UIADD3",
+        ["64"],
+    ):
         return [2] * 4
     if operation.endswith("MMA"):
         return _matrix_widths(operation, modifiers, operands)

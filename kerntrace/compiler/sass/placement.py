@@ -25,21 +25,30 @@ _Way = tuple[int, int | None]
 class Placement:
     start: list[Added]
     probes: dict[_Way, list[Added]] = field(default_factory=lambda: defaultdict(list))
-    exits: dict[int, tuple[int, int]] = field(default_factory=dict)  # each one's pair and predicate
+    exits: dict[int, tuple[int, str]] = field(default_factory=dict)  # a pair, and the branch to it
     timed: list[Blocking | Stall] = field(default_factory=list)  # in the order of their sites
     left_out: list[tuple[Blocking | Stall, str]] = field(default_factory=list)
 
 
-def place_probes(flow: ControlFlow, usage: RegisterUsage, state: WarpState, *, waits: bool) -> Placement:
+def place_probes(
+    flow: ControlFlow, usage: RegisterUsage, state: WarpState, *, waits: bool
+) -> Placement:
     placement = Placement(probes.start(state))
     if waits:
         _WaitPlacer(flow, usage, state, placement).place()
     for at, instruction in enumerate(flow.code):
         if instruction.meaning.operation == "EXIT" and flow.reachable[at]:
-            placement.exits[at] = _, predicate = loans.borrow_at_exit(usage, at)
+            conditions = conditions_of(instruction.meaning)
+            pair, predicate = loans.borrow_at_exit(usage, at, conditions)
+            branch = (
+                f"@{conditions[0]} BRA P{predicate}"
+                if len(conditions) == 1
+                else f"@P{predicate} BRA"
+            )
+            placement.exits[at] = pair, branch
             # Its own waits may be for its conditions.
             placement.probes[at, None] += idle(0, WAITS.of(instruction.word))
-            placement.probes[at, None] += probes.leave(state, conditions_of(instruction.meaning), predicate)
+            placement.probes[at, None] += probes.leave(state, conditions, predicate)
     for (at, _), code in placement.probes.items():
         code[:0] = idle(usage.unsettled_cycles(at))
     return placement
@@ -104,9 +113,8 @@ class _WaitPlacer:
             awaited = WAITS.of(flow.code[at].word)
             if not (loan := self._borrow(at, awaited)):
                 return _NO_ROOM
-            guard = flow.code[at].meaning.guard if at == wait.at and len(ways_in) == 1 else ""
-            beginnings[at, source] = idle(0, awaited if guard else 0)
-            beginnings[at, source] += probes.wait(self._state, loan, site, guard)
+            beginnings[at, source] = idle(0, awaited if wait.guard else 0)
+            beginnings[at, source] += probes.wait(self._state, loan, site, wait.guard)
         for at, source in ways_out:
             if not (loan := self._borrow(at)):
                 return _NO_ROOM
@@ -126,4 +134,6 @@ class _WaitPlacer:
         return [(at, each) for each in sorted(direct)]
 
     def _can_hold_a_probe(self, at: int, source: int | None) -> bool:
-        return source is None or at in self._flow.returns or not is_indirect(self._flow.code[source])
+        return (
+            source is None or at in self._flow.returns or not is_indirect(self._flow.code[source])
+        )

@@ -31,14 +31,15 @@ _CONSTANTS = {
 
 
 class WarpState(NamedTuple):
-    """The numbers of the uniform registers that probes keep. The first two each start a pair."""
+    """The numbers of the uniform registers that probes keep. `ring` and `row` each start a pair."""
 
     ring: int
-    row: int
     cursor: int
-    mask: int
-    left: int
     work: int
+    packed: int
+    row: int
+    mask: int
+    is_tight: bool  # if so, the last two are the kernel's, and serve only until it starts
 
 
 class Loan(NamedTuple):
@@ -54,16 +55,17 @@ class _Script:
     """The text of a probe, as it is put together."""
 
     def __init__(self, state: WarpState, loan: Loan) -> None:
-        self._loan = loan
+        self._loan, self._suffix = loan, "_tight" if state.is_tight else ""
         self._lines: list[str] = []
-        self._names = {name: f"UR{number}" for name, number in state._asdict().items()}
+        self._names = {name: f"UR{getattr(state, name)}" for name in state._fields[:-1]}
         self._names |= {name: hex(value) for name, value in _CONSTANTS.items()}
         self._names |= {"ring_high": f"UR{state.ring + 1}", "guard": "", "among": "PT"}
         self._names |= {"low": f"R{loan.pair}", "high": f"R{loan.pair + 1}"}
 
     def add(self, *sequences: str, **parameters: str) -> None:
+        known = read_sequences("probes.sass")
         for name in sequences:
-            text = read_sequences("probes.sass")[name].substitute(self._names, **parameters)
+            text = known.get(name + self._suffix, known[name]).substitute(self._names, **parameters)
             self._lines += map(str.strip, text.splitlines())
 
     def store(self, among: str = "") -> None:
@@ -73,7 +75,7 @@ class _Script:
             self.add("store", "advance")
 
     def data(self, tag: Tag, *sequences: str) -> None:
-        self.add(*sequences, "no_lanes", "tag", "add_extra", fields=_fields(tag, 1))
+        self.add(*sequences, "no_lanes", "tag", "add_extra", "aim", fields=_fields(tag, 1))
         self.store()
 
     def assembled(self) -> list[Added]:
@@ -88,11 +90,12 @@ def _fields(site: int, rest: int = -1 << ring_layout.LANES_SHIFT) -> str:
 
 
 def start(state: WarpState) -> list[Added]:
-    script = _Script(state, Loan(pair=0, scoreboard=0))
-    script.add("attach")
+    script = _Script(state._replace(is_tight=False), Loan(pair=0, scoreboard=0))
+    script.add("attach", "pack")
     script.add("number_warp", low="R3", high="R2")
     script.add("number_block", low="R1", high="R0")
-    script.add("announce", "timer", "count_lanes", "tag", "add_cycles", fields=_fields(Tag.START))
+    script.add("announce", "aim", "count_lanes", "tag", fields=_fields(Tag.START))
+    script.add("timer", "add_cycles")
     script.store()
     script.add("publish")
     return script.assembled()
@@ -101,7 +104,8 @@ def start(state: WarpState) -> list[Added]:
 def wait(state: WarpState, loan: Loan, site: int, among: str = "") -> list[Added]:
     """It is published with the resume. Until then, a stuck warp's is found by its lap tag."""
     script = _Script(state, loan)
-    script.add("count_lanes", "tag", "timer", "no_cycles", among=among or "PT", fields=_fields(site))
+    script.add("aim", "count_lanes", "tag", among=among or "PT", fields=_fields(site))
+    script.add("timer", "no_cycles")
     script.store(among)
     return script.assembled()
 
@@ -109,26 +113,32 @@ def wait(state: WarpState, loan: Loan, site: int, among: str = "") -> list[Added
 @functools.lru_cache(maxsize=1 << 10)
 def resume(state: WarpState, loan: Loan, site: int) -> list[Added]:
     script = _Script(state, loan)
-    script.add("timer", "no_lanes", "tag", "no_cycles", fields=_fields(site, 0))
+    script.add("timer", "aim", "no_lanes", "tag", "no_cycles", fields=_fields(site, 0))
     script.store()
     script.add("publish")
     return script.assembled()
 
 
 def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
-    """Sets the spare predicate if the warp has no lanes but those that now exit."""
+    """Sets the spare predicate if the warp has no lanes but those that now exit.
+
+    Under one condition, only those lanes' predicate changes, so it need not be dead.
+    """
     script, predicate = _Script(state, Loan(pair=0, scoreboard=0)), f"P{spare}"
-    if len(conditions) == 2:
+    if len(conditions) == 1:
+        script.add("leave", spare=predicate, among=conditions[0], guard=f"@{conditions[0]}")
+    elif conditions:
         script.add("both", spare=predicate, first=conditions[0], second=conditions[1])
-        conditions = [predicate]
-    script.add("leave", spare=predicate, among=conditions[0] if conditions else "PT")
+        script.add("leave", spare=predicate, among=predicate)
+    else:
+        script.add("leave", spare=predicate)
     return script.assembled()
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def finish(state: WarpState, pair: int) -> list[Added]:
     script = _Script(state, Loan(pair, scoreboard=0))
-    script.add("number_warp", "count_all_lanes", fields=_fields(Tag.EXIT))
+    script.add("number_warp", "aim", "count_all_lanes", fields=_fields(Tag.EXIT))
     script.add("timer", "tag", "add_cycles")
     script.store()
     script.data(Tag.BLOCK_X, "block_x")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,9 +18,53 @@ _COMMITS = {"LDGDEPBAR": "async copy", "UTMACMDFLUSH": "bulk copy"}
 _BLOCKING = {"ACQBULK": "earlier grid", "UCGABAR_WAIT": "cluster barrier"}
 # All that a spin loop may do between its tries, besides looking at a flag.
 _IDLE = frozenset(
-    """BRA BREAK BSSY BSYNC CS2R IADD3 IMAD ISETP LDC LEA LOP3 MOV NANOSLEEP NOP P2R PLOP3 PRMT R2P
-    R2UR S2R S2UR SEL SGXT SHF UIADD3 UIMAD UISETP ULDC ULEA ULOP3 UMOV UPLOP3 UPRMT USEL USHF VIADD
-    VIMNMX VOTE VOTEU WARPSYNC YIELD CCTL ERRBAR FENCE MEMBAR""".split()
+    [
+        "BRA",
+        "BREAK",
+        "BSSY",
+        "BSYNC",
+        "CS2R",
+        "IADD3",
+        "IMAD",
+        "ISETP",
+        "LDC",
+        "LEA",
+        "LOP3",
+        "MOV",
+        "NANOSLEEP",
+        "NOP",
+        "P2R",
+        "PLOP3",
+        "PRMT",
+        "R2P",
+        "R2UR",
+        "S2R",
+        "S2UR",
+        "SEL",
+        "SGXT",
+        "SHF",
+        "UIADD3",
+        "UIMAD",
+        "UISETP",
+        "ULDC",
+        "ULEA",
+        "ULOP3",
+        "UMOV",
+        "UPLOP3",
+        "UPRMT",
+        "USEL",
+        "USHF",
+        "VIADD",
+        "VIMNMX",
+        "VOTE",
+        "VOTEU",
+        "WARPSYNC",
+        "YIELD",
+        "CCTL",
+        "ERRBAR",
+        "FENCE",
+        "MEMBAR",
+    ]
 )
 
 
@@ -29,6 +74,7 @@ class Blocking(NamedTuple):
     kind: str
     at: int  # the one that names the site
     within: frozenset[int]
+    guard: str = ""  # the lanes that wait, if not all that come
 
 
 class Stall(NamedTuple):
@@ -59,6 +105,8 @@ def blocking_kind(meaning: Meaning) -> str | None:
         if not number.startswith("0x"):
             return "named barrier"
         return f"named barrier {int(number, 16)}" if int(number, 16) else "barrier"
+    if meaning.operation == "NANOSLEEP" and "SYNCS" in meaning.modifiers:
+        return MBARRIER  # a try with a time limit
     if meaning.operation == "WARPGROUP" and "DEPBAR" in meaning.modifiers:
         return "wgmma"
     return _BLOCKING.get(meaning.operation)
@@ -82,12 +130,16 @@ class WaitFinder:
                     self._raising[scoreboard] |= bit
         self._under_way = spread({0: 0}, flow.successors, self._under_way_after)
         self.collectives = dict(self._collectives())
-        self.blocking = [*self._straight(), *self._spin_loops()]
+        loops = list(self._spin_loops())
+        self._looping = set[int]().union(*(each.within for each in loops))
+        self.blocking = [*self._straight(), *loops]
         self.stalls = list(self._stalls())
 
     def slow_scoreboards(self, at: int) -> int:
         """Those that something slow may have raised, before this instruction."""
-        return sum(1 << each for each, bits in enumerate(self._raising) if self._under_way[at] & bits)
+        return sum(
+            1 << each for each, bits in enumerate(self._raising) if self._under_way[at] & bits
+        )
 
     def _under_way_after(self, at: int, slow: int) -> int:
         return slow & ~self._raised(awaited_by(self._code[at], fully=True)) | self._bits.get(at, 0)
@@ -119,12 +171,18 @@ class WaitFinder:
                 kind = slow_kind(self._meanings[causes[0]]) if causes else None
             elif kind and "RED" in meaning.modifiers:
                 last = self._result_of_barrier(at)
-            if kind and self._flow.reachable[at]:
-                yield Blocking(kind, at, frozenset(self.collectives.get(at, range(at, last + 1))))
+            if not kind or not self._flow.reachable[at] or at in self._looping:
+                continue
+            if at in self.collectives:
+                yield Blocking(kind, at, frozenset(self.collectives[at]))
+            else:
+                yield Blocking(kind, at, frozenset(range(at, last + 1)), meaning.guard)
 
     def _result_of_barrier(self, at: int) -> int:
         for later in range(at + 1, len(self._code)):
-            if self._flow.predecessors[later] != [later - 1] or blocking_kind(self._meanings[later]):
+            if self._flow.predecessors[later] != [later - 1] or blocking_kind(
+                self._meanings[later]
+            ):
                 break
             if self._meanings[later].operation == "B2R":
                 return later
@@ -132,45 +190,53 @@ class WaitFinder:
 
     def _spin_loops(self) -> Iterator[Blocking]:
         """Each loop that does nothing but try an mbarrier, with the first try that ptxas peels."""
-        flow, taken = self._flow, set[int]()
+        flow, same_barrier = self._flow, defaultdict[str, set[int]](set)
         tries = [at for at in self._slow if _is_try(self._meanings[at]) and flow.reachable[at]]
-        idle = {at for at, each in enumerate(self._meanings) if is_idle(each)}
         for at in tries:
-            if at in taken:
-                continue
-            again = {each for each in tries if self._is_same_barrier(each, at)}
-            loop = self._cycle_through(at, idle, again, taken)
-            if loop:
-                loop |= self._first_tries(loop, idle - taken, again - loop)
-                taken |= loop
-                yield Blocking(MBARRIER, at, frozenset(loop))
+            same_barrier[self._meanings[at].operands[1]].add(at)
+        idle = {at for at, each in enumerate(self._meanings) if is_idle(each)} if tries else set()
+        loads = {at for at in self._slow if self._meanings[at].operation in ("LD", "LDG", "LDL")}
+        # Loads may be the work of an outer loop, so they count only where there is no inner one.
+        for also in (set[int](), loads):
+            for at in tries:
+                again = same_barrier[self._meanings[at].operands[1]]
+                if at in again and (loop := self._cycle_through(at, idle, again, also)):
+                    first, way_in = self._first_try(loop, idle - loop, again - loop)
+                    for each in (idle, again, loads):
+                        each -= loop | way_in | {first}
+                    # ptxas moves the loop out of line, and gives it whatever line came last.
+                    yield Blocking(
+                        MBARRIER, at if first is None else first, frozenset(loop | way_in)
+                    )
 
-    def _is_same_barrier(self, one: int, other: int) -> bool:
-        return self._meanings[one].operands[1] == self._meanings[other].operands[1]
-
-    def _cycle_through(self, at: int, idle: set[int], again: set[int], taken: set[int]) -> set[int]:
-        def may_spin(each: int) -> bool:
-            return (each in idle or each in again) and each not in taken
-
-        ahead = _reach([at], self._flow.successors, may_spin)
+    def _cycle_through(self, at: int, *allowed: set[int]) -> set[int]:
+        ahead = _reach(
+            [at], self._flow.successors, lambda step: any(step in each for each in allowed)
+        )
         return _reach([at], self._flow.predecessors, ahead.__contains__) if at in ahead else set()
 
-    def _first_tries(self, loop: set[int], idle: set[int], tries: set[int]) -> set[int]:
-        """From where an earlier try's answer is awaited, on to the loop."""
-        before = _reach(loop, self._flow.predecessors, (idle - loop).__contains__)
-        answers = [at for at in before if tries & {*self._causes(at, WAITS.of(self._code[at].word))}]
-        return _reach(answers, self._flow.successors, before.__contains__).union(answers)
+    def _first_try(
+        self, loop: set[int], idle: set[int], tries: set[int]
+    ) -> tuple[int | None, set[int]]:
+        """An earlier try, and the way from where its answer is awaited to the loop."""
+        before = _reach(loop, self._flow.predecessors, idle.__contains__)
+        asked = {at: tries & {*self._causes(at, WAITS.of(self._code[at].word))} for at in before}
+        answers = [at for at in before if asked[at]]
+        way_in = _reach(answers, self._flow.successors, before.__contains__).union(answers)
+        return min(set[int]().union(*asked.values()), default=None), way_in
 
     def _stalls(self) -> Iterator[Stall]:
-        looping = set().union(*(each.within for each in self.blocking if each.kind == MBARRIER))
-        inner = set().union(*(each.within - {min(each.within)} for each in self.blocking))
+        inner = set[int]().union(*(each.within - {min(each.within)} for each in self.blocking))
         for at, instruction in enumerate(self._code):
             scoreboards = WAITS.of(instruction.word)
             causes = [each for each in self._causes(at, scoreboards) if self._can_stall(each)]
-            if causes and at not in looping and at not in inner:
+            if causes and at not in self._looping and at not in inner:
                 # Of several, the one whose result it uses, or else the latest.
                 reads = self._meanings[at].reads
-                cause = max(causes, key=lambda each: (bool(self._meanings[each].writes & reads), each < at, each))
+                cause = max(
+                    causes,
+                    key=lambda each: (bool(self._meanings[each].writes & reads), each < at, each),
+                )
                 yield Stall(slow_kind(self._meanings[cause]) or "", at, scoreboards, cause)
 
     def _can_stall(self, at: int) -> bool:
