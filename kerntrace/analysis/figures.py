@@ -128,7 +128,7 @@ class Figures:
 
     def _add_role(self, figures: KernelFigures, role: int, cells: Array, warp_ns: int) -> None:
         catalog, rows = self._catalog, []
-        lines: dict[str, dict[str, Array]] = defaultdict(dict)
+        lines: dict[str, list[tuple[str, Array]]] = defaultdict(list)
         name, action = catalog.name_id[cells["site"]], catalog.action[cells["site"]]
         action[(action == Action.END) | (action == Action.ASYNC_END)] -= 1
         # A long warp's markers count for the role that it had at the time, and it for its last.
@@ -136,7 +136,7 @@ class Figures:
         for some in alike(action == Action.ASYNC_BEGIN, name, action):
             own, site = pick(cells, some), catalog.sites[cells["site"][some[0]]]
             if action[some[0]] == Action.WAIT:
-                lines[place_of(site)][site.name] = own
+                lines[place_of(site)].append((site.name, own))
             elif kind := KINDS.get(action[some[0]]):
                 blank = Row(site.name, kind, catalog.names[role], 0)
                 rows.append(_measure(blank, own, whole_ns, figures.notes))
@@ -144,9 +144,10 @@ class Figures:
             key=lambda row: (list(KINDS.values()).index(row.kind), -(row.share or 0), row.name)
         )
         figures.rows += (row for row in rows if row.count)
-        for line, kinds in lines.items():
-            blank = Row(line, ", ".join(sorted(kinds)), catalog.names[role], 0)
-            row = _measure(blank, join(CELL, kinds.values()), whole_ns, figures.notes)
+        for line, waits in lines.items():
+            kinds, parts = zip(*waits, strict=True)
+            blank = Row(line, ", ".join(sorted(set(kinds))), catalog.names[role], 0)
+            row = _measure(blank, join(CELL, parts), whole_ns, figures.notes)
             if row.count:
                 figures.waits.append(row)
 

@@ -12,6 +12,7 @@ import click
 
 from kerntrace.cli import options
 from kerntrace.common.files import check_output, write_file
+from kerntrace.common.messages import print_warning
 from kerntrace.common.text import decode, encode
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
 from kerntrace.config import Auto, ProbeConfig
@@ -21,6 +22,7 @@ from kerntrace.ring_layout import LINK_SIGNATURE
 if TYPE_CHECKING:
     from kerntrace.compiler.module import Binary
 
+_MACHINE_CODE = (".cubin", ".fatbin")
 # In the source, or in NVRTC's complaint: it has none of the host's headers.
 _HOST_CODE = re.compile(
     r"<<<|\bmain\s*\(|\b__host__\b|\bcudaMalloc|source file \"(\w+|std\w+\.h|math\.h)\""
@@ -34,7 +36,9 @@ _HOST_CODE = re.compile(
 )
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--arch", default=DEFAULT_ARCH, show_default=True, help="The GPU.")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .ptx or .cubin to write.")
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), help="A .ptx, .cubin or .fatbin to write."
+)
 @click.option("-I", "folders", multiple=True, metavar="FOLDER", help="Look for headers here.")
 @click.option("-D", "macros", multiple=True, metavar="NAME[=VALUE]", help="Define a macro.")
 @options.auto_option
@@ -48,14 +52,26 @@ def compile_command(
     auto: Auto,
     off: bool,
 ) -> None:
-    """Instrument a .cu or .ptx FILE, and report its sites and resources. Needs no GPU."""
+    """Instrument a FILE, and report its sites and resources. Needs no GPU.
+
+    FILE is a .cu or a .ptx or, with --auto, a .cubin or a .fatbin for sm_90.
+    """
+    kind = file.suffix.lower()
     if output:
         check_output(output, file)
-        if output.suffix not in (".ptx", ".cubin"):
-            raise KerntraceError(f"the output's name ends in .ptx or .cubin, unlike {output}")
+        endings = (kind,) if kind in _MACHINE_CODE else (".ptx", ".cubin")
+        if output.suffix not in endings:
+            raise KerntraceError(
+                f"the output's name ends in {' or '.join(endings)}, unlike {output}"
+            )
     flags = [*(f"-I{folder}" for folder in folders), *(f"-D{macro}" for macro in macros)]
-    if file.suffix.lower() not in (".cu", ".ptx"):
-        raise KerntraceError(f"the input's name ends in .cu or .ptx, unlike {file}")
+    if kind not in (".cu", ".ptx", *_MACHINE_CODE):
+        raise KerntraceError(f"the input's name ends in .cu, .ptx, .cubin or .fatbin, unlike {file}")
+    if kind in _MACHINE_CODE:
+        if flags or off or read_arch(arch).rstrip("a") != "sm_90":
+            raise KerntraceError(f"{file} is compiled already; leave out -I, -D, --arch and --off")
+        _probe_machine_code(file, output, auto)
+        return
     if auto is not Auto.OFF and off:
         raise KerntraceError("--off builds it untraced; leave out either that or --auto")
     if flags and _is_ptx(file):
@@ -70,6 +86,22 @@ def compile_command(
         write_file(output, encode(binary.ptx) if output.suffix == ".ptx" else binary.cubin)
         has_probes = LINK_SIGNATURE in binary.cubin
         click.echo(f"Wrote {output}, {'with probes' if has_probes else 'untraced'}.")
+
+
+def _probe_machine_code(file: Path, output: Path | None, auto: Auto) -> None:
+    from kerntrace.cli import compile_report
+    from kerntrace.compiler.sass.files import probe_file
+
+    if auto is Auto.OFF:
+        raise KerntraceError(f"{file} is machine code, which has no markers; add --auto")
+    probed = probe_file(file, ProbeConfig(auto=auto))
+    compile_report.show_probed(probed)
+    if output:
+        write_file(output, probed.data)
+        has_probes = any(each.kernels for each in probed.cubins)
+        click.echo(f"Wrote {output}, {'with probes' if has_probes else 'untraced'}.")
+        if has_probes:
+            print_warning("probes in machine code are not proven on a GPU yet; do not ship this file")
 
 
 def _is_ptx(file: Path) -> bool:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import TYPE_CHECKING
+
 import click
 
 from kerntrace.common.messages import print_warning
+from kerntrace.common.symbols import demangle
 from kerntrace.common.units import counted
 from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.resources import Resources
-from kerntrace.recording.sites import RESUME
+from kerntrace.recording.sites import RESUME, CodePlace, Site
 from kerntrace.reports.terminal import Table, new_console, say
+
+if TYPE_CHECKING:
+    from kerntrace.compiler.sass.build import ProbedKernel
+    from kerntrace.compiler.sass.files import ProbedFile
 
 _NO_MARKER = "No kernel has a marker, so there is nothing to trace without --auto."
 _NO_KERNEL = "The file has no kernel. A template counts only once it is instantiated."
@@ -53,3 +61,45 @@ def show_build(build: InstrumentedModule, arch: str) -> None:
     effects = [f"{each.name}: {effect}" for each in build.kernels for effect in each.side_effects()]
     for warning in (*effects, *origin.rounding_warnings(build)):
         print_warning(warning)
+
+
+def show_probed(file: ProbedFile) -> None:
+    console, origin = new_console(), Origin()
+    probed = [each for cubin in file.cubins for each in cubin.kernels]
+    declined = [each for cubin in file.cubins for each in cubin.declined.items()]
+    kernels = Table(["kernel (sm_90)"], ["registers", "sites", "left out"])
+    for kernel in probed:
+        timed = [(origin.site(site), "") for site in kernel.sites if site != RESUME]
+        left_out = [(origin.site(site), "left out") for site, _ in kernel.left_out]
+        counts = kernel.report.untraced.registers, len(timed), len(left_out)
+        kernels.add_row(kernel.report.name, *map(str, counts))
+        sites = Table([f"waits in {kernel.report.name}", "offset", "place", "load", ""])
+        for site, note in sorted(timed + left_out, key=lambda each: each[0].offset or 0):
+            load = (_line_of(site.load) or hex(site.load.offset)) if site.load else ""
+            sites.add_row(site.name, hex(site.offset or 0), _line_of(site), load, note)
+        if timed or left_out:
+            sites.show(console)
+            console.print()
+    if probed:
+        kernels.show(console)
+    elif not declined:
+        say(console, _NO_KERNEL)
+    if file.untouched:
+        say(console, f"Kept as it was: {', '.join(file.untouched)}.")
+    for kernel in probed:
+        for gap in _gaps(kernel):
+            print_warning(f"{kernel.report.name}: {gap}")
+    for symbol, reason in declined:
+        print_warning(f"{demangle(symbol)} is left untouched: {reason}")
+
+
+def _line_of(place: Site | CodePlace) -> str:
+    return f"{place.file}:{place.line}" if place.line else ""
+
+
+def _gaps(kernel: ProbedKernel) -> list[str]:
+    reasons = Counter(reason for _, reason in kernel.left_out)
+    gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]
+    if kernel.has_waits_in_callees:
+        gaps.append("any waits in the functions that it calls are left out, as those were compiled separately")
+    return gaps

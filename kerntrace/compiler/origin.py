@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kerntrace.common.files import PACKAGE_DIR, short_path
 from kerntrace.compiler.module import UNNAMED_SOURCE, InstrumentedModule
-from kerntrace.recording.sites import Kind, Site
+from kerntrace.recording.sites import CodePlace, Kind, Site
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_FILES = 500
@@ -76,11 +76,13 @@ class Origin:
         return self._find(line - 1) or (_UNNAMED, line)
 
     def sites(self, build: InstrumentedModule) -> list[Site]:
-        places = (self.place(site.file, site.line) for site in build.sites)
-        return [
-            dataclasses.replace(site, file=file, line=line)
-            for site, (file, line) in zip(build.sites, places, strict=True)
-        ]
+        return list(map(self.site, build.sites))
+
+    def site(self, site: Site) -> Site:
+        file, line = self.place(site.file, site.line)
+        callers = tuple(self.place(*each) for each in site.callers)
+        load = site.load and CodePlace(*self.place(*site.load[:2]), site.load.offset)
+        return dataclasses.replace(site, file=file, line=line, callers=callers, load=load)
 
     def rounding_warnings(self, build: InstrumentedModule) -> list[str]:
         if build.rounding_unchecked:

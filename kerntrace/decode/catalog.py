@@ -10,7 +10,7 @@ import numpy as np
 from kerntrace.common.arrays import Array, spans
 from kerntrace.decode.rows import KERNEL, SITE
 from kerntrace.recording.format import KernelInfo, ModuleInfo
-from kerntrace.recording.sites import Kind, PayloadType, Site
+from kerntrace.recording.sites import CodePlace, Kind, PayloadType, Site
 
 PAYLOAD_TYPES: list[PayloadType | None] = [None, *PayloadType]
 
@@ -53,12 +53,18 @@ def is_keyed(action: Array) -> Array:
     return found
 
 
-def place_of(site: Site) -> str:
-    return f"{os.path.basename(site.file)}:{site.line}" if site.line else "line unknown"
+def place_of(site: Site | CodePlace) -> str:
+    if site.line:
+        return f"{os.path.basename(site.file)}:{site.line}"
+    return "line unknown" if site.offset is None else f"offset {site.offset:#x}"
 
 
 def label_of(site: Site) -> str:
-    return f"{site.name} wait ({place_of(site)})" if site.kind is Kind.WAIT else site.name
+    if site.kind is not Kind.WAIT:
+        return site.name
+    is_elsewhere = site.load and place_of(site.load) != place_of(site)
+    issued = f", issued at {place_of(site.load)}" if site.load and is_elsewhere else ""
+    return f"{site.name} wait ({place_of(site)}{issued})"
 
 
 class Catalog:

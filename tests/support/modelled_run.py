@@ -53,42 +53,57 @@ class Machine:
         self.stores += 1
 
 
+class Launch:
+    """The drain runs after every so many instructions or, given nothing, only at the end."""
+
+    def __init__(self, path, kernels, sites, drain_every, state, machine=Machine):
+        self.rings, self._path = (rings := HostRings(GEOMETRY)), path
+        Rings.switch(rings, on=state != "off")
+        link = ring_layout.LINK.pack(rings.control_address, GEOMETRY.slots, FIRST_KERNEL_ID)
+        sizes = dataclasses.astuple(GEOMETRY)
+        source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, _TIMER_ORIGIN)
+        self._writer = writer = RecordingWriter(path)
+        writer.add_source(source)
+        infos = [KernelInfo(name, 1, 1, []) for name in kernels]
+        writer.add_module(ModuleInfo(FIRST_KERNEL_ID, infos, sites))
+        self._drain, steps = Drain(rings, writer, source), itertools.count(1)
+
+        def after_step():
+            if drain_every and not next(steps) % drain_every:
+                self._drain.flush()
+
+        self.machine = machine(rings, bytes(len(link)) if state == "unlinked" else link, after_step)
+
+    def warps(self, grid, block):
+        """One after another, each one's special registers and its number of threads."""
+        threads = math.prod(block)
+        places = itertools.product(*map(range, grid[::-1]), range(0, threads, 32))
+        for number, (z, y, x, first) in enumerate(places):
+            self.machine.slot, thread = (number * 5 + 1) % GEOMETRY.slots, LANE + first
+            sm, slot_in_sm = divmod(self.machine.slot, GEOMETRY.slots_per_sm)
+            special = {"%smid": sm, "%warpid": slot_in_sm, "%nwarpid": GEOMETRY.slots_per_sm}
+            special |= {"%gridid": GRID_ID, "kerntrace_link": _LINK_AT}
+            tid = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
+            shapes = {"ctaid": (x, y, z), "nctaid": grid, "tid": tid, "ntid": block}
+            for name, values in shapes.items():
+                special |= {f"%{name}.{axis}": values[at] for at, axis in enumerate("xyz")}
+            yield special, threads - first
+            self.machine.cycles += 200
+
+    def trace(self):
+        self._drain.finish()
+        self._writer.close()
+        return kerntrace.load(self._path)
+
+
 def run_modelled(path, ptx, grid, block, *, config=DEFAULT_CONFIG, drain_every=23, state="on"):
-    """Launch the kernel `k`, one warp after another. Return its trace, and the number of stores.
-
-    The drain runs after every so many instructions or, given nothing, only at the end.
-    """
-    result, rings = instrument(read_ptx(ptx), config=config), HostRings(GEOMETRY)
-    Rings.switch(rings, on=state != "off")
-    link = ring_layout.LINK.pack(rings.control_address, GEOMETRY.slots, FIRST_KERNEL_ID)
-    sizes = dataclasses.astuple(GEOMETRY)
-    source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, _TIMER_ORIGIN)
-    writer = RecordingWriter(path)
-    writer.add_source(source)
-    kernels = [KernelInfo(name, 1, 1, []) for name in result.kernels]
-    writer.add_module(ModuleInfo(FIRST_KERNEL_ID, kernels, result.sites))
-    drain, steps = Drain(rings, writer, source), itertools.count(1)
-
-    def after_step():
-        if drain_every and not next(steps) % drain_every:
-            drain.flush()
-
-    machine = Machine(rings, bytes(len(link)) if state == "unlinked" else link, after_step)
-    module, threads = read_ptx(result.ptx), math.prod(block)
-    places = itertools.product(*map(range, grid[::-1]), range(0, threads, 32))
-    for number, (z, y, x, first) in enumerate(places):
-        machine.slot, thread = (number * 5 + 1) % GEOMETRY.slots, LANE + first
-        sm, slot_in_sm = divmod(machine.slot, GEOMETRY.slots_per_sm)
-        special = {"%smid": sm, "%warpid": slot_in_sm, "%nwarpid": GEOMETRY.slots_per_sm}
-        special |= {"%gridid": GRID_ID, "kerntrace_link": _LINK_AT}
-        tid = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
-        for name, values in {"ctaid": (x, y, z), "nctaid": grid, "tid": tid, "ntid": block}.items():
-            special |= {f"%{name}.{axis}": value for axis, value in zip("xyz", values, strict=True)}
+    """Launch the kernel `k`. Return its trace, and the number of stores."""
+    result = instrument(read_ptx(ptx), config=config)
+    launch = Launch(path, result.kernels, result.sites, drain_every, state)
+    module = read_ptx(result.ptx)
+    for special, threads in launch.warps(grid, block):
         try:
-            Warp(module, machine, special, threads - first).run("k")
+            Warp(module, launch.machine, special, threads).run("k")
         except TrappedError:
             break
-        machine.cycles += 200
-    drain.finish()
-    writer.close()
-    return kerntrace.load(path), machine.stores
+    return launch.trace(), launch.machine.stores

@@ -37,7 +37,9 @@ _FORMS = {
     "CS2R.32 {Rd}, {SR}": 0x00000805,
     "EXIT": 0x03800000_00000000_0000094D,
     "IADD3 {Rd}, {Ra}, {URb}, {Rc}": 0x0FFFE000_00000000_00000C10,
+    "IADD3 {Rd}, {Ra}, -{URb}, {Rc}": 0x0FFFE000_80000000_00000C10,
     "IADD3 {Rd}, {Ra}, {value}, {Rc}": 0x07FFE000_00000000_00000810,
+    "IMAD.SHL.U32 {Rd}, {Ra}, {value}, {Rc}": 0x078E0000_00000000_00000824,
     "IMAD {Rd}, {Ra}, {Rb}, {Rc}": 0x078E0200_00000000_00000224,
     "IMAD {Rd}, {Ra}, {URb}, {Rc}": 0x0F8E0200_00000000_00000C24,
     "IMAD {Rd}, {Ra}, {value}, {Rc}": 0x078E0200_00000000_00000824,
@@ -73,10 +75,12 @@ _FORMS = {
     "UMOV {URd}, {value}": 0x00000882,
     "UPOPC {URd}, {URb}": 0x08000000_00000000_000002BF,
     "USHF.R.U32.HI {URd}, {URa}, {value}, {URc}": 0x08011600_00000000_00000899,
+    "VIMNMX {Rd}, {Ra}, {value}, !PT": 0x07FE0100_00000000_00000848,
     "VIMNMX.U32 {Rd}, {Ra}, {value}, PT": 0x03FE0000_00000000_00000848,
     "VOTEU.ANY {URd}, UPT, {Pa}": 0x000E0100_00000000_00000886,
 }
-_SPECIAL = {"VIRTCFG": 2, "VIRTID": 3, "VIRTUALSMID": 0x43, "CLOCKLO": 0x50, "GLOBALTIMERLO": 0x52}
+_SPECIAL = {"VIRTCFG": 2, "VIRTID": 3, "VIRTUALSMID": 0x43, "CLOCKLO": 0x50}
+_SPECIAL |= {"GLOBALTIMERLO": 0x52, "GLOBALTIMERHI": 0x53}
 _SPECIAL |= {f"TID.{axis}": 0x21 + at for at, axis in enumerate("XYZ")}
 _SPECIAL |= {f"CTAID.{axis}": 0x25 + at for at, axis in enumerate("XYZ")}
 _NAMED = {"RZ": 255, "URZ": 63, "PT": 7, "": 0} | {f"SR_{key}": at for key, at in _SPECIAL.items()}

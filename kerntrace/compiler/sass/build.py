@@ -1,4 +1,4 @@
-"""Probes the kernels of a cubin. One that cannot be probed safely stays as it is, with the reason."""
+"""Probes the kernels of a cubin. One that is not safe to probe stays as it is, with the reason."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kerntrace.common.symbols import demangle, matches
 from kerntrace.compiler.module import Binary, InstrumentedModule
 from kerntrace.compiler.resources import KernelReport, Resources
-from kerntrace.compiler.sass import encoding
+from kerntrace.compiler.sass import encoding, probes
 from kerntrace.compiler.sass.assembler import control
 from kerntrace.compiler.sass.closed import closed_library, is_device_runtime
 from kerntrace.compiler.sass.cubin import CodeSection, CubinFile, NewCode
@@ -29,8 +29,8 @@ from kerntrace.ring_layout import CONTROL_BYTES, LINK_SIGNATURE, ROW_BYTES
 SM = 90
 MAX_KERNEL_BYTES = 4 << 20
 _BATCH_BYTES = 1 << 20  # of kernels that are analysed at once, which bounds the memory
-# By the calling convention, the driver's own functions, such as printf, read only the stack pointer,
-# their arguments and the return address. They may use these uniform registers freely.
+# By the calling convention, the driver's own functions, such as printf, read only the stack
+# pointer, their arguments and the return address. They may use these uniform registers freely.
 _DRIVER_CALLS = Callees(
     reads=registers("R", 1, 1) | registers("R", 4, 12) | registers("R", 20, 2),
     uniforms=registers("UR", 4, 32),
@@ -45,6 +45,7 @@ class ProbedKernel:
     has_waits_in_callees: bool  # which are not timed either
     section: int
     first: int  # the index of its second body's first instruction
+    copies: list[int]  # where each of its own instructions is in that body
     blanks: dict[int, str]  # the instructions that linking fills in
 
 
@@ -120,7 +121,7 @@ def _open(image: bytes) -> CubinFile:
         )
     if not cubin.elf.is_linked:
         raise BinaryError("it is not linked yet; link it with `nvcc -dlink -cubin`")
-    if LINK_SIGNATURE in image:
+    if LINK_SIGNATURE in image or probes.signature() in image:
         raise BinaryError("it has probes already; give the untraced build")
     return cubin
 
@@ -195,5 +196,6 @@ def _describe(patch: KernelPatch, lines: Sequence[Lines], callees: Callees) -> P
         has_waits_in_callees=patch.calls_outside and callees.has_waits,
         section=function.section,
         first=body.first,
+        copies=body.copies,
         blanks={body.first + at: each.blank for at, each in enumerate(body.lines) if each.blank},
     )

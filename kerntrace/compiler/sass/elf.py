@@ -65,10 +65,17 @@ def damaged(what: str) -> BinaryError:
     return BinaryError(f"it is damaged or cut short ({what}); build or copy it again")
 
 
+def too_large() -> BinaryError:
+    return BinaryError(
+        f"it holds over {MAX_IMAGE_BYTES >> 30} GiB; take the cubin that you need out of it with "
+        "`cuobjdump -xelf`, or build fewer kernels into it"
+    )
+
+
 class ElfImage:
     def __init__(self, image: bytes) -> None:
         if not image.startswith(ELF_MAGIC):
-            raise BinaryError("it is not a cubin; make one with `nvcc -cubin`")
+            raise BinaryError("it is neither a cubin nor a fatbin; make one with `nvcc -cubin`")
         self.image = image
         self._header = header = _FileHeader(*_HEADER.unpack(self._bytes(0, _HEADER.size)))
         if (header.width, header.byte_order, header.machine) != (2, 1, _CUDA):
@@ -154,8 +161,10 @@ class ElfImage:
             fields = kind, flags, start, virtual, physical, grown, in_memory - size + grown
             at = starts[segments_part] + index * _SEGMENT.size
             _SEGMENT.pack_into(out, at, *fields, alignment)
-        tables = {"sections_at": starts[sections_part], "segments_at": starts.get(segments_part, 0)}
-        _HEADER.pack_into(out, 0, *header._replace(**tables))
+        header = header._replace(
+            sections_at=starts[sections_part], segments_at=starts.get(segments_part, 0)
+        )
+        _HEADER.pack_into(out, 0, *header)
         return bytes(out)
 
     def _bytes(self, at: int, size: int) -> bytes:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from kerntrace.compiler.sass.elf import MAX_IMAGE_BYTES, damaged
+from kerntrace.compiler.sass.elf import MAX_IMAGE_BYTES, damaged, too_large
 from kerntrace.errors import BinaryError
 
 FATBIN_MAGIC = bytes.fromhex("50ed55ba")
 
-_CUBIN = 2
+_PTX, _CUBIN = 1, 2
 _CODECS = {0x2000: "lz4_raw", 0x8000: "zstd"}
 _HEADER = struct.Struct("<4sHHQ")  # magic, version, its own size, the entries' size
 # kind, the header's size, the image's padded and packed sizes, the card, flags, the unpacked size
@@ -38,17 +38,28 @@ class FatbinEntry:
     def sm(self) -> int:
         return int(_ENTRY.unpack_from(self.header)[4])
 
+    @property
+    def label(self) -> str:
+        kind = _ENTRY.unpack_from(self.header)[0]
+        return {_PTX: "PTX", _CUBIN: f"sm_{self.sm}"}.get(kind, "code that is not compiled yet")
+
+    @property
+    def image_bytes(self) -> int:
+        return int(_ENTRY.unpack_from(self.header)[6]) if self._codec else len(self.stored)
+
+    @property
+    def _codec(self) -> str | None:
+        flags = _ENTRY.unpack_from(self.header)[5]
+        return next((name for flag, name in _CODECS.items() if flags & flag), None)
+
     def image(self) -> bytes:
-        *_, packed_bytes, _, flags, size = _ENTRY.unpack_from(self.header)
-        codec = next((name for flag, name in _CODECS.items() if flags & flag), None)
-        if not codec:
+        if not self._codec:
             return self.stored
-        if size > MAX_IMAGE_BYTES:
-            raise BinaryError(
-                f"it holds a cubin of over {MAX_IMAGE_BYTES >> 30} GiB; build fewer kernels into it"
-            )
+        if self.image_bytes > MAX_IMAGE_BYTES:
+            raise too_large()
+        packed = self.stored[: _ENTRY.unpack_from(self.header)[3]]
         try:
-            return bytes(pa.decompress(self.stored[:packed_bytes], size, codec, asbytes=True))
+            return bytes(pa.decompress(packed, self.image_bytes, self._codec, asbytes=True))
         except (OSError, pa.ArrowException):
             raise damaged("a packed image") from None
 
@@ -62,8 +73,6 @@ class FatbinEntry:
 
 
 def read_fatbin(data: bytes) -> Iterator[FatbinEntry]:
-    if not data.startswith(FATBIN_MAGIC):
-        raise BinaryError("it is not a fatbin; make one with `nvcc -fatbin`")
     if len(data) < _HEADER.size:
         raise damaged("its header")
     _, _, at, size = _HEADER.unpack_from(data)

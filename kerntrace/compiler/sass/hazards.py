@@ -105,7 +105,7 @@ def _in_use(
 
 
 def _lost_values(path: Sequence[Instruction], live: int, following: Meaning) -> str | None:
-    """A register may lend its place if a plain MOV puts its value back, or if its lanes now exit."""
+    """A register may lend its place if a MOV puts its value back, or if its lanes now exit."""
     exiting = conditions_of(following) if following.operation == "EXIT" else []
     holds: dict[int, int] = {}  # for each register that has changed, whose value it has, if any
     for meaning in (each.meaning for each in path):

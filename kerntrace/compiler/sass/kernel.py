@@ -101,12 +101,7 @@ class KernelPatch:
         for at, each in enumerate(flow.code):
             operation = each.meaning.operation
             if not flow.reachable[at] and operation not in ("BPT", "BRA", "NOP"):
-                is_probe = each.text == probes.FIRST_INSTRUCTION
-                raise DeclinedError(
-                    "it already has a second body"
-                    if is_probe
-                    else "kerntrace cannot tell how all of its code is reached"
-                )
+                raise DeclinedError("kerntrace cannot tell how all of its code is reached")
             if operation == "LEPC":
                 self._expect_return(each.target or 0)
             if operation == "RET" and each.target is None:

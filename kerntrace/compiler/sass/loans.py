@@ -54,7 +54,8 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
             live, spares = list(numbers_in("R", both & ~free)), list(numbers_in("R", free & ~both))
             if len(spares) >= len(live):
                 return Loan(pair, board, tuple(zip(live, spares, strict=False)), waits)
-    return None
+    single = next(numbers_in("R", free), None)
+    return None if single is None else Loan(single, board, waits=waits, is_single=True)
 
 
 def pair_at_exit(usage: RegisterUsage, at: int) -> int | None:

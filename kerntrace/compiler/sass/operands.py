@@ -21,12 +21,12 @@ _PREDICATE = re.compile(r"!?U?P[\dT]$")
 _SHAPE = re.compile(r"(\d+)x(\d+)x(\d+)")
 
 
-def _names(text: str) -> frozenset[str]:
+def operations(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # These take a fixed number of cycles. Any other may use its registers long after it is issued.
-FIXED_LATENCY = _names(
+FIXED_LATENCY = operations(
     """BMSK CS2R DADD DFMA DMUL DSETP ELECT F2FP F2IP FADD FFMA FMNMX FMUL FSEL FSET FSETP FSWZADD
     HADD2 HFMA2 HMNMX2 HMUL2 HSET2 HSETP2 I2FP I2I I2IP IABS IADD3 IDP IMAD IMNMX ISETP LEA LEPC
     LOP3 MOV P2R PLOP3 PRMT R2P R2UR SEL SGXT SHF VABSDIFF VABSDIFF4 VIADD VIADDMNMX VIMNMX VIMNMX3
@@ -35,21 +35,21 @@ FIXED_LATENCY = _names(
     USGXT USHF VOTEU
     BPT BRA BREAK BRX BSSY BSYNC CALL ENDCOLLECTIVE EXIT NOP PMTRIG RET WARPSYNC YIELD"""
 )
-WARPGROUP_MMA = _names("BGMMA HGMMA IGMMA QGMMA")
-_GIVES_NOTHING = _names(
+WARPGROUP_MMA = operations("BGMMA HGMMA IGMMA QGMMA")
+_GIVES_NOTHING = operations(
     """ACQBULK ARRIVES BAR BPT BRA BREAK BRX BSSY BSYNC CALL CCTL CGAERRBAR DEPBAR ENDCOLLECTIVE
     ERRBAR EXIT FENCE LDGDEPBAR LDGSTS MEMBAR NANOSLEEP NOP PMTRIG PREEXIT RED REDAS REDG RET ST
     STAS STG STL STS STSM UBLKCP UBLKPF UBLKRED UCGABAR_ARV UCGABAR_WAIT UTMACCTL UTMACMDFLUSH
     UTMALDG UTMAPF UTMAREDG UTMASTG WARPGROUP WARPSYNC YIELD"""
 )
-_GIVES_TWO_PREDICATES = _names("DSETP FSETP HSETP2 ISETP PLOP3 UISETP UPLOP3")
-_GIVES_ALL_BUT_THE_LAST = _names("ELECT VOTE VOTEU USETMAXREG")
-_GIVES_THE_FIRST = _names("BMOV FCHK R2P SYNCS UR2UP")
-_MOVES_DATA = _names(
+_GIVES_TWO_PREDICATES = operations("DSETP FSETP HSETP2 ISETP PLOP3 UISETP UPLOP3")
+_GIVES_ALL_BUT_THE_LAST = operations("ELECT VOTE VOTEU USETMAXREG")
+_GIVES_THE_FIRST = operations("BMOV FCHK R2P SYNCS UR2UP")
+_MOVES_DATA = operations(
     """ATOM ATOMG ATOMS LD LDC LDG LDGMC LDL LDS RED REDAS REDG ST STAS STG STL STS ULDC"""
 )
 # Their operands' widths are not worked out: each is taken to be as wide as any can be.
-TEXTURES = _names("SUATOM SULD SURED SUST TEX TLD TLD4 TMML TXD TXQ")
+TEXTURES = operations("SUATOM SULD SURED SUST TEX TLD TLD4 TMML TXD TXQ")
 _KNOWN = (
     FIXED_LATENCY
     | TEXTURES
@@ -58,7 +58,7 @@ _KNOWN = (
     | _GIVES_ALL_BUT_THE_LAST
     | _GIVES_THE_FIRST
     | _MOVES_DATA
-    | _names(
+    | operations(
         "B2R BREV DMMA F2F F2I FLO FRND I2F LDSM MATCH MOVM MUFU POPC QSPC REDUX S2R S2UR SHFL"
     )
 )
@@ -85,7 +85,8 @@ class Meaning(NamedTuple):
     operation: str
     modifiers: tuple[str, ...]
     operands: tuple[str, ...]
-    reads: int
+    sources: int  # what its operands read
+    reads: int  # and its guard too, which is read at once
     writes: int
     overwrites: int  # those of `writes` of whose old value nothing is left
 
@@ -99,13 +100,13 @@ def understand(text: str) -> Meaning:
         raise DeclinedError(f"kerntrace does not know the instruction {opcode}")
     operands = [each.strip() for each in rest.split(",") if each]
     if operation in TEXTURES:
-        named = _named_in(guard, 1)
+        named = 0
         for each in operands:
             named |= _named_in(each, 1 if _PREDICATE.match(each) else 4)
-        return Meaning(guard, operation, tuple(modifiers), tuple(operands), named, named, 0)
+        return Meaning(guard, operation, tuple(modifiers), tuple(operands), named, named | _named_in(guard, 1), named, 0)
     outputs = _count_outputs(operation, operands)
     widths = iter(_widths(operation, modifiers, operands))
-    reads, writes = _named_in(guard, 1), 0
+    sources = writes = 0
     for place, operand in enumerate(operands):
         if _PREDICATE.match(operand):
             named = _named_in(operand, 1)
@@ -118,10 +119,11 @@ def understand(text: str) -> Meaning:
         if place < outputs:
             writes |= named
         else:
-            reads |= named
+            sources |= named
     is_partial = guard or operation in ("R2P", "UR2UP") or operation in WARPGROUP_MMA
     overwrites = 0 if is_partial else writes
-    return Meaning(guard, operation, tuple(modifiers), tuple(operands), reads, writes, overwrites)
+    reads = sources | _named_in(guard, 1)
+    return Meaning(guard, operation, tuple(modifiers), tuple(operands), sources, reads, writes, overwrites)
 
 
 def _named_in(operand: str, width: int) -> int:

@@ -66,7 +66,8 @@ class _WaitPlacer:
         self._beginnings: dict[_Way, list[Added]] = {}
 
     def place(self) -> None:
-        placement, found = self._placement, [*self._finder.blocking, *self._finder.stalls]
+        placement = self._placement
+        found: list[Blocking | Stall] = [*self._finder.stalls, *self._finder.blocking]
         for wait in sorted(found, key=lambda each: each.at):
             site = _RESUME + 1 + len(placement.timed)
             if site >= FIRST_SITE + MAX_SITES:
@@ -84,7 +85,9 @@ class _WaitPlacer:
                 placement.probes[way] += code
 
     def _borrow(self, at: int, awaited: int = 0) -> Loan | None:
-        return loans.borrow(self._usage, at, self._finder.slow_scoreboards(at), awaited)
+        loan = loans.borrow(self._usage, at, self._finder.slow_scoreboards(at), awaited)
+        # Without uniform registers to spare, publishing takes both of a pair.
+        return None if loan and loan.is_single and self._state.is_tight else loan
 
     def _is_in_collective(self, at: int) -> bool:
         return at in self._finder.collectives and at != self._finder.collectives[at][0]

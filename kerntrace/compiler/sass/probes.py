@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from kerntrace import ring_layout
 from kerntrace.compiler.sass.assembler import Added, assemble, control, idle
-from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS
+from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, to_code
 from kerntrace.compiler.sequences import read_sequences
 from kerntrace.ring_layout import CONTROL_BYTES, IDENTITY_BYTES, LANES, RECORD_BYTES, Tag
 
 ENTRY_REGISTERS = 4
-FIRST_INSTRUCTION = "S2R R0, SR_VIRTID"
 
 _PADDING = CONTROL_BYTES + IDENTITY_BYTES + 4 * LANES
 _CONSTANTS = {
@@ -26,6 +25,7 @@ _CONSTANTS = {
     "ROW_BYTES": ring_layout.ROW_BYTES,
     "SPARE_CURSOR": _PADDING + RECORD_BYTES,
     "TICK_SHIFT": ring_layout.TICK_SHIFT,
+    "TICKS_PER_WRAP": 1 << 32 - ring_layout.TICK_SHIFT,
     "WARPS": 1 << ring_layout.WARP_BITS,
 }
 
@@ -49,6 +49,7 @@ class Loan(NamedTuple):
     scoreboard: int
     saved: tuple[tuple[int, int], ...] = ()  # each live register of the pair, and where it waits
     waits: int = 0  # the scoreboards that must be down first
+    is_single: bool = False  # so that `pair` is one register, which need not be even
 
 
 class _Script:
@@ -68,11 +69,20 @@ class _Script:
             text = known.get(name + self._suffix, known[name]).substitute(self._names, **parameters)
             self._lines += map(str.strip, text.splitlines())
 
-    def store(self, among: str = "") -> None:
-        if among:
-            self.add("store", "advance_if_any", guard=f"@{among}", among=among)
+    def store(self, sequence: str = "store", among: str = "") -> None:
+        advance = "advance_if_any" if among else "advance"
+        self.add(sequence, advance, guard=among and f"@{among}", among=among)
+
+    def timer_event(self, lanes: str, fields: str, among: str = "", *, is_early: bool) -> None:
+        """The timer is read as near as can be to the wait: early after it, and late before it."""
+        parameters = {"fields": fields, "among": among or "PT", "guard": among and f"@{among}"}
+        if self._loan.is_single:
+            self.add("aim", "time_alone", lanes, "tag", **parameters)
+        elif is_early:
+            self.add("timer", "aim", lanes, "tag", "no_cycles", **parameters)
         else:
-            self.add("store", "advance")
+            self.add("aim", lanes, "tag", "timer", "no_cycles", **parameters)
+        self.store("store_alone" if self._loan.is_single else "store", among)
 
     def data(self, tag: Tag, *sequences: str) -> None:
         self.add(*sequences, "no_lanes", "tag", "add_extra", "aim", fields=_fields(tag, 1))
@@ -101,20 +111,22 @@ def start(state: WarpState) -> list[Added]:
     return script.assembled()
 
 
+def signature() -> bytes:
+    """How every second body begins, whichever registers it uses."""
+    return to_code(each.word for each in start(WarpState(0, 2, 3, 4, 6, 8, False))[:3])
+
+
 def wait(state: WarpState, loan: Loan, site: int, among: str = "") -> list[Added]:
     """It is published with the resume. Until then, a stuck warp's is found by its lap tag."""
     script = _Script(state, loan)
-    script.add("aim", "count_lanes", "tag", among=among or "PT", fields=_fields(site))
-    script.add("timer", "no_cycles")
-    script.store(among)
+    script.timer_event("count_lanes", _fields(site), among, is_early=False)
     return script.assembled()
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def resume(state: WarpState, loan: Loan, site: int) -> list[Added]:
     script = _Script(state, loan)
-    script.add("timer", "aim", "no_lanes", "tag", "no_cycles", fields=_fields(site, 0))
-    script.store()
+    script.timer_event("no_lanes", _fields(site, 0), is_early=True)
     script.add("publish")
     return script.assembled()
 

@@ -113,7 +113,7 @@ class RegisterUsage:
         result, sources = RESULT.of(instruction.word), SOURCES.of(instruction.word)
         if meaning.operation not in FIXED_LATENCY or (result, sources) != (NO_SCOREBOARD,) * 2:
             sources = sources if sources < SCOREBOARDS else min(result, _SOURCES)
-            held |= meaning.reads << sources * REGISTER_BITS
+            held |= meaning.sources << sources * REGISTER_BITS
             held |= meaning.writes << (result if result < SCOREBOARDS else _RESULTS) * REGISTER_BITS
         if meaning.operation == "USETMAXREG" and "DEALLOC" in meaning.modifiers:
             held |= _beyond(int(meaning.operands[-1], 16))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kerntrace.compiler.sass.encoding import RESULT, SCOREBOARDS, SOURCES, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, spread
-from kerntrace.compiler.sass.operands import TEXTURES, Meaning
+from kerntrace.compiler.sass.operands import TEXTURES, Meaning, operations
 from kerntrace.compiler.sass.usage import awaited_by
 
 LOAD, MBARRIER = "load", "mbarrier"
@@ -17,54 +17,10 @@ _LOADS = TEXTURES | {"ATOM", "ATOMG", "LD", "LDG", "LDGMC", "LDL"}
 _COMMITS = {"LDGDEPBAR": "async copy", "UTMACMDFLUSH": "bulk copy"}
 _BLOCKING = {"ACQBULK": "earlier grid", "UCGABAR_WAIT": "cluster barrier"}
 # All that a spin loop may do between its tries, besides looking at a flag.
-_IDLE = frozenset(
-    [
-        "BRA",
-        "BREAK",
-        "BSSY",
-        "BSYNC",
-        "CS2R",
-        "IADD3",
-        "IMAD",
-        "ISETP",
-        "LDC",
-        "LEA",
-        "LOP3",
-        "MOV",
-        "NANOSLEEP",
-        "NOP",
-        "P2R",
-        "PLOP3",
-        "PRMT",
-        "R2P",
-        "R2UR",
-        "S2R",
-        "S2UR",
-        "SEL",
-        "SGXT",
-        "SHF",
-        "UIADD3",
-        "UIMAD",
-        "UISETP",
-        "ULDC",
-        "ULEA",
-        "ULOP3",
-        "UMOV",
-        "UPLOP3",
-        "UPRMT",
-        "USEL",
-        "USHF",
-        "VIADD",
-        "VIMNMX",
-        "VOTE",
-        "VOTEU",
-        "WARPSYNC",
-        "YIELD",
-        "CCTL",
-        "ERRBAR",
-        "FENCE",
-        "MEMBAR",
-    ]
+_IDLE = operations(
+    """BRA BREAK BSSY BSYNC CCTL CS2R ERRBAR FENCE IADD3 IMAD ISETP LDC LEA LOP3 MEMBAR MOV
+    NANOSLEEP NOP P2R PLOP3 PRMT R2P R2UR S2R S2UR SEL SGXT SHF UIADD3 UIMAD UISETP ULDC ULEA ULOP3
+    UMOV UPLOP3 UPRMT USEL USHF VIADD VIMNMX VOTE VOTEU WARPSYNC YIELD"""
 )
 
 
