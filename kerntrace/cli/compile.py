@@ -66,7 +66,9 @@ def compile_command(
             )
     flags = [*(f"-I{folder}" for folder in folders), *(f"-D{macro}" for macro in macros)]
     if kind not in (".cu", ".ptx", *_MACHINE_CODE):
-        raise KerntraceError(f"the input's name ends in .cu, .ptx, .cubin or .fatbin, unlike {file}")
+        raise KerntraceError(
+            f"the input's name ends in .cu, .ptx, .cubin or .fatbin, unlike {file}"
+        )
     if kind in _MACHINE_CODE:
         if flags or off or read_arch(arch).rstrip("a") != "sm_90":
             raise KerntraceError(f"{file} is compiled already; leave out -I, -D, --arch and --off")
@@ -101,7 +103,9 @@ def _probe_machine_code(file: Path, output: Path | None, auto: Auto) -> None:
         has_probes = any(each.kernels for each in probed.cubins)
         click.echo(f"Wrote {output}, {'with probes' if has_probes else 'untraced'}.")
         if has_probes:
-            print_warning("probes in machine code are not proven on a GPU yet; do not ship this file")
+            print_warning(
+                "probes in machine code are not proven on a GPU yet; do not ship this file"
+            )
 
 
 def _is_ptx(file: Path) -> bool:

@@ -101,5 +101,5 @@ def _gaps(kernel: ProbedKernel) -> list[str]:
     reasons = Counter(reason for _, reason in kernel.left_out)
     gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]
     if kernel.has_waits_in_callees:
-        gaps.append("any waits in the functions that it calls are left out, as those were compiled separately")
+        gaps.append("waits in the separately compiled functions that it may call are left out")
     return gaps

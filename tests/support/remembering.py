@@ -13,7 +13,12 @@ from kerntrace.compiler import tools
 
 def remember_tools(patch, folder):
     """Not for tests that change a header between two builds: only the arguments make the key."""
-    for owner, name in (tools, "compile_to_ptx"), (tools, "disassemble"), (tools.Ptxas, "assemble"):
+    for owner, name in (
+        (tools, "compile_to_ptx"),
+        (tools, "disassemble"),
+        (tools, "disassemble_sm90"),
+        (tools.Ptxas, "assemble"),
+    ):
         patch.setattr(owner, name, _remembered(getattr(owner, name), folder))
 
 

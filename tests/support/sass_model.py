@@ -317,7 +317,9 @@ class ModelledCubin:
         self._functions, self._code = {}, {}
         for body, image in {"first": probed.original, "second": linked}.items():
             functions = [each for each in CubinFile(image).functions if each.symbol in self.kernels]
-            for function, code in zip(functions, read_code([each.code for each in functions]), strict=True):
+            for function, code in zip(
+                functions, read_code([each.code for each in functions]), strict=True
+            ):
                 self._functions.setdefault(function.symbol, function)
                 self._code[function.symbol, body] = code
 
@@ -333,12 +335,16 @@ class ModelledCubin:
         own, paths = {place: at for at, place in enumerate(kernel.copies)}, []
         bare = Machine(None, b"", lambda: None)
         for warp in launch.warps(grid, block):
-            plain = SassWarp(function, first, {at: at for at in range(len(first))}, bare, *warp, diverges)
+            plain = SassWarp(
+                function, first, {at: at for at in range(len(first))}, bare, *warp, diverges
+            )
             if plain.run():
                 probed = SassWarp(function, second, own, launch.machine, *warp, diverges, first)
                 assert probed.run()
                 # The last lanes leave by the probe's exit, and not by the kernel's.
                 for ours, theirs in zip(probed.steps, plain.steps[:-1], strict=True):
                     assert ours == theirs, f"`{first[ours[0]].text}` at {ours[0] * 16:#x} differs"
-                paths.append([(at, np.frombuffer(lanes, bool).sum()) for at, lanes, _ in plain.steps])
+                paths.append(
+                    [(at, np.frombuffer(lanes, bool).sum()) for at, lanes, _ in plain.steps]
+                )
         return launch.trace(), paths, launch.machine.stores

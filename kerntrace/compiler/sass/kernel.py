@@ -12,10 +12,10 @@ from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.loans import choose_state, pair_at_exit
+from kerntrace.compiler.sass.loans import choose_state
 from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.placement import place_probes
-from kerntrace.compiler.sass.scoreboards import with_a_pair_awaitable, with_first_load_awaited
+from kerntrace.compiler.sass.scoreboards import with_first_load_awaited
 from kerntrace.compiler.sass.usage import RESERVED_REGISTERS, RegisterUsage
 from kerntrace.errors import DeclinedError
 
@@ -46,12 +46,6 @@ class KernelPatch:
         self._named |= registers("UP")
         state = choose_state(self._named)
         self.usage = RegisterUsage(flow, function.registers, callees.reads)
-        exits = (at for at, each in enumerate(code) if each.meaning.operation == "EXIT")
-        if any(pair_at_exit(self.usage, at) is None for at in exits):
-            self.flow = flow = ControlFlow(
-                with_a_pair_awaitable(flow.code, function.registers), function
-            )
-            self.usage = RegisterUsage(flow, function.registers, callees.reads)
         self.placement = place_probes(flow, self.usage, state, waits=waits)
         self.body = lay_out(flow, self.placement, state)
 

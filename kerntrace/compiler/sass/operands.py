@@ -103,7 +103,16 @@ def understand(text: str) -> Meaning:
         named = 0
         for each in operands:
             named |= _named_in(each, 1 if _PREDICATE.match(each) else 4)
-        return Meaning(guard, operation, tuple(modifiers), tuple(operands), named, named | _named_in(guard, 1), named, 0)
+        return Meaning(
+            guard,
+            operation,
+            tuple(modifiers),
+            tuple(operands),
+            named,
+            named | _named_in(guard, 1),
+            named,
+            0,
+        )
     outputs = _count_outputs(operation, operands)
     widths = iter(_widths(operation, modifiers, operands))
     sources = writes = 0
@@ -123,7 +132,9 @@ def understand(text: str) -> Meaning:
     is_partial = guard or operation in ("R2P", "UR2UP") or operation in WARPGROUP_MMA
     overwrites = 0 if is_partial else writes
     reads = sources | _named_in(guard, 1)
-    return Meaning(guard, operation, tuple(modifiers), tuple(operands), sources, reads, writes, overwrites)
+    return Meaning(
+        guard, operation, tuple(modifiers), tuple(operands), sources, reads, writes, overwrites
+    )
 
 
 def _named_in(operand: str, width: int) -> int:
