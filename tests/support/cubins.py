@@ -53,11 +53,17 @@ _HEADS = {"q": "fp16", "k": "fp16", "v": "fp16", "out": "fp32"}
 BUILDS = {
     "nvcc": lambda: by_nvcc(CORPUS),
     "nvcc_rdc": lambda: by_nvcc(CORPUS, "-arch=sm_90a", "-rdc=true", "-dlink", "-cubin"),
-    "nvrtc": lambda: by_nvrtc(CORPUS, "-lineinfo", "--use_fast_math", "-Dassert=", "-maxrregcount=64"),
+    "nvrtc": lambda: by_nvrtc(
+        CORPUS, "-lineinfo", "--use_fast_math", "-Dassert=", "-maxrregcount=64"
+    ),
     "every_kind": lambda: by_nvrtc(waiting.EVERY_KIND, "-lineinfo"),
     "hopper_gemm": lambda: by_nvrtc(HOPPER_GEMM),
-    "triton_tma": lambda: by_triton("triton_matmul", "matmul_by_tma", _MATRICES, tile=128, depth=64),
-    "triton_attention": lambda: by_triton("triton_attention", "attention", _HEADS, tile=64, width=64),
+    "triton_tma": lambda: by_triton(
+        "triton_matmul", "matmul_by_tma", _MATRICES, tile=128, depth=64
+    ),
+    "triton_attention": lambda: by_triton(
+        "triton_attention", "attention", _HEADS, tile=64, width=64
+    ),
 }
 
 

@@ -18,7 +18,7 @@ from tests.support.warp_model import CYCLES_PER_NS, LANE, TrappedError, Warp
 
 GEOMETRY = ring_layout.Geometry(sms=2, slots_per_sm=3, main_bytes=1024, side_bytes=256)
 FIRST_KERNEL_ID, GRID_ID = 77, 5
-_TIMER_ORIGIN = (1 << 57) - 9600  # so that a record's ticks wrap early in each run
+TIMER_ORIGIN = (1 << 57) - 9600  # so that a record's ticks wrap early in each run
 _LINK_AT = 1 << 20
 
 
@@ -31,7 +31,7 @@ class Machine:
 
     @property
     def timer_ns(self):
-        return (_TIMER_ORIGIN + self.cycles // CYCLES_PER_NS) // 32 * 32
+        return (TIMER_ORIGIN + self.cycles // CYCLES_PER_NS) // 32 * 32
 
     def load(self, address, size):
         if _LINK_AT <= address <= _LINK_AT + len(self._link) - size:
@@ -61,7 +61,7 @@ class Launch:
         Rings.switch(rings, on=state != "off")
         link = ring_layout.LINK.pack(rings.control_address, GEOMETRY.slots, FIRST_KERNEL_ID)
         sizes = dataclasses.astuple(GEOMETRY)
-        source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, _TIMER_ORIGIN)
+        source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, TIMER_ORIGIN)
         self._writer = writer = RecordingWriter(path)
         writer.add_source(source)
         infos = [KernelInfo(name, 1, 1, []) for name in kernels]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kerntrace.compiler.sass.encoding import (
-    KEEP_ISSUING,
-    MAX_STALL_WHILE_ISSUING,
     RESULT,
     SCOREBOARDS,
     SOURCES,
@@ -44,11 +42,6 @@ def find_hazard(
     )
 
 
-def _stall(instruction: Instruction) -> int:
-    stall = STALL.of(instruction.word)
-    return 1 if stall > MAX_STALL_WHILE_ISSUING and KEEP_ISSUING.of(instruction.word) else stall
-
-
 def _too_soon(path: Sequence[Instruction], is_last: bool) -> str | None:
     now, recent = 0, list[tuple[int, Meaning]]()
     for each in path:
@@ -57,7 +50,7 @@ def _too_soon(path: Sequence[Instruction], is_last: bool) -> str | None:
             return f"`{each.text}` comes too soon"
         if each.meaning.operation in FIXED_LATENCY:
             recent.append((now, each.meaning))
-        now += _stall(each)
+        now += STALL.of(each.word)
     if not is_last and any(now - at < cycles_to_settle(earlier) for at, earlier in recent):
         return "the kernel goes on too soon"
     return None
@@ -78,7 +71,7 @@ def _unawaited(path: Sequence[Instruction], is_last: bool) -> str | None:
         if meaning.operation not in FIXED_LATENCY:
             board = (RESULT if meaning.writes else SOURCES).of(each.word)
             under_way.append((now, min(board, SCOREBOARDS), meaning))
-        now += _stall(each)
+        now += STALL.of(each.word)
     return "the kernel goes on with a probe under way" if under_way and not is_last else None
 
 
@@ -100,7 +93,7 @@ def _in_use(
             return f"`{each.text}` comes before the kernel's results have settled"
         if touched and (clash := touched & usage.held(at, awaited) & ~kernels_guard):
             return f"`{each.text}` touches {spelled(clash)}, which is in use or absent"
-        now += _stall(each)
+        now += STALL.of(each.word)
     return None
 
 

@@ -1,0 +1,125 @@
+"""Both bodies of real kernels, in a model of a warp. Each run also compares the two."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+from kerntrace.compiler.sass import build, kernel, loans
+from kerntrace.compiler.sass.operands import registers
+from kerntrace.config import Auto, ProbeConfig
+from kerntrace.recording.sites import Kind
+from tests.support import modelled_run
+from tests.support.cubins import BUILDS, built, probed, small
+from tests.support.modelled_run import GRID_ID
+from tests.support.rows import count, rows
+from tests.support.sass_model import LOAD_NS, TRIES, ModelledCubin
+from tests.support.warp_model import BLOCKED_NS
+
+pytestmark = pytest.mark.usefixtures("remembered_tools")
+
+ONE, WARP = (1, 1, 1), (32, 1, 1)
+TIMED = """\
+KERNEL(k) {
+    const unsigned far = in[I];
+    out[I] = far * far;
+    __syncthreads();
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], 0;"
+                 "@!p bra AGAIN; }" :: "r"(n) : "memory");
+}"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.ktrace"
+
+
+def squeezed(image, how, monkeypatch):
+    """Probe it as if it left only five uniform registers, or only one ordinary one at each site."""
+    choose, borrow = loans.choose_state, loans.borrow
+
+    def borrow_one(*arguments):
+        loan = borrow(*arguments)
+        return loan._replace(is_single=True) if loan and not loan.saved else loan
+
+    if how == "uniform":
+        monkeypatch.setattr(kernel, "choose_state", lambda _: choose(registers("UR", 0, 58)))
+    elif how == "ordinary":
+        monkeypatch.setattr(loans, "borrow", borrow_one)
+    return build.probe_cubin(image, ProbeConfig(auto=Auto.WAITS))
+
+
+def check_every_kernel(result, path, *, diverges):
+    assert result.declined == {}
+    model = ModelledCubin(result)
+    for name, each in model.kernels.items():
+        trace, paths, _ = model.run(path, name, (2, 1, 1), (40, 1, 1), diverges=diverges)
+        assert paths, name
+        assert (trace.lost, trace.notes) == (0, [])
+        assert count(trace.warps, "status") == {"complete": len(paths)}
+        # A stall is recorded each time that its instruction is reached.
+        stalls = {site.offset // 16 for site in each.sites if site.kind is Kind.WAIT and site.load}
+        reached = sum(at in stalls for steps in paths for at, _ in steps)
+        assert count(trace.waits, "kind")["load"] == reached, name
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_kernel_does_the_same_with_its_probes(name, path):
+    check_every_kernel(probed(built(name)), path, diverges=name != "nvrtc")
+
+
+@pytest.mark.parametrize("how", ["uniform", "ordinary"])
+def test_so_does_one_with_few_registers_to_spare(how, path, monkeypatch):
+    check_every_kernel(squeezed(built("nvrtc"), how, monkeypatch), path, diverges=True)
+
+
+@pytest.mark.parametrize("how", ["", "uniform", "ordinary"])
+def test_waits_have_their_lines_and_lengths(how, path, monkeypatch):
+    model = ModelledCubin(squeezed(small(TIMED, "-lineinfo"), how, monkeypatch))
+    trace, _, _ = model.run(path, "k", ONE, (50, 1, 1))
+    planted = {
+        ("load", 3): LOAD_NS,
+        ("barrier", 4): BLOCKED_NS,
+        ("mbarrier", 5): TRIES * BLOCKED_NS,
+    }
+    found = rows(trace.waits, "kind", "line", "lanes", "status", "duration_ns")
+    assert Counter(row[:4] for row in found) == {
+        (*site, lanes, "complete"): 1 for site in planted for lanes in (32, 18)
+    }
+    for kind, line, *_, ns in found:
+        assert ns == pytest.approx(planted[kind, line], abs=160)
+
+
+@pytest.mark.parametrize("how", ["", "uniform"])
+def test_each_warp_says_who_it_is(how, path, monkeypatch):
+    model = ModelledCubin(squeezed(small(TIMED), how, monkeypatch))
+    trace, _, _ = model.run(path, "k", (2, 3, 2), (5, 4, 4), drain_every=61)
+    expected = itertools.product(range(2), range(3), range(2), range(3), [False])
+    assert count(trace.warps, "block_x", "block_y", "block_z", "warp", "split") == Counter(expected)
+    assert set(rows(trace.waits, "warp", "lanes")) == {(0, 32), (1, 32), (2, 16)}
+    assert (trace.lost, set(rows(trace.launches, "kernel", "grid_id"))) == (0, {("k", GRID_ID)})
+
+
+def test_what_overflows_is_counted_exactly(path):
+    model = ModelledCubin(probed(small(TIMED)))
+    whole, _, _ = model.run(path, "k", (60, 1, 1), (64, 1, 1), drain_every=61)
+    kept = whole.kept
+    assert (whole.lost, whole.waits.num_rows) == (0, 360)
+    cut, _, _ = model.run(path.with_stem("cut"), "k", (60, 1, 1), (64, 1, 1), drain_every=0)
+    assert cut.lost > 0
+    assert cut.kept + cut.lost == kept
+
+
+@pytest.mark.parametrize("how", ["", "uniform"])
+def test_a_warp_that_is_switched_off_writes_only_padding(how, path, monkeypatch):
+    model = ModelledCubin(squeezed(small(TIMED), how, monkeypatch))
+    trace, paths, stores = model.run(path, "k", (2, 1, 1), (64, 1, 1), state="off")
+    assert (len(paths), stores, trace.kept, trace.lost) == (4, 0, 0, 0)
+
+
+def test_the_timer_may_wrap_between_the_reads_of_its_halves(path, monkeypatch):
+    model = ModelledCubin(squeezed(small("KERNEL(k) { out[I] = in[I]; }"), "ordinary", monkeypatch))
+    for before_wrap in range(0, LOAD_NS + 800, 32):
+        monkeypatch.setattr(modelled_run, "TIMER_ORIGIN", (77 << 32) - before_wrap)
+        trace, _, _ = model.run(path, "k", ONE, WARP)
+        assert trace.waits["duration_ns"].to_pylist() == [pytest.approx(LOAD_NS, abs=160)]
