@@ -31,6 +31,7 @@ test-sanitized: $(VENV)/.installed-dev $(VENV)/.node
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.fuzz 600
+	$(BIN)/python -m tests.support.damaging 600
 
 # PyTorch pins a Triton that is older than the newest, so the newest is installed after it.
 test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python

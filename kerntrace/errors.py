@@ -17,6 +17,10 @@ class MissingToolError(KerntraceError):
     """A compiler or a library that this step needs is not installed."""
 
 
+class UnreadableCubinError(MissingToolError):
+    """No nvdisasm that is installed can read a cubin."""
+
+
 class CompileError(KerntraceError):
     """The source does not compile, even with tracing off. The message is the compiler's log."""
 

@@ -82,7 +82,14 @@ def marked():
     return built('#include "kerntrace.cuh"\n__global__ void k() { KT_MARK("a"); }').traced.cubin
 
 
+def with_bad_lines():
+    elf = CubinFile(by_nvrtc(SOURCE, "-lineinfo")).elf
+    (table,) = (at for at in range(len(elf.sections)) if elf.name(at) == ".rela.debug_line")
+    return elf.with_sections({table: b"\xff" * 24})
+
+
 REFUSED = {
+    "bad lines": (with_bad_lines, "nvdisasm cannot read it. If a newer CUDA"),
     "empty": (lambda: b"", "neither a cubin nor a fatbin"),
     "text": (SOURCE.encode, "neither a cubin nor a fatbin"),
     "program": (lambda: open(sys.executable, "rb").read(4096), "not code for a GPU"),  # noqa: SIM115

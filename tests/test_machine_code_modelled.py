@@ -5,12 +5,9 @@ from collections import Counter
 
 import pytest
 
-from kerntrace.compiler.sass import build, kernel, loans
-from kerntrace.compiler.sass.operands import registers
-from kerntrace.config import Auto, ProbeConfig
 from kerntrace.recording.sites import Kind
 from tests.support import modelled_run
-from tests.support.cubins import BUILDS, built, probed, small
+from tests.support.cubins import BUILDS, built, probed, small, squeezed
 from tests.support.modelled_run import GRID_ID
 from tests.support.rows import count, rows
 from tests.support.sass_model import LOAD_NS, TRIES, ModelledCubin
@@ -32,21 +29,6 @@ KERNEL(k) {
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.ktrace"
-
-
-def squeezed(image, how, monkeypatch):
-    """Probe it as if it left only five uniform registers, or only one ordinary one at each site."""
-    choose, borrow = loans.choose_state, loans.borrow
-
-    def borrow_one(*arguments):
-        loan = borrow(*arguments)
-        return loan._replace(is_single=True) if loan and not loan.saved else loan
-
-    if how == "uniform":
-        monkeypatch.setattr(kernel, "choose_state", lambda _: choose(registers("UR", 0, 58)))
-    elif how == "ordinary":
-        monkeypatch.setattr(loans, "borrow", borrow_one)
-    return build.probe_cubin(image, ProbeConfig(auto=Auto.WAITS))
 
 
 def check_every_kernel(result, path, *, diverges):

@@ -8,10 +8,11 @@ import pytest
 import kerntrace
 from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.recording.format import KernelInfo, ModuleInfo
-from kerntrace.recording.sites import Kind, Site
+from kerntrace.recording.sites import RESUME, CodePlace, Kind, Site
+from kerntrace.ring_layout import FIRST_SITE
 from tests.support.commands import DATA, cli_in_process
 from tests.support.manual import samples
-from tests.support.synthetic import Rings, one_mark, random_rings
+from tests.support.synthetic import ALL, Rings, one_mark, random_rings
 from tests.support.trace_processor import open_trace
 
 # Each slice in a warp, with that warp's kernel and role. Some lie on a slot's overlapping track.
@@ -126,6 +127,19 @@ def test_waits_are_ranked_by_line_whatever_their_kinds(tmp_path):
         ("k.cu:60", "async copy, barrier", "2", "40"),
         ("k.cu:61", "mbarrier", "1", "30"),
     ]
+
+
+def test_a_line_counts_its_stalls_for_every_load(tmp_path):
+    loads = (CodePlace("k.cu", line, 16 * line) for line in (3, 4))
+    sites = [Site(Kind.WAIT, "load", "k.cu", 9, offset=160, load=load) for load in loads]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo("k", 10, 10, [])], [*sites, RESUME])])
+    warp = rings.warp(0)
+    for site, ns in enumerate((0, 3200, 8000), FIRST_SITE):
+        warp.raw(site, ns, ALL, [], False)
+    warp.exit(16_000)
+    rings.save(tmp_path / "r.ktrace")
+    (row,) = summary("r.ktrace", tmp_path)["kernels"][0]["waits"]
+    assert (row["name"], row["count"], row["total_ns"]) == ("k.cu:9", 2, 8000)
 
 
 @pytest.mark.parametrize("seed", range(3))

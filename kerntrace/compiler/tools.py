@@ -17,7 +17,13 @@ from cuda.pathfinder import find_nvidia_binary_utility, find_nvidia_header_direc
 
 from kerntrace.common.files import is_whole_elf, write_file
 from kerntrace.common.text import decode, encode
-from kerntrace.errors import INSTALL_HINT, CompileError, KerntraceError, MissingToolError
+from kerntrace.errors import (
+    INSTALL_HINT,
+    CompileError,
+    KerntraceError,
+    MissingToolError,
+    UnreadableCubinError,
+)
 
 _FILE_NAME = re.compile(r'^\s*\.file\s.*(?="$)', re.MULTILINE)
 _PTX_VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
@@ -201,7 +207,7 @@ def disassemble(cubin: bytes, options: Sequence[str] = ("--print-line-info",)) -
     """Return a cubin's machine code, by default with the source line of each instruction."""
     output, path = _run_nvdisasm(cubin, ["--print-code", *options])
     if output is None:
-        raise MissingToolError(f"{path} cannot read this cubin; {INSTALL_HINT}")
+        raise UnreadableCubinError(f"{path} cannot read this cubin; {INSTALL_HINT}")
     return output
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import kerntrace
+from kerntrace.compiler.sass import kernel, loans
 from kerntrace.compiler.sass.build import probe_cubin
 from kerntrace.compiler.sass.cubin import CubinFile
 from kerntrace.compiler.sass.listing import read_code
+from kerntrace.compiler.sass.operands import registers
 from kerntrace.config import Auto, ProbeConfig
 from tests.support import waiting
 from tests.support.commands import ROOT
@@ -75,6 +77,21 @@ def built(name):
 @functools.cache
 def probed(image, auto="waits"):
     return probe_cubin(image, ProbeConfig(auto=Auto(auto)))
+
+
+def squeezed(image, how, monkeypatch):
+    """Probe it as if it left only five uniform registers, or only one ordinary one at each site."""
+    choose, borrow = loans.choose_state, loans.borrow
+
+    def borrow_one(*arguments):
+        loan = borrow(*arguments)
+        return loan._replace(is_single=True) if loan and not loan.saved else loan
+
+    if how == "uniform":
+        monkeypatch.setattr(kernel, "choose_state", lambda _: choose(registers("UR", 0, 58)))
+    elif how == "ordinary":
+        monkeypatch.setattr(loans, "borrow", borrow_one)
+    return probe_cubin(image, ProbeConfig(auto=Auto.WAITS))
 
 
 def listings(image):

@@ -13,6 +13,7 @@ from kerntrace.compiler.sass.cubin import CodeSection, CubinFile
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, to_code
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.waits import LOAD, Blocking, Stall, blocking_kind, is_idle, slow_kind
+from kerntrace.errors import BinaryError, UnreadableCubinError
 from kerntrace.recording.sites import CodePlace, Kind, Site
 
 Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
@@ -32,7 +33,14 @@ def read_lines(cubin: CubinFile, kernels: Sequence[CodeSection]) -> dict[str, li
     }
     chosen = ",".join(str(each.symbol_index) for each in kernels)
     options = "--print-line-info-inline", "--no-dataflow", "--cuda-function-index", chosen
-    _, *parts = _SECTION.split(tools.disassemble(cubin.elf.with_sections(blanked), options))
+    try:
+        listing = tools.disassemble(cubin.elf.with_sections(blanked), options)
+    except UnreadableCubinError:
+        raise BinaryError(
+            "nvdisasm cannot read it. If a newer CUDA built it, name that one's nvdisasm in "
+            "KERNTRACE_NVDISASM; otherwise it is damaged, so build or copy it again"
+        ) from None
+    _, *parts = _SECTION.split(listing)
     return dict(zip(parts[::2], map(_lines_in, parts[1::2]), strict=True))
 
 
