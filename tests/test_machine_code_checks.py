@@ -167,7 +167,7 @@ FAULTS = {
     use_a_result_before_it_comes: "does not wait for a scoreboard",
     change_the_kernels_own: "LDG.* has changed",
     change_its_stall: "LDG.* has changed",
-    misassemble: "SR_GLOBALTIMERLO` reads as `CS2R.*SR_CLOCKLO",
+    misassemble: "SR_GLOBALTIMER..` reads as `CS2R.*SR_CLOCKLO",
     swap_two_instructions: "out of order",
     jump_elsewhere: "now leads elsewhere",
     jump_into_the_first_body: "now leads nowhere",

@@ -52,7 +52,7 @@ class Loan(NamedTuple):
     is_single: bool = False  # so that `pair` is one register, which need not be even
 
 
-class _Script:
+class _ProbeText:
     """The text of a probe, as it is put together."""
 
     def __init__(self, state: WarpState, loan: Loan) -> None:
@@ -100,7 +100,7 @@ def _fields(site: int, rest: int = -1 << ring_layout.LANES_SHIFT) -> str:
 
 
 def start(state: WarpState) -> list[Added]:
-    script = _Script(state._replace(is_tight=False), Loan(pair=0, scoreboard=0))
+    script = _ProbeText(state._replace(is_tight=False), Loan(pair=0, scoreboard=0))
     script.add("attach", "pack")
     script.add("number_warp", low="R3", high="R2")
     script.add("number_block", low="R1", high="R0")
@@ -118,14 +118,14 @@ def signature() -> bytes:
 
 def wait(state: WarpState, loan: Loan, site: int, among: str = "") -> list[Added]:
     """It is published with the resume. Until then, a stuck warp's is found by its lap tag."""
-    script = _Script(state, loan)
+    script = _ProbeText(state, loan)
     script.timer_event("count_lanes", _fields(site), among, is_early=False)
     return script.assembled()
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def resume(state: WarpState, loan: Loan, site: int) -> list[Added]:
-    script = _Script(state, loan)
+    script = _ProbeText(state, loan)
     script.timer_event("no_lanes", _fields(site, 0), is_early=True)
     script.add("publish")
     return script.assembled()
@@ -136,7 +136,7 @@ def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
 
     Under one condition, only those lanes' predicate changes, so it need not be dead.
     """
-    script, predicate = _Script(state, Loan(pair=0, scoreboard=0)), f"P{spare}"
+    script, predicate = _ProbeText(state, Loan(pair=0, scoreboard=0)), f"P{spare}"
     if len(conditions) == 1:
         script.add("leave", spare=predicate, among=conditions[0], guard=f"@{conditions[0]}")
     elif conditions:
@@ -149,7 +149,7 @@ def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
 
 @functools.lru_cache(maxsize=1 << 10)
 def finish(state: WarpState, pair: int) -> list[Added]:
-    script = _Script(state, Loan(pair, scoreboard=0))
+    script = _ProbeText(state, Loan(pair, scoreboard=0))
     script.add("number_warp", "aim", "count_all_lanes", fields=_fields(Tag.EXIT))
     script.add("timer", "tag", "add_cycles")
     script.store()
