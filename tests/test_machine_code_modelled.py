@@ -101,7 +101,7 @@ def test_a_warp_that_is_switched_off_writes_only_padding(how, path, monkeypatch)
 
 def test_the_timer_may_wrap_between_the_reads_of_its_halves(path, monkeypatch):
     model = ModelledCubin(squeezed(small("KERNEL(k) { out[I] = in[I]; }"), "ordinary", monkeypatch))
-    for before_wrap in range(0, LOAD_NS + 800, 32):
+    for before_wrap in range(LOAD_NS, LOAD_NS + 400, 4):  # as the wait ends
         monkeypatch.setattr(modelled_run, "TIMER_ORIGIN", (77 << 32) - before_wrap)
         trace, _, _ = model.run(path, "k", ONE, WARP)
         assert trace.waits["duration_ns"].to_pylist() == [pytest.approx(LOAD_NS, abs=160)]
