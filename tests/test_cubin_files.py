@@ -45,11 +45,7 @@ def words(text):
 def test_it_lists_the_sites_and_writes_the_probed_cubin(tmp_path):
     (tmp_path / "my kérnel.CUBIN").write_bytes(image := by_nvrtc(SOURCE, "-lineinfo"))
     done = cli_in_process("compile", "--auto", "my kérnel.CUBIN", "-o", "out.cubin", cwd=tmp_path)
-    sites = [
-        [row[0], *map(os.path.basename, row[2:])]
-        for row in words(done.stdout)
-        if row[1:] and "0x" in row[1]
-    ]
+    sites = [[row[0], *row[2:]] for row in words(done.stdout) if row[1:] and "0x" in row[1]]
     assert sites == [["load", "k.cu:4", "k.cu:3"], ["barrier", "k.cu:5"]]
     (kernel,) = probed(image).kernels
     assert ["reverse", str(kernel.report.untraced.registers), "2", "0"] in words(done.stdout)

@@ -13,7 +13,8 @@ from kerntrace.common.units import counted
 from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.resources import Resources
-from kerntrace.recording.sites import RESUME, CodePlace, Site
+from kerntrace.decode.catalog import place_of
+from kerntrace.recording.sites import RESUME
 from kerntrace.reports.terminal import Table, new_console, say
 
 if TYPE_CHECKING:
@@ -64,19 +65,20 @@ def show_build(build: InstrumentedModule, arch: str) -> None:
 
 
 def show_probed(file: ProbedFile) -> None:
-    console, origin = new_console(), Origin()
+    console = new_console()
     probed = [each for cubin in file.cubins for each in cubin.kernels]
     declined = [each for cubin in file.cubins for each in cubin.declined.items()]
     kernels = Table(["kernel (sm_90)"], ["registers", "sites", "left out"])
     for kernel in probed:
-        timed = [(origin.site(site), "") for site in kernel.sites if site != RESUME]
-        left_out = [(origin.site(site), "left out") for site, _ in kernel.left_out]
+        timed = [(site, "") for site in kernel.sites if site != RESUME]
+        left_out = [(site, "left out") for site, _ in kernel.left_out]
         counts = kernel.report.untraced.registers, len(timed), len(left_out)
         kernels.add_row(kernel.report.name, *map(str, counts))
         sites = Table([f"waits in {kernel.report.name}", "offset", "place", "load", ""])
         for site, note in sorted(timed + left_out, key=lambda each: each[0].offset or 0):
-            load = (_line_of(site.load) or hex(site.load.offset)) if site.load else ""
-            sites.add_row(site.name, hex(site.offset or 0), _line_of(site), load, note)
+            place = place_of(site) if site.line else ""
+            load = place_of(site.load) if site.load else ""
+            sites.add_row(site.name, hex(site.offset or 0), place, load, note)
         if timed or left_out:
             sites.show(console)
             console.print()
@@ -91,10 +93,6 @@ def show_probed(file: ProbedFile) -> None:
             print_warning(f"{kernel.report.name}: {gap}")
     for symbol, reason in declined:
         print_warning(f"{demangle(symbol)} is left untouched: {reason}")
-
-
-def _line_of(place: Site | CodePlace) -> str:
-    return f"{place.file}:{place.line}" if place.line else ""
 
 
 def _gaps(kernel: ProbedKernel) -> list[str]:
