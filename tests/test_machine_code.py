@@ -166,6 +166,17 @@ def test_without_a_line_table_a_stall_names_offsets():
     assert re.fullmatch(r"load wait \(offset 0x\w+, issued at offset 0x\w+\)", label_of(site))
 
 
+def test_stores_that_hold_every_pair_at_the_exit_are_given_a_scoreboard():
+    result = probed(built("nvcc"))
+    code = {function.symbol: code for function, code in listings(result.image)}["tiny"]
+    changed = [
+        first.meaning.operation
+        for first, place in zip(code, kernel_of(result, "tiny").copies, strict=False)
+        if encoding.SOURCES.of(first.word) != encoding.SOURCES.of(code[place].word)
+    ]
+    assert changed in (["STS"], ["STG"])
+
+
 def test_lifetimes_alone_need_no_site():
     result = probed(small(STALL), "warps")
     assert [(each.sites, each.left_out) for each in result.kernels] == [([], [])]

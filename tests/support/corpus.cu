@@ -17,6 +17,15 @@ __constant__ unsigned primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
 
 KERNEL(copy) { if (I < 100 * n) out[I] = in[I]; }
 
+// Its stores may still be reading a register of every pair when it exits.
+KERNEL(tiny) {
+    __shared__ unsigned tile[128];
+    unsigned* own = out + threadIdx.x;
+    tile[threadIdx.x] = *own / 2;
+    __syncthreads();
+    *own = tile[127 - threadIdx.x];
+}
+
 KERNEL(chase) {
     unsigned at = I;
     for (int step = 0; step < n; ++step)

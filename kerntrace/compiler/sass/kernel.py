@@ -9,13 +9,13 @@ from kerntrace.compiler.sass import attributes, probes
 from kerntrace.compiler.sass.body import lay_out
 from kerntrace.compiler.sass.checks import BodyChecker
 from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
-from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, NO_SCOREBOARD, RESULT, STALL, WAITS
+from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
-from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.loans import choose_state
+from kerntrace.compiler.sass.loans import choose_state, pair_at_exit
 from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.placement import place_probes
+from kerntrace.compiler.sass.scoreboards import with_a_pair_awaitable, with_first_load_awaited
 from kerntrace.compiler.sass.usage import RESERVED_REGISTERS, RegisterUsage
 from kerntrace.errors import DeclinedError
 
@@ -32,27 +32,12 @@ class Callees(NamedTuple):
     has_waits: bool = False
 
 
-def _with_first_load_awaited(code: Sequence[Instruction]) -> Sequence[Instruction]:
-    """A kernel with no stack still loads the stack pointer, and never waits for it.
-
-    That load could land on a probe's value at any time. Once awaited, it frees the register.
-    """
-    if len(code) < 2 or code[0].meaning.operation != "LDC":
-        return code
-    first, second = code[0].word, code[1].word
-    if RESULT.of(first) != NO_SCOREBOARD:
-        return code
-    first = STALL.put(RESULT.put(first, 0), max(STALL.of(first), CYCLES_TO_RAISE))
-    second = WAITS.put(second, WAITS.of(second) | 1)
-    return [code[0]._replace(word=first), code[1]._replace(word=second), *code[2:]]
-
-
 class KernelPatch:
     def __init__(
         self, function: CodeSection, code: Sequence[Instruction], callees: Callees, *, waits: bool
     ) -> None:
         self.function = function
-        self.flow = flow = ControlFlow(_with_first_load_awaited(code), function)
+        self.flow = flow = ControlFlow(with_first_load_awaited(code), function)
         self.calls_outside = any(is_outside_call(each.meaning) for each in code)
         self._refuse_what_is_unsafe(callees)
         self._named = callees.uniforms if self.calls_outside else 0
@@ -61,6 +46,11 @@ class KernelPatch:
         self._named |= registers("UP")
         state = choose_state(self._named)
         self.usage = RegisterUsage(flow, function.registers, callees.reads)
+        exits = (at for at, each in enumerate(code) if each.meaning.operation == "EXIT")
+        if any(pair_at_exit(self.usage, at) is None for at in exits):
+            awaitable = with_a_pair_awaitable(flow.code, function.registers)
+            self.flow = flow = ControlFlow(awaitable, function)
+            self.usage = RegisterUsage(flow, function.registers, callees.reads)
         self.placement = place_probes(flow, self.usage, state, waits=waits)
         self.body = lay_out(flow, self.placement, state)
 

@@ -58,10 +58,14 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     return None if single is None else Loan(single, board, waits=waits, is_single=True)
 
 
+def pair_at_exit(usage: RegisterUsage, at: int) -> int | None:
+    """The last lanes' values are all dead, and their probe waits for every scoreboard."""
+    return _lowest_pair(registers("R") & ~usage.held(at, ALL_SCOREBOARDS))
+
+
 def borrow_at_exit(usage: RegisterUsage, at: int, conditions: list[str]) -> tuple[int, int]:
     """A pair of registers, and a predicate."""
-    # The last lanes' values are all dead, and their probe waits for every scoreboard.
-    pair = _lowest_pair(registers("R") & ~usage.held(at, ALL_SCOREBOARDS))
+    pair = pair_at_exit(usage, at)
     needed = usage.live[at] if len(conditions) > 1 else usage.code[at].meaning.reads
     predicate = next(numbers_in("P", ~usage.held(at) & ~needed), None)
     if pair is None or predicate is None:
