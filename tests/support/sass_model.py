@@ -129,7 +129,9 @@ class SassWarp:
         for name in _names(meaning.sources):
             self._under_way[name].append([result if sources == _NONE else sources, lanes, False])
         for name in _names(meaning.writes):
-            self._under_way[name].append([result, lanes, True])
+            # A generic atomic's predicate comes as its sources are read.
+            is_early = result == _NONE and name.startswith("P")
+            self._under_way[name].append([sources if is_early else result, lanes, True])
         board = result if meaning.writes else min(result, sources)
         ready = self._machine.cycles + nanoseconds * CYCLES_PER_NS
         self._ready[board] = max(self._ready[board], ready)
