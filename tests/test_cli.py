@@ -88,7 +88,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
         (["compile", "k.cu", "--arch", "hopper", "-o", "k.ptx"], 1, "write one like sm_90a"),
         (["compile", "k.cu", "--arch", "sm_999", "-o", "k.ptx"], 1, "does not know sm_999"),
         (["compile", "k.cu", "--auto", "--off", "-o", "k.ptx"], 1, "leave out either"),
-        (["compile", "k.txt", "-o", "k.ptx"], 1, "ends in .cu or .ptx"),
+        (["compile", "k.txt", "-o", "k.ptx"], 1, "ends in .cu, .ptx, .cubin or .fatbin"),
         (["compile", "missing.cu", "-o", "k.ptx"], 1, "No such file"),
         (["overhead", "k.cu"], 1, "only be measured on a GPU"),
         (["overhead", "k.cu", "--max-percent", "few"], 2, "takes a number"),

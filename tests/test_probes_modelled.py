@@ -6,7 +6,7 @@ from string import Template
 
 import pytest
 
-from kerntrace.compiler.ptx import probes
+from kerntrace.compiler.sequences import read_sequences
 from kerntrace.config import Auto, ProbeConfig
 from tests.support.modelled_run import GRID_ID, run_modelled
 from tests.support.rows import count, rows
@@ -264,8 +264,8 @@ MUTATIONS = {
 @pytest.mark.parametrize("mutation", MUTATIONS)
 def test_a_wrong_probe_is_caught(tmp_path, monkeypatch, mutation):
     name, right, wrong, scene = MUTATIONS[mutation]
-    text = probes._templates()[name].template
+    text = read_sequences("probes.ptx")[name].template
     assert right in text
-    monkeypatch.setitem(probes._templates(), name, Template(text.replace(right, wrong)))
+    monkeypatch.setitem(read_sequences("probes.ptx"), name, Template(text.replace(right, wrong)))
     with pytest.raises(AssertionError):
         scene(tmp_path / "r")

@@ -27,7 +27,8 @@ _LIBRARIES = {
 }
 _PATTERNS = {name: re.compile(_NAME.format(each)) for name, each in _LIBRARIES.items()}
 _DEVICE_RUNTIME = re.compile(
-    r"^_*(?:cuda[A-Z]|cnp[A-Z])|cuda_device_runtime|cudadevrt|mem(?:cpy|set)_3d_device"
+    r"^_*(?:cuda[A-Z]|cnp[A-Z])|(?<![A-Za-z_])cnprt[A-Z]|cuda_device_runtime|cudadevrt"
+    r"|mem(?:cpy|set)_3d_device"
 )
 
 

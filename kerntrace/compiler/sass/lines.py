@@ -26,10 +26,13 @@ def read_lines(cubin: CubinFile, kernels: Sequence[CodeSection]) -> dict[str, li
     """For each kernel, the lines of each instruction. Without a line table, there are none."""
     if not cubin.has_lines or not kernels:
         return {}
+    # Not every helper of the device runtime says so in its name, so only these kernels are shown.
+    has_runtime = any(is_device_runtime(each.symbol) for each in cubin.functions)
+    shown = {each.section for each in kernels}
     blanked = {
         each.section: to_code([encode("NOP")]) * (len(each.code) // INSTRUCTION_BYTES)
         for each in cubin.functions
-        if is_device_runtime(each.symbol)
+        if has_runtime and each.section not in shown
     }
     chosen = ",".join(str(each.symbol_index) for each in kernels)
     options = "--print-line-info-inline", "--no-dataflow", "--cuda-function-index", chosen
