@@ -77,6 +77,7 @@ class RunSettings:
     max_slices: int = DEFAULT_MAX_SLICES
     timeout: float | None = None
     hang_after: float | None = None
+    keeps_source: bool = True
 
 
 @dataclass(frozen=True)

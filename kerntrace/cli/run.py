@@ -35,6 +35,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 @options.seconds_option("--hang-after", "Report a launch that records nothing for this long.")
 @click.option("--no-cupti", is_flag=True, help="Leave out untraced kernels, copies and calls.")
 @click.option("--in-process", is_flag=True, help="Drain inside the script, with no second context.")
+@click.option("--no-source", is_flag=True, help="Keep no source code in the recording.")
 @options.ring_size_option
 @options.max_size_option
 @options.max_slices_option
@@ -51,6 +52,7 @@ def run_command(
     hang_after: float | None,
     no_cupti: bool,
     in_process: bool,
+    no_source: bool,
     ring_size: int | None,
     max_size: int,
     max_slices: int,
@@ -77,6 +79,7 @@ def run_command(
         max_slices=max_slices,
         timeout=timeout,
         hang_after=hang_after,
+        keeps_source=not no_source,
     )
     with claim_output(output or Path(f"{name}.pftrace")) as own:
         status, has_trace = trace_command(command, own, settings)

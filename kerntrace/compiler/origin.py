@@ -16,6 +16,7 @@ from pathlib import Path
 from kerntrace.common.files import PACKAGE_DIR, short_path
 from kerntrace.compiler.module import UNNAMED_SOURCE, InstrumentedModule
 from kerntrace.recording.sites import CodePlace, Kind, Site
+from kerntrace.recording.snippets import MOST_FILE_BYTES, describe_file, lines_by_file
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_FILES = 500
@@ -42,7 +43,7 @@ class Origin:
         absolute: bool = False,
     ) -> None:
         """`absolute` is for places that will be read from another folder."""
-        self._renamed, self._absolute = renamed, absolute
+        self._source, self._renamed, self._absolute = source, renamed, absolute
         self._lines = [_essence(line) for line in source.split("\n")]
         self._candidates = candidates
         self._files: dict[Path, list[str]] = {}
@@ -83,6 +84,14 @@ class Origin:
         callers = tuple(self.place(*each) for each in site.callers)
         load = site.load and CodePlace(*self.place(*site.load[:2]), site.load.offset)
         return dataclasses.replace(site, file=file, line=line, callers=callers, load=load)
+
+    def describe_files(self, sites: list[Site]) -> dict[str, dict[str, str]]:
+        """Say how to find the text of each file that these sites, in the user's terms, name."""
+        inline = {"text": self._source} if 0 < len(self._source) <= MOST_FILE_BYTES else {}
+        return {
+            name: inline if name == _UNNAMED else describe_file(name)
+            for name in lines_by_file(sites)
+        }
 
     def rounding_warnings(self, build: InstrumentedModule) -> list[str]:
         if build.rounding_unchecked:

@@ -11,7 +11,7 @@ from kerntrace.compiler.origin import Origin
 
 
 def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]:
-    """Give a module's table as JSON. Built programs carry it, so its fields never change."""
+    """Give a module's table as JSON. Built programs carry it, so fields can only be added."""
     kernels = [
         {
             "name": each.name,
@@ -21,11 +21,13 @@ def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]
         }
         for each in build.kernels
     ]
-    sites = list(map(dataclasses.asdict, origin.sites(build)))
+    placed = origin.sites(build)
+    sites = list(map(dataclasses.asdict, placed))
     names = ", ".join(each.name for each in build.kernels)
     return {
         "digest": hashlib.sha256(build.traced.cubin + ascii((kernels, sites)).encode()).hexdigest(),
         "kernels": kernels,
         "sites": sites,
+        "files": origin.describe_files(placed),
         "warnings": [f"{names}: {each}" for each in origin.rounding_warnings(build)],
     }

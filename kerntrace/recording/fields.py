@@ -11,6 +11,7 @@ from typing import Any
 from kerntrace.recording import format
 from kerntrace.recording.format import KernelInfo, Machine, ModuleInfo, SourceInfo
 from kerntrace.recording.sites import Site
+from kerntrace.recording.snippets import SourceFile
 from kerntrace.ring_layout import MAX_KERNEL_ID, MAX_SITES
 
 LATEST_NS = 1 << 60
@@ -68,4 +69,5 @@ def read_module(fields: dict[str, Any]) -> ModuleInfo:
         raise ValueError("impossible module")
     if any(not 0 <= site.line < 1 << 31 for site in sites):
         raise ValueError("impossible line")
-    return ModuleInfo(first, kernels, sites)
+    files = [SourceFile.from_fields(each) for each in fields.get("files", ())]
+    return ModuleInfo(first, kernels, sites, files)

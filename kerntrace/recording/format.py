@@ -12,6 +12,7 @@ from isal import isal_zlib
 
 from kerntrace.common.arrays import Array
 from kerntrace.recording.sites import Site
+from kerntrace.recording.snippets import SourceFile
 from kerntrace.ring_layout import LAP_FACTOR, RECORD_BYTES
 
 MAGIC = b"KTRACE\r\n"
@@ -146,6 +147,8 @@ class ModuleInfo:
     first_kernel_id: int
     kernels: list[KernelInfo]
     sites: list[Site]
+    # An index knows its recording by the modules' repr, which source has no bearing on.
+    files: list[SourceFile] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

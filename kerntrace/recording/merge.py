@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -156,7 +155,7 @@ def _add_modules(merged: Recording, one: Recording, modules: dict[str, ModuleInf
     )
     seen: Counter[str] = Counter()
     for module in one.modules:
-        key = ascii(dataclasses.astuple(module)[1:])
+        key = ascii((module.kernels, module.sites))
         seen[key] += 1
         key += str(seen[key])  # two builds may have the same names and sites
         if key not in modules:

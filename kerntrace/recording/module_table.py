@@ -8,6 +8,7 @@ from typing import Any
 from kerntrace.errors import InstrumentError
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Site
+from kerntrace.recording.snippets import SnippetKeeper
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import MAX_KERNEL_ID
 
@@ -15,7 +16,8 @@ from kerntrace.ring_layout import MAX_KERNEL_ID
 class ModuleTable:
     """Gives kernels their ids. A cubin that is loaded again keeps the ones it has."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeper: SnippetKeeper | None = None) -> None:
+        self._keeper = keeper
         self._modules: dict[str, ModuleInfo] = {}
         self._next_id = 1
         self._lock = threading.Lock()
@@ -28,7 +30,9 @@ class ModuleTable:
             if digest not in self._modules:
                 if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
                     raise InstrumentError(f"a recording holds at most {MAX_KERNEL_ID:,} kernels")
-                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites)
+                # What an earlier kerntrace has built describes no files.
+                files = self._keeper.keep(sites, table.get("files", {})) if self._keeper else []
+                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites, files)
                 self._next_id += len(kernels)
                 if to:
                     to.add_module(self._modules[digest])

@@ -14,13 +14,16 @@ from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import Process
 from kerntrace.recording.module_table import ModuleTable
+from kerntrace.recording.snippets import MOST_KEPT_BYTES, SnippetKeeper
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor import processes
 
 
 class RunState:
     def __init__(self, writer: RecordingWriter, settings: RunSettings) -> None:
-        self.writer, self.settings, self.modules = writer, settings, ModuleTable()
+        self.writer, self.settings = writer, settings
+        room = min(MOST_KEPT_BYTES, settings.max_size // 16)  # the size cap never lets source go
+        self.modules = ModuleTable(SnippetKeeper(room) if settings.keeps_source else None)
         rescue_ns = WATCHFUL_NS if settings.hang_after else RESCUE_NS
         self.collector = Collector(writer, settings.ring_size, rescue_ns)
         self.warnings: set[str] = set()
