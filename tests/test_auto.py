@@ -124,7 +124,10 @@ def test_each_wait_has_its_kind_and_the_users_own_line():
 
 def test_a_helper_that_does_more_than_wait_keeps_its_own_line():
     helper = "__device__ void swap(float* p) {\n*p = 1;\n__syncthreads();\n}\n"
-    assert waits_of(with_auto(helper + kernel("swap(p);\nswap(p + n);"))) == [("barrier", 3)]
+    result = with_auto(helper + kernel("swap(p);\nswap(p + n);"))
+    assert waits_of(result) == [("barrier", 3)] * 2
+    first, second = (site.callers for site in result.sites if site.kind is Kind.WAIT)
+    assert second == ((build.UNNAMED_SOURCE, first[0][1] + 1),)
 
 
 @pytest.mark.parametrize("loop", ["assembly", "loop", "exits", "library"])

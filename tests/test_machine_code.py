@@ -15,7 +15,7 @@ from kerntrace.compiler.sass.closed import closed_library
 from kerntrace.compiler.sass.cubin import CubinFile, NewCode
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, understand
 from kerntrace.config import Auto, ProbeConfig
-from kerntrace.decode.catalog import label_of
+from kerntrace.decode.places import label_of
 from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
 from kerntrace.recording.sites import Kind
 from tests.support import waiting

@@ -84,7 +84,7 @@ def test_the_figures_are_those_that_sql_gives(tmp_path, recording, pair):
         for kernel in found["kernels"]:
             name = kernel["name"]
             ranges = [(row, row["name"]) for row in kernel["rows"] if row["kind"] == "range"]
-            waits = [(row, f"* wait ({row['name']})") for row in kernel["waits"]]
+            waits = [(row, f"{row['kind']} wait ({row['name']})") for row in kernel["waits"]]
             assert ranges or waits or name in ("payloads", "fill")
             for row, pattern in ranges + waits:
                 (sql,) = processor.rows(FIGURES.format(kernel=name, role=row["role"], name=pattern))
@@ -117,16 +117,37 @@ def test_self_time_leaves_out_only_what_nests_directly(tmp_path):
     assert found == pytest.approx({"a": 32_000, "b": 9600, "c": 44_800}, abs=40)
 
 
-def test_waits_are_ranked_by_line_whatever_their_kinds(tmp_path):
+def test_kinds_of_wait_on_one_line_stay_apart(tmp_path):
     rings = Rings(auto=True)
     warp = rings.warp(0).wait("mbarrier", 0, 4800).wait("async copy", 6400).wait("barrier", 9600)
     warp.mark("a", 12_800).exit(16_000)
     rings.save(tmp_path / "r.ktrace")
     text = cli_in_process("export", "r.ktrace", cwd=tmp_path).stderr
     assert re.findall(r"(k.cu:\d+) +([a-z, ]+?) +(\d) .* (\d+)\.\d%", text) == [
-        ("k.cu:60", "async copy, barrier", "2", "40"),
         ("k.cu:61", "mbarrier", "1", "30"),
+        ("k.cu:60", "barrier", "1", "20"),
+        ("k.cu:60", "async copy", "1", "20"),
     ]
+    assert re.search(r"the rest +30\.0%", text)
+
+
+@pytest.mark.parametrize("name", ["pipeline.v1", "smooth.v2", "before.v2", "reduction.v1"])
+def test_a_roles_rows_add_up_to_its_warp_time(tmp_path, name):
+    kernel = summary(DATA / f"{name}.ktrace", tmp_path)["kernels"][0]
+    assert kernel["rest"]
+    for rest in kernel["rest"]:
+        rows = [row for row in kernel["rows"] + kernel["waits"] if row["role"] == rest["role"]]
+        assert sum(row["self_share"] or 0 for row in rows) + rest["share"] == pytest.approx(1)
+
+
+def test_ranges_that_partly_overlap_have_no_rest(tmp_path):
+    rings = Rings()
+    rings.warp(0).begin("a", 0).begin("b", 320).end("a", 640).end("b", 960).exit(3200)
+    rings.save(tmp_path / "r")
+    (kernel,) = summary("r", tmp_path)["kernels"]
+    assert (kernel["rest"], [row["count"] for row in kernel["rows"]]) == ([], [1, 1])
+    assert kernel["notes"] == ["the rows do not add up, as others partly overlap 1 slice"]
+    assert "2 ranges" in repr(kerntrace.load(tmp_path / "r"))
 
 
 def test_a_line_counts_its_stalls_for_every_load(tmp_path):
@@ -176,7 +197,7 @@ def test_a_notebook_gets_the_summary_with_names_as_text(tmp_path):
     one_mark(name).save(tmp_path / "r")
     page = kerntrace.load(tmp_path / "r")._repr_html_()
     assert (page.count("&lt;script&gt;&amp;"), re.findall("<.*?>", page)) == (
-        2,
+        3,
         ["<pre>", "</pre>"],
     )
 

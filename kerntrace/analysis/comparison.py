@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
+from kerntrace.analysis.gpu_time import IDLE, Consumer, GpuTime, labels_of
 from kerntrace.common.arrays import Array, alike, distinct, pick
 from kerntrace.common.units import with_role
 from kerntrace.decode import tally
 from kerntrace.decode.catalog import Action, Status
 from kerntrace.decode.held_keys import Paired
 from kerntrace.decode.replay import AS_THEY_END, Excerpt, Scope, replay, replay_pairs
-from kerntrace.errors import KerntraceError
 from kerntrace.recording.sites import Kind
 
 # Student's t for 95%, by degrees of freedom. Each holds up to the next.
@@ -108,16 +108,50 @@ class Change:
         return (self.percent or 0) - (self.noise or 0) > percent
 
 
-class NothingInCommonError(KerntraceError):
-    pass
+@dataclass(frozen=True)
+class TimeChange:
+    """A row of both tables of GPU time. Its `change` is that of the mean launch."""
+
+    label: str
+    before: Consumer | None
+    after: Consumer | None
+    change: Change
+
+
+def compare_gpu_time(before: GpuTime, after: GpuTime) -> list[TimeChange]:
+    """The largest change of a total comes first, and the idle time last."""
+    old, new = ({(row.kind, row.name): row for row in each.ranked} for each in (before, after))
+    rows = {**old, **new}
+    found = []
+    for key, label in zip(rows, labels_of(rows.values()), strict=True):
+        pairs = (before, old.get(key)), (after, new.get(key))
+        works = [table.work_of(row) for table, row in pairs if row and row.kind != IDLE]
+        is_alike = len({timed for each in works for timed in distinct(each["is_timed"])}) < 2
+        first, second = (_mean_launches(table, row, is_alike) for table, row in pairs)
+        may_be_lost = not (after if key in old else before).is_complete
+        change = Change(Key(key[1], key[0], LAUNCH), first, second, may_be_lost)
+        found.append(TimeChange(label, old.get(key), new.get(key), change))
+
+    def rank(each: TimeChange) -> tuple[bool, int]:
+        was, now = (row.total_ns if row else 0 for row in (each.before, each.after))
+        return each.change.key.kind == IDLE, -abs(now - was)
+
+    return sorted(found, key=rank)
+
+
+def _mean_launches(table: GpuTime, row: Consumer | None, is_timed_alike: bool) -> Sample | None:
+    if not row or row.kind == IDLE:
+        return None
+    work = table.work_of(row)
+    ns = np.delete(work["end_ns"] - work["start_ns"], _cold(work["pid"])).astype(float)
+    return Sample(ns, True, row.share or 0, row.is_lower_bound or not is_timed_alike)
 
 
 def compare(before: Coverage, after: Coverage) -> list[Change]:
+    """Compare the insides of kernels, unless the two have none in common that left warps."""
     sides = _Side(before), _Side(after)
     if sides[0].launches.keys().isdisjoint(sides[1].launches):
-        raise NothingInCommonError(
-            "the recordings have no kernel in common that left warps; kernels are matched by name"
-        )
+        return []
     old, new = (
         {**dict(side.launch_samples(other)), **dict(side.samples())}
         for side, other in (sides, sides[::-1])

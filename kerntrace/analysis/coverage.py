@@ -58,28 +58,34 @@ class Coverage:
         is_matched = np.zeros(len(activity) + 1, bool)
         is_matched[launches["activity"]] = True
         is_kernel = activity["kind"] == ActivityKind.KERNEL
-        is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
+        self.is_trial = is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
         self._timed = activity[is_kernel & ~is_trial]
         self._names, self._which = survey.activity_names(self._timed)
         self._left_no_warps = activity[is_kernel & ~is_matched[:-1] & ~is_trial]
         self._build_of = self._find_builds(self._left_no_warps)
+        # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
+        self._is_twice = (launches["activity"] < 0) & np.isin(
+            launches["kernel"].astype(np.int64) << 32 | launches["grid_id"],
+            self._build_of << 32 | self._left_no_warps["amount"] & 0xFFFFFFFF,
+        )
+        self.is_untimed: Array = (launches["activity"] < 0) & ~self._is_twice
 
         # By CUPTI's name for a traced kernel, which may differ, kerntrace's.
         own = {kernel.name for kernel in survey.catalog.kernels.values()}
-        self._traced = {name: name for name in own | survey.recording.expected_kernels}
+        self.traced_names = {name: name for name in own | survey.recording.expected_kernels}
         timed = launches[launches["activity"] >= 0]
         for rows in alike(timed["kernel"]):
             (name,), _ = survey.activity_names(activity[timed["activity"][rows[:1]]])
-            self._traced[name.text] = survey.catalog.kernels[int(timed["kernel"][rows[0]])].name
+            self.traced_names[name.text] = survey.catalog.kernels[
+                int(timed["kernel"][rows[0]])
+            ].name
 
         recording = survey.recording
         self.may_lack_warps = bool(
             survey.lost or not recording.is_intact or recording.config.cuts_launches
         )
         has_all = np.full(len(launches), not self.may_lack_warps)
-        has_all[launches["activity"] >= 0] = timed["warps"] >= _warps_of(
-            activity[timed["activity"]]
-        )
+        has_all[launches["activity"] >= 0] = timed["warps"] >= warps_of(activity[timed["activity"]])
         self.is_whole: Array = has_all & (launches["partial_warps"] == 0)  # for each launch
         # Without CUPTI, some launches are neither known to be whole nor known to lack anything.
         is_suspect = (
@@ -89,17 +95,14 @@ class Coverage:
 
     def launches_of(self, builds: list[int]) -> LaunchTimes:
         survey = self.survey
-        own = np.flatnonzero(np.isin(survey.launches["kernel"], builds))
+        own = np.flatnonzero(np.isin(survey.launches["kernel"], builds) & ~self._is_twice)
         extra = self._left_no_warps[np.isin(self._build_of, builds)]
-        # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
-        is_twice = survey.launches["activity"][own] < 0
-        is_twice &= np.isin(survey.launches["grid_id"][own], extra["amount"] & 0xFFFFFFFF)
-        launches, is_whole = survey.launches[own[~is_twice]], self.is_whole[own[~is_twice]]
+        launches, is_whole = survey.launches[own], self.is_whole[own]
         is_timed = launches["activity"] >= 0
         timed = survey.activity[launches["activity"][is_timed]]
         timed_ns = np.full(len(launches), -1)
         timed_ns[is_timed] = _length(timed)
-        launched = sum(_warps_of(each).sum() for each in (timed, extra))
+        launched = sum(warps_of(each).sum() for each in (timed, extra))
         launched += launches["warps"][~is_timed].sum()
         order = np.argsort(np.append(launches["start_ns"], extra["start_ns"]), kind="stable")
         return LaunchTimes(
@@ -127,7 +130,9 @@ class Coverage:
         ns = np.bincount(self._which, _length(self._timed), len(self._names))
         ranked = dict.fromkeys(self._names[index].text for index in np.argsort(-ns, kind="stable"))
         return [
-            name for name in ranked if name not in self._traced and matches(config.kernels, name)
+            name
+            for name in ranked
+            if name not in self.traced_names and matches(config.kernels, name)
         ]
 
     def _by_traced_name(self, rows: Array) -> dict[str, list[int]]:
@@ -137,8 +142,8 @@ class Coverage:
         for name, count, ns in zip(
             names, np.bincount(which), np.bincount(which, _length(rows)), strict=True
         ):
-            if name.text in self._traced:
-                total = totals[self._traced[name.text]]
+            if name.text in self.traced_names:
+                total = totals[self.traced_names[name.text]]
                 total[0], total[1] = total[0] + int(count), total[1] + int(ns)
         return totals
 
@@ -179,7 +184,7 @@ def _length(rows: Array) -> Array:
     return ns
 
 
-def _warps_of(rows: Array) -> Array:
+def warps_of(rows: Array) -> Array:
     threads, blocks = (rows[name].prod(axis=1, dtype=np.int64) for name in ("block", "grid"))
     warps: Array = blocks * -(-threads // LANES)
     return warps

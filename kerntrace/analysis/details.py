@@ -1,4 +1,4 @@
-"""What `kerntrace summary` adds to the figures: slow blocks, tails and overlaps."""
+"""All that is worked out from a recording, with slow blocks, tails and overlaps."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerntrace.analysis.blame import Blame, find_blame
 from kerntrace.analysis.figures import Figures, KernelFigures
+from kerntrace.analysis.gpu_time import GpuTime
 from kerntrace.analysis.overlaps import Overlap, measure_overlaps
 from kerntrace.common.arrays import order_by, pick
 from kerntrace.decode import tally
 from kerntrace.decode.blocks import SLOWEST_BLOCKS, block_axes
 from kerntrace.decode.survey import Survey
+
+_MOST_BLAMED = 50  # kernels, as each is decoded again
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,20 @@ class Analysis:
         self.survey, self.figures = survey, Figures(survey)
         self._overlaps = measure_overlaps(survey, overlaps)
         self._block_cells = pick(survey.scan.cells, survey.scan.cells["site"] == tally.BLOCKS)
+        self.gpu_time = GpuTime(self.figures.coverage)
+        # The ids of the kernels that left warps, by their GPU time.
+        self.ranked = [build for each in self.gpu_time.ranked for build in each.builds]
+        self._blame: dict[int, list[Blame]] = {}
+
+    def blame(self, kernel: KernelFigures) -> list[Blame] | None:
+        """It is None for a kernel that is too far down to be looked at."""
+        if kernel.id not in self._blame and kernel.id in self.ranked[:_MOST_BLAMED]:
+            self._blame[kernel.id] = find_blame(self.figures.coverage, kernel)
+        return self._blame.get(kernel.id)
+
+    def has_hung(self, kernel: KernelFigures) -> bool:
+        launches = self.survey.launches
+        return bool(launches["is_live"][launches["kernel"] == kernel.id].any())
 
     def details(self, kernel: KernelFigures) -> Details:
         """Only blocks whose recorded warps are all whole are timed."""

@@ -13,7 +13,8 @@ from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array, alike, distinct, join, pick
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
-from kerntrace.decode.catalog import Action, place_of
+from kerntrace.decode.catalog import Action
+from kerntrace.decode.places import callers_of, place_of, with_caller
 from kerntrace.decode.rows import CELL
 from kerntrace.decode.survey import Survey
 
@@ -25,6 +26,7 @@ KINDS: dict[int, str] = {
     Action.FLOW_IN: "flow in",
     Action.COUNTER: "counter",
 }
+REST = "rest"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Row:
     p50_ns: int | None = None
     p99_ns: int | None = None
     share: float | None = None  # of the time of the kernel's warps with that role
+    self_share: float | None = None  # the same, less what nests in it
+    caller: str = ""  # of a wait, where its line has several
+
+    @property
+    def place(self) -> str:
+        return with_caller(self.name, self.caller)
 
 
 @dataclass
@@ -61,6 +69,7 @@ class KernelFigures:
     roles: dict[str, int]  # with each one's warps
     rows: list[Row] = field(default_factory=list)
     waits: list[Row] = field(default_factory=list)  # named by their lines, the longest first
+    rest: list[Row] = field(default_factory=list)  # each role's time in no range and no wait
     notes: list[str] = field(default_factory=list)
 
 
@@ -79,8 +88,14 @@ class Figures:
         self._builds: dict[str, list[int]] = defaultdict(list)
         for kernel in sorted(self.ranked):
             self._builds[self._catalog.kernels[kernel].name].append(kernel)
+        self._made: dict[int, KernelFigures] = {}
 
     def of(self, kernel: int) -> KernelFigures:
+        if kernel not in self._made:
+            self._made[kernel] = self._make(kernel)
+        return self._made[kernel]
+
+    def _make(self, kernel: int) -> KernelFigures:
         survey, names, info = self.survey, self._catalog.names, self._catalog.kernels[kernel]
         times, launches = self.coverage.launches_of([kernel]), survey.launches
         cells, builds = self._cells[kernel], self._builds[info.name]
@@ -128,7 +143,7 @@ class Figures:
 
     def _add_role(self, figures: KernelFigures, role: int, cells: Array, warp_ns: int) -> None:
         catalog, rows = self._catalog, []
-        lines: dict[str, list[tuple[str, Array]]] = defaultdict(list)
+        waits: dict[Row, list[Array]] = defaultdict(list)
         name, action = catalog.name_id[cells["site"]], catalog.action[cells["site"]]
         action[(action == Action.END) | (action == Action.ASYNC_END)] -= 1
         # A long warp's markers count for the role that it had at the time, and it for its last.
@@ -136,7 +151,8 @@ class Figures:
         for some in alike(action == Action.ASYNC_BEGIN, name, action):
             own, site = pick(cells, some), catalog.sites[cells["site"][some[0]]]
             if action[some[0]] == Action.WAIT:
-                lines[place_of(site)].append((site.name, own))
+                who, caller = catalog.names[role], callers_of(site)
+                waits[Row(place_of(site), site.name, who, 0, caller=caller)].append(own)
             elif kind := KINDS.get(action[some[0]]):
                 blank = Row(site.name, kind, catalog.names[role], 0)
                 rows.append(_measure(blank, own, whole_ns, figures.notes))
@@ -144,12 +160,12 @@ class Figures:
             key=lambda row: (list(KINDS.values()).index(row.kind), -(row.share or 0), row.name)
         )
         figures.rows += (row for row in rows if row.count)
-        for line, waits in lines.items():
-            kinds, parts = zip(*waits, strict=True)
-            blank = Row(line, ", ".join(sorted(set(kinds))), catalog.names[role], 0)
+        for blank, parts in waits.items():
             row = _measure(blank, join(CELL, parts), whole_ns, figures.notes)
             if row.count:
                 figures.waits.append(row)
+        if whole_ns:
+            _add_rest(figures, catalog.names[role], pick(cells, action < Action.MARK), whole_ns)
 
     def _unpaired_flows(self, cells: Array) -> Iterator[str]:
         alone = pick(cells, cells["value"] == tally.UNPAIRED)
@@ -189,6 +205,20 @@ def _seen_ns(cells: Array) -> int:
     return int((cells["total_ns"] - cells["inner_ns"])[cells["site"] == tally.WARPS].sum())
 
 
+def _add_rest(figures: KernelFigures, role: str, slices: Array, warp_ns: int) -> None:
+    """It is known only if every range and wait was measured, and none was counted twice."""
+    if unnested := _count(slices, tally.UNNESTED):
+        figures.notes.append(
+            f"the rows do not add up, as others partly overlap {counted(unnested, 'slice')}"
+        )
+    ns = warp_ns - int((slices["total_ns"] - slices["inner_ns"]).sum())
+    if len(slices) and ns >= 0 and (slices["value"] >= 0).all():
+        share, warps = ns / warp_ns, figures.roles[role]
+        figures.rest.append(
+            Row("the rest", REST, role, warps, ns, ns, share=share, self_share=share)
+        )
+
+
 def _measure(row: Row, cells: Array, warp_ns: int | None, notes: list[str]) -> Row:
     measured, is_wait = pick(cells, cells["value"] >= 0), row.kind not in KINDS.values()
     if unmeasured := _count(cells, tally.UNMEASURED):
@@ -199,13 +229,16 @@ def _measure(row: Row, cells: Array, warp_ns: int | None, notes: list[str]) -> R
     count, total = int(measured["count"].sum()), int(measured["total_ns"].sum())
     if count <= 0 or not (is_wait or row.kind in ("range", "async")):
         return dataclasses.replace(row, count=count)
+    self_ns = total - int(measured["inner_ns"].sum())
+    whole_ns = None if row.kind == "async" or warp_ns is None else max(warp_ns, 1)
     return dataclasses.replace(
         row,
         count=count,
         total_ns=total,
-        self_ns=total - int(measured["inner_ns"].sum()) if row.kind == "range" else None,
+        self_ns=self_ns if row.kind == "range" else None,
         mean_ns=total / count,
         p50_ns=tally.quantile(measured, 50),
         p99_ns=tally.quantile(measured, 99),
-        share=None if row.kind == "async" or warp_ns is None else total / max(warp_ns, 1),
+        share=whole_ns and total / whole_ns,
+        self_share=whole_ns and self_ns / whole_ns,
     )

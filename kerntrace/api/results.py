@@ -16,6 +16,7 @@ from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.notes import notes_of
 from kerntrace.common.files import check_output
 from kerntrace.config import DEFAULT_MAX_SLICES, Selection
+from kerntrace.decode import tally
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.columns import MARKER_TABLES, TableMaker
 from kerntrace.decode.decoder import NO_BATCH, Batch
@@ -178,20 +179,17 @@ class Trace(Events):
 
     def _count_rows(self, table: str) -> int:
         cells = self._survey.scan.cells
-        return int(
-            cells["count"][
-                np.isin(self._survey.catalog.action[cells["site"]], MARKER_TABLES[table])
-            ].sum()
-        )
+        is_own = np.isin(self._survey.catalog.action[cells["site"]], MARKER_TABLES[table])
+        return int(cells["count"][is_own & (cells["value"] != tally.UNNESTED)].sum())
 
     def _repr_html_(self) -> str:
         """The summary, for a notebook."""
-        from kerntrace.analysis.figures import Figures
+        from kerntrace.analysis.details import Analysis
         from kerntrace.reports.summary import show_short
         from kerntrace.reports.terminal import as_text
 
-        figures = Figures(self._survey)
-        text = as_text(lambda console: show_short(console, figures))
+        analysis = Analysis(self._survey)
+        text = as_text(lambda console: show_short(console, analysis))
         return f"<pre>{html.escape(text.strip())}</pre>"
 
     def save(self, path: str | os.PathLike[str], *, max_slices: int = DEFAULT_MAX_SLICES) -> None:

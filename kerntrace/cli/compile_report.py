@@ -13,7 +13,7 @@ from kerntrace.common.units import counted
 from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.resources import Resources
-from kerntrace.decode.catalog import place_of
+from kerntrace.decode.places import callers_of, place_of, with_caller, with_telling_callers
 from kerntrace.recording.sites import RESUME
 from kerntrace.reports.terminal import Table, new_console, say
 
@@ -46,11 +46,12 @@ def show_build(build: InstrumentedModule, arch: str) -> None:
     if not build.kernels:
         say(console, _NO_MARKER if ".entry" in build.untraced.ptx else _NO_KERNEL)
         return
-    found = [site for site in origin.sites(build) if site != RESUME]
+    found = [site for site in with_telling_callers(origin.sites(build)) if site != RESUME]
     sites = Table([counted(len(found), "site"), "kind", "payload", "place"])
     for site in found:
         payload = site.payload.value if site.payload else ""
-        sites.add_row(site.name, site.kind.value, payload, f"{site.file}:{site.line}")
+        place = with_caller(f"{site.file}:{site.line}", callers_of(site))
+        sites.add_row(site.name, site.kind.value, payload, place)
     kernels = Table([f"kernel ({arch}), untraced -> traced"], _HEADINGS)
     for kernel in build.kernels:
         pairs = zip(_cells(kernel.untraced), _cells(kernel.traced), strict=True)

@@ -28,14 +28,14 @@ _CHILD_SECONDS = 60
 _MARK = b"kerntrace"
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     state: str  # ok, warning, FAULT or skipped
     subject: str
     text: str
     fix: str = ""
 
 
-def diagnose() -> Iterator[Finding]:
+def diagnose() -> Iterator[Diagnosis]:
     has_gpu = not driver.why_no_gpu()
     checks: list[tuple[str, Callable[[], str], str, bool, str]] = [
         ("driver", _driver, "FAULT", False, _driver_fix()),
@@ -56,18 +56,18 @@ def diagnose() -> Iterator[Finding]:
     ]
     for subject, check, severity, needs_gpu, fix in checks:
         if needs_gpu and not has_gpu:
-            yield Finding("skipped", subject, "it needs a GPU")
+            yield Diagnosis("skipped", subject, "it needs a GPU")
             continue
         try:
-            yield Finding("ok", subject, check())
+            yield Diagnosis("ok", subject, check())
         except (KerntraceError, OSError, subprocess.SubprocessError) as error:
             text, _, own_fix = str(error).partition("; ")
-            yield Finding(severity, subject, text, own_fix or fix)
+            yield Diagnosis(severity, subject, text, own_fix or fix)
     for name, package in (("Triton", "triton"), ("Numba", "numba-cuda"), ("PyTorch", "torch")):
         try:
-            yield Finding("ok", name, importlib.metadata.version(package))
+            yield Diagnosis("ok", name, importlib.metadata.version(package))
         except importlib.metadata.PackageNotFoundError:
-            yield Finding("skipped", name, "it is not installed")
+            yield Diagnosis("skipped", name, "it is not installed")
 
 
 def _driver_fix() -> str:

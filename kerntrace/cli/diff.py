@@ -11,9 +11,12 @@ import click
 
 from kerntrace.cli.options import FAILED, INCONCLUSIVE
 from kerntrace.cli.reading import open_survey, start_lean
+from kerntrace.common.units import shortened
 
 if TYPE_CHECKING:
     from kerntrace.analysis.comparison import Change
+
+_NOTHING_IN_COMMON = "the recordings have no kernel in common; kernels are matched by name"
 
 
 @click.command("diff", epilog="Example: kerntrace diff main.ktrace branch.ktrace --fail-above 5")
@@ -30,25 +33,28 @@ if TYPE_CHECKING:
 def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
     start_lean()
-    from kerntrace.analysis.comparison import LAUNCH, NothingInCommonError, compare
+    from kerntrace.analysis.comparison import LAUNCH, compare, compare_gpu_time
     from kerntrace.analysis.coverage import Coverage
+    from kerntrace.analysis.gpu_time import KERNEL, GpuTime
     from kerntrace.analysis.notes import notes_of
-    from kerntrace.reports.diff import show_changes
+    from kerntrace.reports.diff import show_changes, show_time_changes
     from kerntrace.reports.terminal import new_console, say
 
     if fail_above != fail_above:
         raise click.BadParameter("it takes a number", param_hint="'--fail-above'")
     both = [Coverage(open_survey([path])) for path in (before, after)]
-    try:
-        changes, console = compare(*both), new_console()
-    except NothingInCommonError as error:
-        click.ClickException(str(error)).show()
+    tables, console = list(map(GpuTime, both)), new_console()
+    changes, rows = compare(*both), compare_gpu_time(*tables)
+    kernels = [each.change for each in rows if each.change.key.kind == KERNEL]
+    if not any(each.before and each.after for each in kernels):
+        click.ClickException(_NOTHING_IN_COMMON).show()
         sys.exit(FAILED if fail_above is None else INCONCLUSIVE)
+    show_time_changes(console, rows)
     show_changes(console, changes)
     lines = [
         f"Note: {path}: {note}."
-        for path, coverage in zip((before, after), both, strict=True)
-        for note in notes_of(coverage)
+        for path, coverage, table in zip((before, after), both, tables, strict=True)
+        for note in (*notes_of(coverage), *table.caveats)
     ]
     settings = [
         (each.config, {source.device_name for source in each.sources.values()})
@@ -57,7 +63,16 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
     if settings[0] != settings[1]:
         lines.append("Note: they were recorded on different GPUs, or with different options.")
     judged = [each for each in changes if each.key.kind == LAUNCH or not launches_only]
-    verdicts = {} if fail_above is None else dict(_judge(judged, fail_above))
+    verdicts: dict[str, int] = {}
+    if fail_above is not None:
+        has_warps = any(len(each.survey.launches) for each in both)
+        verdicts = dict(_judge(judged if has_warps else kernels, fail_above))
+        if has_warps and not changes:
+            verdicts["Cannot be judged: no kernel left warps in both recordings."] = INCONCLUSIVE
+        elif has_warps and {each.key.kernel for each in kernels if each.matters} - {
+            each.key.kernel for each in changes
+        }:
+            lines.append("Note: --fail-above judges only the kernels that left warps.")
     for line in ["", *lines, *verdicts] if lines or verdicts else ():
         say(console, line)
     sys.exit(min(verdicts.values(), default=0))
@@ -66,7 +81,7 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
 def _judge(changes: list[Change], percent: float) -> Iterator[tuple[str, int]]:
     """A line and an exit status for each that does not pass."""
     for each in filter(lambda change: change.matters, changes):
-        what = f"{each.key.kernel}, {each.key.name}"
+        what = f"{shortened(each.key.kernel, 200)}, {each.key.name}"
         if doubt := each.doubt(percent):
             yield f"Cannot be judged: {what}, as {doubt}.", INCONCLUSIVE
         elif each.exceeds(percent):

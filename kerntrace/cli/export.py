@@ -95,14 +95,14 @@ def export_and_report(
     already_said: frozenset[str] = frozenset(),
 ) -> None:
     """`label` names the recording. With none, the trace is only a passing file."""
-    from kerntrace.analysis.figures import Figures
+    from kerntrace.analysis.details import Analysis
     from kerntrace.perfetto.writer import write_perfetto
     from kerntrace.reports.summary import show_short
     from kerntrace.reports.terminal import new_console, say
 
-    figures = Figures(survey)
-    left_out = write_perfetto(figures.coverage, output, selection)
-    show_short(console := new_console(stderr=True), figures, left_out, already_said)
+    analysis = Analysis(survey)
+    left_out = write_perfetto(analysis.figures.coverage, output, selection)
+    show_short(console := new_console(stderr=True), analysis, left_out, already_said)
     if label:
         size = format_size(output.stat().st_size)
         advice = "Open it with `kerntrace open`, or at https://ui.perfetto.dev"

@@ -22,7 +22,14 @@ from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.device import driver
 from kerntrace.errors import DeviceError
 from kerntrace.frontends.streams import current_streams
-from kerntrace.recording.format import ACTIVITY, ActivityKind, Name, range_name_id, thread_name_id
+from kerntrace.recording.format import (
+    ACTIVITY,
+    PAUSED_RANGE,
+    ActivityKind,
+    Name,
+    range_name_id,
+    thread_name_id,
+)
 
 _PERIOD_SECONDS = 0.05
 _COLUMNS = [
@@ -112,7 +119,7 @@ class HostLog:
         """Put the pause on the calling thread's track, so that it is not taken for idle time."""
         if self._pause:
             self.end(self._pause)
-        self._pause = self.begin("recording paused", "", 0, on_streams=False) if paused else None
+        self._pause = self.begin(PAUSED_RANGE, "", 0, on_streams=False) if paused else None
 
     def flush(self, *, is_last: bool = False) -> None:
         """Send what is known. After the last flush of a recording, nothing is left over."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from enum import IntEnum
 
 import numpy as np
 
 from kerntrace.common.arrays import Array, spans
+from kerntrace.decode.places import label_of, with_telling_callers
 from kerntrace.decode.rows import KERNEL, SITE
 from kerntrace.recording.format import KernelInfo, ModuleInfo
-from kerntrace.recording.sites import CodePlace, Kind, PayloadType, Site
+from kerntrace.recording.sites import Kind, PayloadType, Site
 
 PAYLOAD_TYPES: list[PayloadType | None] = [None, *PayloadType]
 
@@ -53,20 +53,6 @@ def is_keyed(action: Array) -> Array:
     return found
 
 
-def place_of(site: Site | CodePlace) -> str:
-    if site.line:
-        return f"{os.path.basename(site.file)}:{site.line}"
-    return "line unknown" if site.offset is None else f"offset {site.offset:#x}"
-
-
-def label_of(site: Site) -> str:
-    if site.kind is not Kind.WAIT:
-        return site.name
-    is_elsewhere = site.load and place_of(site.load) != place_of(site)
-    issued = f", issued at {place_of(site.load)}" if site.load and is_elsewhere else ""
-    return f"{site.name} wait ({place_of(site)}{issued})"
-
-
 class Catalog:
     """Numbers every module's sites in one sequence, so that names cannot cross modules.
 
@@ -86,7 +72,7 @@ class Catalog:
             own["id"], own["first_site"], own["sites"] = ids, len(self.sites), len(module.sites)
             own["has_roles"], own["has_keys"] = Action.ROLE in actions, is_keyed(actions).any()
             own["has_waits"] = Action.WAIT in actions or Action.RESUME in actions
-            self.sites += module.sites
+            self.sites += with_telling_callers(module.sites)
 
         labels = list(map(label_of, self.sites))
         self.names = list(dict.fromkeys(labels))

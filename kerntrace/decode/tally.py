@@ -18,6 +18,7 @@ QUANTILE_ERROR = 2.0 ** (1 - PRECISION)
 WARPS, BLOCKS = 0, 1
 # In place of a marker's duration.
 UNMEASURED, UNFINISHED, UNPAIRED = -1, -2, -3
+UNNESTED = -4  # beside its duration, for one that partly overlaps another
 # In place of a warp's.
 WHOLE, GAPPED, PARTIAL, LIVE = range(4)
 

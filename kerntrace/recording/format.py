@@ -72,6 +72,9 @@ class ActivityKind(IntEnum):
     HOST_RANGE = 6
 
 
+PAUSED_RANGE = "recording paused"  # the name of a host range
+
+
 class OwnWork(str, Enum):
     """Host ranges that kerntrace adds by itself, by their names."""
 

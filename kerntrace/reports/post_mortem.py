@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kerntrace.analysis.unfinished import Group, Level, Unfinished, unfinished_launches
 from kerntrace.common.spans import as_spans, format_spans
 from kerntrace.common.units import counted, format_time, with_role
-from kerntrace.decode.catalog import label_of, place_of
+from kerntrace.decode.places import label_of, place_of
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.sites import Kind, Site
 from kerntrace.ring_layout import LANES

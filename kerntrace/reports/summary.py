@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
+from kerntrace.analysis.contexts import by_range
 from kerntrace.analysis.coverage import own_work
 from kerntrace.analysis.details import Analysis, Details
-from kerntrace.analysis.figures import Figures, KernelFigures, Row
+from kerntrace.analysis.figures import REST, KernelFigures, Row
+from kerntrace.analysis.findings import find
 from kerntrace.analysis.notes import notes_of
 from kerntrace.common.units import counted, format_time
 from kerntrace.decode.survey import Survey
 from kerntrace.decode.tally import QUANTILE_ERROR
 from kerntrace.recording.format import ActivityKind, OwnWork
 from kerntrace.reports.post_mortem import name_block, post_mortem
-from kerntrace.reports.terminal import Table, say, show_title
+from kerntrace.reports.program import gpu_time_as_json, show_contexts, show_findings, show_gpu_time
+from kerntrace.reports.terminal import Table, as_text, say, show_title
 
-_MOST_SHOWN = 20  # kernels, and rows of a table, in the short summary
+# Of the short summary. A screen has some lines more, for the advice and the file's name.
+_SCREEN_LINES, _MOST_RANKED, _MOST_FINDINGS, _MOST_ROWS = 40, 8, 2, 12
 _NOUNS = {
     ActivityKind.KERNEL: "kernel",
     ActivityKind.COPY: "copy",
@@ -45,37 +50,73 @@ def describe_clocks(survey: Survey) -> str:
 
 def show_short(
     console: Console,
-    figures: Figures,
+    analysis: Analysis,
     left_out: Sequence[str] = (),
     already_said: Iterable[str] = (),
 ) -> None:
-    for kernel in figures.ranked[:_MOST_SHOWN]:
-        _show_kernel(console, figures.of(kernel), None)
-    if more := len(figures.ranked[_MOST_SHOWN:]):
-        console.print(f"\n{counted(more, 'more kernel')} in `kerntrace summary`")
-    notes = [
-        note for note in (*notes_of(figures.coverage), *left_out) if note not in set(already_said)
-    ]
-    _show_run(console, figures.survey, notes)
+    """Fill a screen. The first kernel, the notes and a hang's report are shown at any length."""
+    figures, said = analysis.figures, set(already_said)
+    notes = [note for note in (*notes_of(figures.coverage), *left_out) if note not in said]
+    ending = _describe_run(analysis.survey, notes)
+    findings = find(analysis, _MOST_FINDINGS)
+
+    def show_opening(console: Console) -> None:
+        show_gpu_time(console, analysis, _MOST_RANKED)
+        show_findings(console, findings)
+
+    show_opening(console)
+    room, shown = _SCREEN_LINES - _height(show_opening) - len(ending), 0
+    for label, kernel in _short_titles(analysis):
+        show = functools.partial(_show_kernel, kernel=kernel, title=label)
+        room -= _height(show)
+        if shown and room < 0:
+            break
+        show(console)
+        shown += 1
+    if analysis.gpu_time.ranked:
+        more = len(analysis.ranked) - shown
+        what = f"the inside of {counted(more, 'more kernel')}" if more else "more"
+        say(console, f"\n`kerntrace summary` has {what}, and `kerntrace report` makes a page.")
+    for line in ending:
+        say(console, line)
 
 
 def show_in_full(console: Console, analysis: Analysis) -> None:
-    for kernel in map(analysis.figures.of, analysis.figures.ranked):
-        _show_kernel(console, kernel, analysis.details(kernel))
-    if analysis.figures.ranked:
+    show_gpu_time(console, analysis)
+    show_findings(console, find(analysis))
+    for kernel in map(analysis.figures.of, analysis.ranked):
+        blame = (each.evidence for each in analysis.blame(kernel) or ())
+        _show_kernel(console, kernel, kernel.label, [*blame, *_describe(analysis.details(kernel))])
+    if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
-    _show_run(console, analysis.survey, notes_of(analysis.figures.coverage))
+    for line in _describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+        say(console, line)
 
 
-def as_json(analysis: Analysis) -> dict[str, Any]:
+def show_by_range(console: Console, analysis: Analysis) -> None:
+    show_contexts(console, analysis, by_range(analysis.survey, analysis.gpu_time))
+    for line in _describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+        say(console, line)
+
+
+def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
     survey, kernels = analysis.survey, []
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         fields = dataclasses.asdict(kernel) | dataclasses.asdict(analysis.details(kernel))
         del fields["id"]
+        blame = analysis.blame(kernel)
+        fields["blame"] = blame and [
+            dataclasses.asdict(each) | {"evidence": each.evidence} for each in blame
+        ]
         # Scripts may read this. Only a measurement can narrow it, so it claims nothing.
         kernels.append(fields | {"tracer_share": [0.0, 1.0]})
     totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns")
+    contexts = by_range(survey, analysis.gpu_time) if has_ranges else None
     return {
+        "gpu_time": gpu_time_as_json(analysis),
+        "gpu_time_by_range": contexts and list(map(dataclasses.asdict, contexts)),
+        "gpu_time_notes": list(analysis.gpu_time.caveats),
+        "findings": list(map(dataclasses.asdict, find(analysis))),
         "kernels": kernels,
         **{name: getattr(survey, name) for name in totals},
         "lost_is_exact": survey.recording.is_intact,
@@ -86,13 +127,23 @@ def as_json(analysis: Analysis) -> dict[str, Any]:
     }
 
 
+def _height(show: Callable[[Console], None]) -> int:
+    return as_text(show).count("\n")
+
+
+def _short_titles(analysis: Analysis) -> Iterator[tuple[str, KernelFigures]]:
+    for consumer in analysis.gpu_time.ranked:
+        for kernel in map(analysis.figures.of, consumer.builds):
+            yield consumer.label + kernel.label.removeprefix(kernel.name), kernel
+
+
 def _describe_loss(survey: Survey) -> str:
     if survey.recording.is_intact:
         return counted(survey.lost, "record")
     return f"at least {counted(survey.lost, 'record')}" if survey.lost else "an unknown number"
 
 
-def _show_run(console: Console, survey: Survey, notes: Sequence[str]) -> None:
+def _describe_run(survey: Survey, notes: Sequence[str]) -> list[str]:
     lines = [
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
         f"lost {_describe_loss(survey)}."
@@ -112,11 +163,12 @@ def _show_run(console: Console, survey: Survey, notes: Sequence[str]) -> None:
         )
     lines += (f"Note: {note}." for note in notes)
     lines += (line if line[0] == " " else f"\n{line}" for line in post_mortem(survey))
-    for line in lines:
-        say(console, line)
+    return lines
 
 
-def _show_kernel(console: Console, kernel: KernelFigures, details: Details | None) -> None:
+def _show_kernel(
+    console: Console, kernel: KernelFigures, title: str, details: Sequence[str] = ()
+) -> None:
     more = "" if kernel.launches_is_exact else "at least "
     longer = "at least " if kernel.is_partial else ""
     warps = counted(kernel.warps, "warp")
@@ -127,46 +179,49 @@ def _show_kernel(console: Console, kernel: KernelFigures, details: Details | Non
         f"{format_time(kernel.mean_launch_ns)}, {warps}, "
         f"{kernel.registers} registers ({kernel.untraced_registers} untraced)"
     )
-    show_title(console, kernel.label, facts)
+    show_title(console, title, facts)
     times: Sequence[str] = _FULL if details else _SHORT
-    most, notes = None if details else _MOST_SHOWN, []
+    most, notes = None if details else _MOST_ROWS, []
     has_roles = any(kernel.roles)
+    nests = any(row.self_share != row.share for row in kernel.rows)
+    shares = ["warp time", "as self"] if nests else ["warp time"]
 
-    table = Table(["range"], ["count", *times, "warp time"])
+    table = Table(["range"], ["count", *times, *shares], gap=2 if nests else 3)
     for role, count in kernel.roles.items():
         if has_roles:
             table.add_heading(f"{role or 'no role'}: {counted(count, 'warp')}")
         rows = [row for row in kernel.rows if row.role == role]
-        for row in rows[:most]:
-            label = row.name if row.kind == "range" else f"{row.name} ({row.kind})"
-            table.add_row(f"  {label}" if has_roles else label, *_cells(row, times))
+        rest = [row for row in kernel.rest if row.role == role and not kernel.waits]
+        for row in rows[:most] + rest:
+            label = row.name if row.kind in ("range", REST) else f"{row.name} ({row.kind})"
+            table.add_row(f"  {label}" if has_roles else label, *_cells(row, times, nests))
         if hidden := len(rows) - len(rows[:most]):
             notes.append(f"{counted(hidden, 'more name')} in `kerntrace summary`")
     table.show(console)
 
     times = [each for each in times if each != "self"]
     table = Table(["waits at", "for"], ["count", *times, "warp time"])
-    for row in kernel.waits[:most]:
-        place = f"{row.name} ({row.role or 'no role'})" if has_roles else row.name
-        table.add_row(place, row.kind, *_cells(row, times))
+    for row in kernel.waits[:most] + (kernel.rest if kernel.waits else []):
+        place = f"{row.place} ({row.role or 'no role'})" if has_roles else row.place
+        table.add_row(place, "" if row.kind == REST else row.kind, *_cells(row, times))
     if kernel.rows and kernel.waits:
         console.print()
     table.show(console)
     if hidden := len(kernel.waits) - len(kernel.waits[:most]):
-        notes.append(f"{counted(hidden, 'more line')} with waits in `kerntrace summary`")
+        notes.append(f"{counted(hidden, 'more wait')} in `kerntrace summary`")
 
-    lines = [
-        *(_describe(details) if details else ()),
-        *(f"Note: {each}" for each in (*kernel.notes, *notes)),
-    ]
-    for line in lines:
+    for line in (*details, *(f"Note: {each}" for each in (*kernel.notes, *notes))):
         say(console, f" {line}.")
 
 
-def _cells(row: Row, times: Sequence[str]) -> list[str]:
+def _cells(row: Row, times: Sequence[str], has_self_share: bool = False) -> list[str]:
     values = (getattr(row, f"{each}_ns") for each in times)
-    share = "" if row.share is None else f"{row.share:.1%}"
-    return [f"{row.count:,}", *("" if ns is None else format_time(ns) for ns in values), share]
+    shares = [row.share, row.self_share] if has_self_share else [row.share]
+    return [
+        "" if row.kind == REST else f"{row.count:,}",
+        *("" if ns is None else format_time(ns) for ns in values),
+        *("" if each is None else f"{each:.1%}" for each in shares),
+    ]
 
 
 def _describe(details: Details) -> Iterator[str]:

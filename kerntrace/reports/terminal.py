@@ -18,7 +18,7 @@ from kerntrace.common.units import escaped
 Item = TypeVar("Item")
 
 WIDTH = 100
-_GAP = "   "
+_LEAST_ELIDED = 20  # columns
 _PATIENCE_SECONDS = 0.5
 
 
@@ -76,13 +76,23 @@ def plain(text: str) -> Text:
 class Table:
     """Columns of words, then of numbers. No cell is ever folded, so names can be searched for.
 
-    A row whose words are too long for their columns has them on a line of their own.
+    A row whose words are too long for their columns has them on a line of their own, unless the
+    table `elides` the first. A `remark`, even an empty one, heads a last column of words.
     """
 
-    def __init__(self, words: Sequence[str], numbers: Sequence[str] = ()) -> None:
-        self._word_columns = len(words)
+    def __init__(
+        self,
+        words: Sequence[str],
+        numbers: Sequence[str] = (),
+        remark: str | None = None,
+        *,
+        gap: int = 3,
+        elides: bool = False,
+    ) -> None:
+        self._word_columns, self._number_columns = len(words), len(numbers)
+        self._gap, self._elides = " " * gap, elides
         self._rows: list[list[str] | str] = []
-        self.add_row(*words, *numbers)
+        self.add_row(*words, *numbers, *([] if remark is None else [remark]))
 
     def add_row(self, *cells: str) -> None:
         self._rows.append(list(map(escaped, cells)))
@@ -105,22 +115,24 @@ class Table:
 
         for number, row in enumerate(self._rows):
             if isinstance(row, str):
-                show_line(_without_middle(row, console.width - 1), "bold")
+                show_line(without_middle(row, console.width - 1), "bold")
                 continue
+            if self._elides:
+                row = [without_middle(row[0], widths[0]), *row[1:]]
             if any(cell_len(cell) > width for cell, width in zip(row, widths, strict=True)):
-                show_line(_without_middle(_GAP.join(row[:count]), console.width - 1))
+                show_line(without_middle(self._gap.join(row[:count]), console.width - 1))
                 row = [""] * count + row[count:]
             padding = (
                 " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
             )
             cells = (
-                cell + room if column < count else room + cell
+                room + cell if 0 <= column - count < self._number_columns else cell + room
                 for column, (cell, room) in enumerate(zip(row, padding, strict=True))
             )
-            show_line(_GAP.join(cells), "" if number else "bold")
+            show_line(self._gap.join(cells), "" if number else "bold")
             if not number:
                 rule = "-" if console.options.ascii_only else "─"
-                console.print(rule * (_table_width(widths)), soft_wrap=True)
+                console.print(rule * self._width(widths), soft_wrap=True)
 
     def _widths(self, room: int) -> list[int]:
         headings, *rows = ([*map(cell_len, row)] for row in self._rows if not isinstance(row, str))
@@ -128,10 +140,16 @@ class Table:
         widths = (
             headings[:count] + [max(column) for column in zip(headings, *rows, strict=True)][count:]
         )
+        if self._elides:
+            spare = max(room - self._width(widths) + widths[0], _LEAST_ELIDED)
+            rows = [[min(first, spare), *rest] for first, *rest in rows]
         for row in sorted(rows, key=lambda each: sum(each[:count])):
             wider = [max(both) for both in zip(widths, row, strict=True)]
-            widths = wider if _table_width(wider) <= room else widths
+            widths = wider if self._elides or self._width(wider) <= room else widths
         return widths
+
+    def _width(self, widths: Sequence[int]) -> int:
+        return sum(widths) + len(self._gap) * (len(widths) - 1) + 2
 
 
 def _as_shown(console: Console, text: str) -> str:
@@ -141,11 +159,7 @@ def _as_shown(console: Console, text: str) -> str:
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def _table_width(widths: Sequence[int]) -> int:
-    return sum(widths) + len(_GAP) * (len(widths) - 1) + 2
-
-
-def _without_middle(text: str, room: int) -> str:
+def without_middle(text: str, room: int) -> str:
     """The end of a name is kept, since a line number stands there."""
     if cell_len(text) <= room:
         return text

@@ -9,6 +9,7 @@ from kerntrace.common.text import decode
 from kerntrace.compiler.lines import LineChooser
 from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.ptx.reader import Frame, Module, Statement, StatementKind
+from kerntrace.recording.sites import Kind, Site
 
 
 class UserLines:
@@ -22,8 +23,11 @@ class UserLines:
             each.callers for each in busy if each.part is StatementKind.INSTRUCTION
         )
 
-    def of(self, statement: Statement) -> tuple[str, int]:
+    def wait_site(self, kind: str, statement: Statement) -> Site:
         frames = (Frame(*statement.loc, 0), *statement.callers)
         lines = [(self._paths.get(each.file, str(each.file)), each.line) for each in frames]
         depth = self._chooser.depth(lines, statement.callers)
-        return ("", 0) if depth is None else lines[depth]
+        if depth is None:
+            return Site(Kind.WAIT, kind, "", 0)
+        callers = tuple(each for each in lines[depth + 1 :] if each[1])
+        return Site(Kind.WAIT, kind, *lines[depth], callers=callers)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kerntrace.compiler.ptx.flow import Flow, falls_through
 from kerntrace.compiler.ptx.lines import UserLines
 from kerntrace.compiler.ptx.reader import Function, Module, Statement, StatementKind
-from kerntrace.recording.sites import Kind, Site
+from kerntrace.recording.sites import Site
 
 _KINDS = {
     "barrier": r"(?:bar|barrier)(?:\.cta)?\.(?:sync|red)",
@@ -81,7 +81,7 @@ def find_waits(module: Module, function: Function, markers: Collection[int]) -> 
     lines, waits = UserLines(module, busy), Waits()
     polls: dict[Site, set[int]] = defaultdict(set)
     for index, kind in kinds.items():
-        site = Site(Kind.WAIT, kind, *lines.of(statements[index]))
+        site = lines.wait_site(kind, statements[index])
         if kind == "mbarrier":
             polls[site].add(index)
         else:

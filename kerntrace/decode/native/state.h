@@ -28,7 +28,7 @@
 enum { START, EXIT, RESUME, WAIT, BEGIN, END, MARK, ASYNC_BEGIN, ASYNC_END, COUNTER = 11, ROLE };
 enum { COMPLETE, SPLIT, NO_END, NO_BEGIN, END_LOST, BEGIN_LOST };
 // As in kerntrace/decode/tally.py.
-enum { UNMEASURED = -1, UNFINISHED = -2, WHOLE = 0, GAPPED, PARTIAL, LIVE };
+enum { UNMEASURED = -1, UNFINISHED = -2, UNNESTED = -4, WHOLE = 0, GAPPED, PARTIAL, LIVE };
 
 // A marker's stage. CUT is open too, but its ring has had a gap since. A STRAY is an end.
 enum { CLOSED, DROPPED, OPEN, CUT, STRAY };

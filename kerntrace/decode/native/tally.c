@@ -66,6 +66,7 @@ void tally_markers(Work *work, const Warp *warp, const Markers *rows) {
             add(work, warp, row->site, row->is_unfinished ? UNFINISHED : UNMEASURED, 0, 0, 0);
             continue;
         }
+        if (RARELY(!row->nests)) add(work, warp, row->site, UNNESTED, 0, 0, 0);
         const int64_t ns = row->end_ns - row->start_ns;
         const int spare_bits = MAX(64 - __builtin_clzll((uint64_t)ns | 1) - precision, 0);
         add(work, warp, row->site, ns >> spare_bits << spare_bits,

@@ -1,0 +1,107 @@
+"""What to fix. Each rule needs its evidence in the recording, and otherwise says nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kerntrace.analysis.details import Analysis
+from kerntrace.analysis.figures import KernelFigures
+from kerntrace.analysis.gpu_time import Consumer
+from kerntrace.common.units import counted, format_time
+
+MOST_FOR_A_KERNEL = 3
+_LEAST_SHARE = 0.01  # of GPU time, for a kernel to be looked at
+_MOST_BESIDE_OTHERS = 0.1  # of its time, as other work can use the SMs that it leaves idle
+
+_LEAST_WAIT, _LEAST_BLAME = 0.1, 0.5
+_LEAST_IDLE, _LEAST_TAIL_NS = 0.1, 2_000
+_MOST_SMS, _LEAST_LAUNCH_NS = 0.75, 10_000
+# A longer gap is the program doing something else, and not the cost of a launch.
+_LONGEST_GAP_NS, _LEAST_GAPS, _LEAST_GAP_SHARE = 1_000_000, 10, 0.25
+
+
+@dataclass(frozen=True)
+class Finding:
+    kernel: str  # its label, or nothing for the whole program
+    cause: str
+    place: str
+    evidence: str
+    bound_ns: int  # the most that a fix could save, over the whole recording
+
+
+def find(analysis: Analysis, most: int | None = None) -> list[Finding]:
+    """Give the findings that could save the most, and look at no more kernels than that takes."""
+    found = list(_gaps(analysis))
+    for consumer in analysis.gpu_time.ranked:
+        if most and len(found) >= most and found[most - 1].bound_ns >= consumer.total_ns:
+            break
+        if (consumer.share or 0) >= _LEAST_SHARE:
+            found = _ranked([*found, *_ranked(list(_in(analysis, consumer)))[:MOST_FOR_A_KERNEL]])
+    return found[:most]
+
+
+def _ranked(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda each: -each.bound_ns)
+
+
+def _in(analysis: Analysis, consumer: Consumer) -> Iterator[Finding]:
+    for kernel in map(analysis.figures.of, consumer.builds):
+        if analysis.has_hung(kernel):
+            continue
+        ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(analysis, kernel)
+        yield from _uneven_warps(analysis, consumer.label, kernel, ns)
+        if analysis.gpu_time.share_beside_others(consumer) <= _MOST_BESIDE_OTHERS:
+            yield from _idle_sms(analysis, consumer.label, kernel, ns)
+
+
+def _time_of(analysis: Analysis, kernel: KernelFigures) -> int:
+    return int(analysis.figures.coverage.launches_of([kernel.id]).best_ns.sum())
+
+
+def _uneven_warps(
+    analysis: Analysis, label: str, kernel: KernelFigures, ns: int
+) -> Iterator[Finding]:
+    for blame in analysis.blame(kernel) or ():
+        rows = (row for row in kernel.waits if (row.place, row.kind) == (blame.place, blame.kind))
+        share = sum(row.total_ns or 0 for row in rows) / max(kernel.warp_ns, 1)
+        if share >= _LEAST_WAIT and blame.share >= _LEAST_BLAME:
+            evidence = f"That wait is {share:.0%} of warp time. {blame.evidence}"
+            yield Finding(label, "uneven warps", blame.place, evidence, int(ns * blame.block_share))
+
+
+def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) -> Iterator[Finding]:
+    details = analysis.details(kernel)
+    tail = details.tail
+    # Under a filter, even a whole launch is one that happened to fit it.
+    if tail.is_partial or analysis.survey.recording.config.cuts_launches:
+        return
+    if tail.idle_share >= _LEAST_IDLE and tail.mean_ns >= _LEAST_TAIL_NS:
+        evidence = (
+            f"SMs run out of blocks up to {format_time(tail.mean_ns)} before a launch ends, and "
+            f"so are idle for {tail.idle_share:.0%} of their time"
+        )
+        if details.median_block_ns is not None and details.slowest_blocks:
+            evidence += (
+                f". The median block takes {format_time(details.median_block_ns)}, and the "
+                f"slowest {format_time(details.slowest_blocks[0].duration_ns)}"
+            )
+        yield Finding(label, "a tail", "", evidence, min(int(tail.mean_ns * kernel.launches), ns))
+    if tail.sms <= _MOST_SMS * tail.device_sms and kernel.mean_launch_ns >= _LEAST_LAUNCH_NS:
+        sms = counted(tail.device_sms, "SM")
+        evidence = f"No launch runs on more than {tail.sms} of {sms}"
+        unused = 1 - tail.sms / tail.device_sms
+        yield Finding(label, "too few SMs", "", evidence, int(ns * unused))
+
+
+def _gaps(analysis: Analysis) -> Iterator[Finding]:
+    gpu_time = analysis.gpu_time
+    gaps = gpu_time.gaps_ns[gpu_time.gaps_ns < _LONGEST_GAP_NS]
+    ns = int(gaps.sum())
+    if len(gaps) >= _LEAST_GAPS and ns >= _LEAST_GAP_SHARE * gpu_time.busy_ns:
+        evidence = (
+            f"The GPU works for {format_time(gpu_time.busy_ns)}, and waits for more in "
+            f"{counted(len(gaps), 'gap')} of under {format_time(_LONGEST_GAP_NS)}, "
+            f"{format_time(ns / len(gaps))} on average. Tracing makes those longer"
+        )
+        yield Finding("", "gaps between launches", "", evidence, ns)

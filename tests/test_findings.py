@@ -1,0 +1,170 @@
+"""Blame at barriers, and what to fix: on real recordings, and on made-up ones for the edges."""
+
+import json
+
+import pytest
+
+from kerntrace.analysis import blame as blame_module
+from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
+from kerntrace.recording.sites import RESUME, Kind, Site
+from kerntrace.ring_layout import FIRST_SITE
+from tests.support.commands import DATA, cli_in_process
+from tests.support.reading import in_small_steps
+from tests.support.synthetic import ALL, Rings
+
+US = 1024  # nearly, and a whole number of the timer's steps
+
+
+def summary(path):
+    return json.loads(cli_in_process("summary", path, "--json", cwd=DATA).stdout)
+
+
+def saved(rings, tmp_path, **options):
+    rings.save(tmp_path / "r", **options)
+    return summary(tmp_path / "r")
+
+
+def causes(found):
+    return [each["cause"] for each in found["findings"]]
+
+
+def meetings(work_of, count=20, blocks=4, release=32, inside=None):
+    """Blocks of four warps meet `count` times, each warp after `work_of(warp, turn)` of work."""
+    rings = Rings(auto=True)
+    for block in range(blocks):
+        warps = [
+            rings.warp(0, slot=4 * block + at, block=(block, 0, 0), warp=at) for at in range(4)
+        ]
+        now = 0
+        for turn in range(count):
+            arrivals = [now + work_of(index, turn) for index in range(4)]
+            for warp, at in zip(warps, arrivals, strict=True):
+                if inside:
+                    warp.begin(inside, now + 32).end(inside, at - 32)
+                warp.wait("barrier", at, max(arrivals) + release)
+            now = max(arrivals) + release
+        for warp in warps:
+            warp.exit(now + 32)
+    return rings
+
+
+def slow(late):
+    return lambda warp, turn: 5 * US if warp in late else US
+
+
+def test_blame_names_the_planted_warp_in_every_barrier_of_a_real_kernel():
+    for name, kernel, place, since, barriers in [
+        ("waits", "imbalance", "waiting.py:22", "waiting.py:20", 16),
+        ("before", "normalise", "normalise.py:34", "normalise.py:28", 264),
+    ]:
+        kernels = {each["name"]: each for each in summary(DATA / f"{name}.v2.ktrace")["kernels"]}
+        (blame,) = kernels[kernel]["blame"]
+        expected = {"place": place, "since": since, "barriers": barriers, "warp": 0, "share": 1}
+        assert {key: blame[key] for key in expected} == expected
+
+
+def test_a_real_fix_saves_no_more_than_the_bound_and_loses_the_finding():
+    before, after = (summary(DATA / f"{name}.v2.ktrace") for name in ("before", "after"))
+    (finding,) = before["findings"]
+    assert (finding["cause"], finding["place"]) == ("uneven warps", "normalise.py:34")
+    was, now = (
+        next(row["total_ns"] for row in each["gpu_time"] if row["name"] == "normalise")
+        for each in (before, after)
+    )
+    assert was - now <= finding["bound_ns"] < 3 * (was - now)
+    assert after["findings"] == []
+
+
+@pytest.mark.parametrize("in_steps", [False, True])
+def test_blame_says_where_the_late_warp_was(tmp_path, monkeypatch, in_steps):
+    if in_steps:
+        in_small_steps(monkeypatch)
+    found = saved(meetings(slow({2}), inside="b"), tmp_path, drains=range(0, 100 * US, 7 * US))
+    (blame,) = found["kernels"][0]["blame"]
+    expected = {"warp": 2, "share": 1, "barriers": 80, "late_ns": 4 * US, "inside": "b"}
+    assert {key: blame[key] for key in expected} == expected
+    assert found["findings"][0]["bound_ns"] == pytest.approx(20 * 4 * US, rel=0.01)
+
+
+def test_a_large_launch_is_judged_by_a_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(blame_module, "_MOST_SLICES", 200)
+    (blame,) = saved(meetings(slow({2})), tmp_path)["kernels"][0]["blame"]
+    assert (blame["warp"], blame["share"], blame["barriers"]) == (2, 1, 40)
+
+
+def test_warps_that_take_turns_at_being_late_are_no_finding(tmp_path):
+    found = saved(meetings(lambda warp, turn: 5 * US if warp == turn % 4 else US), tmp_path)
+    assert found["kernels"][0]["blame"][0]["share"] == 0.25
+    assert causes(found) == []
+
+
+@pytest.mark.parametrize(
+    "rings",
+    [meetings(slow({1, 2})), meetings(slow({2}), release=9 * US)],
+    ids=["a tie", "all wait for one that only arrives"],
+)
+def test_nobody_is_blamed_on_a_guess(tmp_path, rings):
+    found = saved(rings, tmp_path)
+    assert (found["kernels"][0]["blame"], causes(found)) == ([], [])
+
+
+def test_a_block_that_lost_records_is_not_judged(tmp_path):
+    def spoil(ring, position, word):
+        return word ^ 1 << 63 if (ring, position) == (32, 9) else word
+
+    found = saved(meetings(slow({2})), tmp_path, spoil=spoil)
+    (blame,) = found["kernels"][0]["blame"]
+    assert (found["lost"] > 0, blame["warp"], blame["share"], blame["barriers"]) == (True, 2, 1, 60)
+
+
+def blocks_of(lengths, beside=False):
+    """One block on each of as many SMs, of four."""
+    rings = Rings()
+    for sm, ns in enumerate(lengths):
+        rings.warp(0, slot=4 * sm, block=(sm, 0, 0)).exit(ns)
+    if beside:
+        rings.act(ActivityKind.KERNEL, "other", 0, max(lengths))
+    return rings
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ([20 * US] * 3 + [50 * US], [("a tail", 30 * US)]),
+        ([20 * US] * 3 + [21 * US], []),
+        ([40 * US], [("too few SMs", 30 * US)]),
+        ([4 * US], []),
+    ],
+)
+def test_idle_sms_are_found_with_their_bound(tmp_path, lengths, expected):
+    found = saved(blocks_of(lengths), tmp_path)["findings"]
+    assert [(each["cause"], each["bound_ns"]) for each in found] == [
+        (cause, pytest.approx(ns, abs=64)) for cause, ns in expected
+    ]
+
+
+def test_sms_that_other_work_can_use_are_no_finding(tmp_path):
+    assert causes(saved(blocks_of([40 * US], beside=True), tmp_path)) == []
+
+
+@pytest.mark.parametrize(("gap", "is_found"), [(8000, True), (100, False), (10**7, False)])
+def test_only_many_short_gaps_are_a_finding(tmp_path, gap, is_found):
+    rings = Rings()
+    for at in range(0, 21 * (2000 + gap), 2000 + gap):
+        rings.act(ActivityKind.KERNEL, "small", at, at + 2000)
+    found = [(each["cause"], each["bound_ns"]) for each in saved(rings, tmp_path)["findings"]]
+    assert found == [("gaps between launches", 20 * gap)] * is_found
+
+
+def test_a_helpers_waits_are_told_apart_by_the_caller_that_differs(tmp_path):
+    inductor = "/cache/c" + "abcdefg234" * 5 + "q.py"
+    chains = [(("pipe.h", 5), ("k.cu", line), ("k.cu", 90)) for line in (36, 45)]
+    sites = [Site(Kind.WAIT, "mbarrier", "pipe.h", 16, callers=each) for each in chains]
+    sites += [Site(Kind.WAIT, "barrier", inductor, 7, callers=(("k.cu", 90),)), RESUME]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo("k", 10, 10, [])], sites)])
+    for index in range(3):
+        rings.warp(0, slot=index, warp=index).raw(FIRST_SITE + index, US, ALL, [], False)
+    hung = "\n".join(saved(rings, tmp_path)["unfinished"])
+    for warp, place in enumerate(["pipe.h:16 from k.cu:36", "pipe.h:16 from k.cu:45"]):
+        assert f"warp {warp}: in mbarrier wait ({place})" in hung
+    assert "warp 2: in barrier wait (<inductor>:7)" in hung

@@ -1,0 +1,218 @@
+"""The table of a whole program's GPU time: in the summary, by range, and in `diff`."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+
+import kerntrace
+from kerntrace.common.labels import short_labels
+from kerntrace.recording.format import (
+    PAUSED_RANGE,
+    ActivityKind,
+    KernelInfo,
+    ModuleInfo,
+    OwnWork,
+)
+from tests.support.commands import DATA, cli_in_process
+from tests.support.synthetic import SITES, Rings
+
+SHAPE = {"grid": (1, 1, 1), "block": (32, 1, 1)}
+ADD = (
+    "at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<{}>, "
+    "std::array<char*, 3ul> >"
+)
+
+
+def summary(path, *options):
+    return json.loads(cli_in_process("summary", path, "--json", *options, cwd=DATA).stdout)
+
+
+def by_name(path):
+    return {row["name"]: row for row in summary(path)["gpu_time"]}
+
+
+def library_run(path, ns=10_000, kernels=("gemm",), launches=10):
+    rings, at = Rings(), 0
+    for number in range(launches):
+        for name in kernels:
+            rings.act(ActivityKind.KERNEL, name, at, at + ns + number % 3 * 50, **SHAPE)
+            at += ns + 1000
+    rings.save(path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["steps.v1", "variety.v3", "streams.v1", "workers.v1"])
+def test_the_rows_are_the_sums_of_a_real_recordings_activity(name):
+    path, counts, totals = DATA / f"{name}.ktrace", Counter(), Counter()
+    for row in kerntrace.load(path).activity.to_pylist():
+        if row["kind"] in ("kernel", "copy", "memset"):
+            counts[row["name"]] += 1
+            totals[row["name"]] += row["duration_ns"]
+    *rows, idle = summary(path)["gpu_time"]
+    assert {row["name"]: (row["launches"], row["total_ns"]) for row in rows} == {
+        name: (counts[name], ns) for name, ns in totals.items()
+    }
+    assert [row["total_ns"] for row in rows] == sorted(totals.values(), reverse=True)
+    assert sum(row["share"] for row in rows) == pytest.approx(1)
+    assert (idle["kind"], idle["share"]) == ("idle", None)
+
+
+def test_a_row_says_how_much_was_seen_and_the_largest_wait():
+    assert by_name(DATA / "before.v2.ktrace")["normalise"]["largest_wait"] == (
+        "31% barrier, normalise.py:34"
+    )
+    rows = by_name(DATA / "pipeline.v1.ktrace")
+    seen = {name: row["seen"] for name, row in rows.items() if row["kind"] == "kernel"}
+    assert seen == {"hopper_gemm": 192 / 1536, "cupy_copy__float32_float16": 0}
+
+
+def test_idle_time_leaves_out_overlaps_pauses_and_set_up(tmp_path):
+    rings = Rings()
+    for start, end in [(1000, 5000), (2000, 6000), (7000, 8000), (20_000, 21_000)]:
+        rings.act(ActivityKind.KERNEL, "gemm", start, end, **SHAPE)
+    rings.act(ActivityKind.HOST_RANGE, PAUSED_RANGE, 9000, 12_000)
+    rings.act(ActivityKind.HOST_RANGE, OwnWork.SET_UP.value, 18_000, 30_000)
+    rings.act(ActivityKind.HOST_RANGE, OwnWork.SET_UP.value, 0, 500)
+    rings.save(tmp_path / "r")
+    assert by_name(tmp_path / "r")["idle"]["total_ns"] == 1000 + 1000 + 6000
+
+
+def test_an_autotuners_trials_are_a_row_of_their_own(tmp_path):
+    rings = Rings()
+    rings.act(ActivityKind.HOST_RANGE, OwnWork.TUNING.value, 0, 10_000)
+    for start in (1000, 5000, 20_000):
+        rings.act(ActivityKind.KERNEL, "gemm", start, start + 1000, **SHAPE)
+    rings.save(tmp_path / "r")
+    rows = by_name(tmp_path / "r")
+    assert (rows["autotuning"]["launches"], rows["gemm"]["launches"]) == (2, 1)
+
+
+def test_without_cupti_the_table_says_what_it_lacks():
+    found = summary(DATA / "waits.v2.ktrace")
+    assert [(row["name"], row["total_ns"]) for row in found["gpu_time"]] == [
+        (each["name"], each["mean_launch_ns"]) for each in found["kernels"][::-1]
+    ]
+    assert "only traced kernels" in found["gpu_time_notes"][0]
+
+
+def test_totals_of_a_file_that_is_cut_short_are_lower_bounds(tmp_path):
+    (tmp_path / "r").write_bytes(library_run(tmp_path / "whole").read_bytes()[:-8])
+    text = cli_in_process("summary", "r", cwd=tmp_path).stdout
+    assert re.search(r"gemm +10 +>100 µs.*are lower bounds", text, re.DOTALL)
+    assert "idle" not in text
+
+
+def test_a_hung_launch_is_a_lower_bound():
+    hung = [row for row in by_name(DATA / "deadlock.v2.ktrace").values() if row["is_lower_bound"]]
+    assert hung[0]["kind"] == "kernel"
+    assert hung[0]["seen"] is None
+    assert summary(DATA / "deadlock.v2.ktrace")["findings"] == []
+
+
+def test_a_run_of_many_kernels_fills_one_screen_and_says_how_to_get_more(tmp_path):
+    names = [ADD.format(number) for number in range(90)]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo(each, 1, 1, []) for each in names], SITES)])
+    for number in range(90):
+        at = 10**6 * number
+        warp = rings.warp(at, grid=number + 1, kernel=number + 1).begin("a", at)
+        warp.end("a", at + 100).exit(at + 1000 + 64 * number)
+    rings.save(tmp_path / "r.ktrace")
+    *lines, _ = cli_in_process("export", "r.ktrace", cwd=tmp_path).stderr.splitlines()
+    assert len(lines) <= 45
+    assert max(map(len, lines[:12])) <= 100
+    assert re.match(r" vectorized_elementwise_kernel<CUDAFunctor_add, 89> +1 ", lines[3])
+    shown = sum(": 1 launch of" in line for line in lines)
+    assert f"has the inside of {90 - shown} more kernels" in "".join(lines)
+    assert any(line.startswith(" (82 more) ") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("shapes::clustered<2>", "shapes::clustered<2>"),
+        (ADD.format("c10::BFloat16"), "vectorized_elementwise_kernel<CUDAFunctor_add>"),
+        (
+            "at::native::elementwise_kernel<128, 2, at::native::gpu_kernel_impl_nocast<at::native"
+            "::direct_copy_kernel_cuda(at::TensorIteratorBase&)::{lambda()#3}::operator()() const"
+            "::{lambda(float)#1}>(at::TensorIteratorBase&, int const&)::{lambda(int)#1}>",
+            "elementwise_kernel<direct_copy_kernel_cuda>",
+        ),
+        (
+            "at::native::(anonymous namespace)::cunn_SoftMaxForward<4, float, float>",
+            "cunn_SoftMaxForward<...>",
+        ),
+        ("at::native::(anonymous namespace)::a_plain_kernel", "a_plain_kernel"),
+        (
+            "nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT_x",
+            "nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT_x",
+        ),
+        ("<" * 50, "<" * 50),
+    ],
+)
+def test_a_label_has_no_template_wall(name, label):
+    assert short_labels([name]) == [label]
+
+
+def test_labels_differ_where_names_do():
+    names = [ADD.format("float"), ADD.format("c10::Half"), "x" * 200 + "a", "x" * 200 + "b"]
+    labels = short_labels(names)
+    assert [each.partition("add")[2] for each in labels[:2]] == [", float>", ", Half>"]
+    assert [each[-6:] for each in labels[2:]] == ["... #1", "... #2"]
+
+
+def test_work_belongs_to_the_ranges_round_its_call(tmp_path):
+    rings = Rings()
+    rings.act(ActivityKind.HOST_RANGE, "step", 0, 9000, track=1)
+    rings.act(ActivityKind.HOST_RANGE, "forward", 1000, 3000, track=1)
+    calls = [(2000, 1), (4000, 1), (5000, 1), (2000, 2), (9500, 1), None]
+    for number, call in enumerate(calls, 1):
+        if call:
+            at, thread = call
+            rings.act(ActivityKind.CALL, "launch", at, at + 10, track=thread, correlation=number)
+        at = 100_000 * number  # long after the ranges have ended
+        rings.act(ActivityKind.KERNEL, "gemm", at, at + 2**number, correlation=number, **SHAPE)
+    rings.save(tmp_path / "r")
+    found = summary(tmp_path / "r", "--by", "range")["gpu_time_by_range"]
+    assert [(each["ranges"], each["total_ns"]) for each in found] == [
+        (None, 64),
+        ([], 16 + 32),
+        (["step"], 4 + 8),
+        (["step", "forward"], 2),
+    ]
+    text = cli_in_process("summary", "r", "--by", "range", cwd=tmp_path).stdout
+    assert re.search(r"step > forward +1 +2 ns +1.6%\n   gemm +1 ", text)
+
+
+def test_a_real_steps_kernels_are_under_its_ranges():
+    found = summary(DATA / "steps.v1.ktrace", "--by", "range")
+    places = {
+        tuple(each["ranges"]): row["launches"]
+        for each in found["gpu_time_by_range"]
+        for row in each["rows"]
+        if row["name"] == "normalise"
+    }
+    assert sum(places.values()) == 4
+    assert all(places)
+
+
+def test_diff_compares_kernels_that_were_never_probed(tmp_path):
+    old = library_run(tmp_path / "old", kernels=("gemm", "gone"))
+    new = library_run(tmp_path / "new", 12_000, ("gemm", "added"), launches=20)
+    same = cli_in_process("diff", old, old, "--fail-above=1", cwd=tmp_path).stdout
+    assert re.search(r"gemm +10 +100 µs +100 µs +\+0.0% .* within noise", same)
+    text = cli_in_process("diff", old, new, "--fail-above=15", cwd=tmp_path, status=1).stdout
+    assert re.search(r"gemm +10 -> 20 +100 µs +241 µs +\+19.9% .* slower", text)
+    assert re.search(r"added +20 +241 µs +new\n.*gone +10 +100 µs +gone", text, re.DOTALL)
+    assert re.findall(r"Over 15%: (\w+)", text) == ["gemm"]
+    cli_in_process("diff", old, new, "--fail-above=25", cwd=tmp_path)
+
+
+def test_diff_does_not_pass_a_kernel_whose_warps_only_one_side_has(tmp_path):
+    rings = Rings()
+    rings.warp(0).exit(10_000)
+    rings.save(tmp_path / "traced")
+    both = "traced", library_run(tmp_path / "timed", kernels=("k",))
+    text = cli_in_process("diff", *both, "--fail-above=5", cwd=tmp_path, status=3).stdout
+    assert re.search(r" k .* partial\n.*no kernel left warps in both", text, re.DOTALL)
