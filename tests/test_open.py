@@ -16,12 +16,6 @@ from tests.support import browser
 from tests.support.commands import DATA, cli, write
 from tests.support.rows import rows
 
-VIEW = """() => {
-    const {start, end} = app.trace.timeline.visibleWindow.toTimeSpan();
-    const open = app.trace.workspace.flatTracks.filter(each => each.expanded && each.hasChildren);
-    return [Number(start), Number(end), open.map(each => each.name)];
-}"""
-
 
 def get(port, path):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
@@ -45,7 +39,7 @@ def test_the_ui_shows_the_last_launch_with_a_few_sms_open(name):
         with browser.kerntrace_serving(*command) as (process, link, port):
             with browser.open_page(ui, link, port, width=900, height=1200) as page:
                 browser.settle(page)
-                start, end, expanded = page.evaluate(VIEW)
+                start, end, expanded = page.evaluate(browser.VIEW)
             assert process.wait(10) == 0
     assert first - length / 10 < start <= first
     assert first + length <= end < first + 1.1 * length

@@ -16,6 +16,7 @@ from kerntrace.cli.nvcc import nvcc_command
 from kerntrace.cli.open import open_command
 from kerntrace.cli.overhead import overhead_command
 from kerntrace.cli.plot import plot_command
+from kerntrace.cli.report import report_command
 from kerntrace.cli.run import run_command
 from kerntrace.cli.summary import summary_command
 from kerntrace.common.messages import escape_what_the_locale_lacks
@@ -40,8 +41,9 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(run_command, open_command, summary_command, diff_command, plot_command, export_command),
-        *(nvcc_command, compile_command, overhead_command, doctor_command, demo_command),
+        *(run_command, open_command, summary_command, report_command, diff_command, plot_command),
+        *(export_command, nvcc_command, compile_command, overhead_command, doctor_command),
+        demo_command,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: kerntrace run script.py",

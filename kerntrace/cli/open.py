@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
+from kerntrace.cli.options import PERFETTO_PORT, ui_option
 from kerntrace.cli.reading import open_survey
 
 
 @click.command("open", epilog="Example: kerntrace open script.pftrace")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-@click.option("--ui", default=PERFETTO_UI, metavar="URL", help="Another copy of Perfetto's UI.")
+@ui_option
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),

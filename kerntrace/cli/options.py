@@ -138,6 +138,9 @@ max_slices_option = click.option(
     show_default=True,
     help="The most slices to draw. The latest launches of each kernel come first.",
 )
+ui_option = click.option(
+    "--ui", default=PERFETTO_UI, metavar="URL", help="Another copy of Perfetto's UI."
+)
 trace_option = click.option(
     "-o",
     "--output",

@@ -22,23 +22,17 @@ import click
 
 from kerntrace.cli.options import PERFETTO_PORT
 from kerntrace.errors import KerntraceError
-from kerntrace.perfetto.view import read_view
+from kerntrace.perfetto.view import View, read_view
 
 _LOOPBACK = "127.0.0.1"
 
 
 def show_in_browser(trace: Path, ui: str, port: int, *, launch: bool) -> None:
     """Return once the trace has been fetched."""
-    parts = urlsplit(ui)
-    if parts.scheme not in ("http", "https") or not parts.netloc:
-        raise KerntraceError(
-            f"{ui!r} is not the address of a UI; write one like https://ui.perfetto.dev"
-        )
     has_browser = launch and port == PERFETTO_PORT and _has_browser()
-    with _listen(
-        trace, f"{parts.scheme}://{parts.netloc}", port, may_move=not has_browser
-    ) as server:
-        link = _link(trace, ui, server.secret_path)
+    with _listen(trace, origin_of(ui), port, may_move=not has_browser) as server:
+        url = f"http://{_LOOPBACK}:{PERFETTO_PORT}{server.secret_path}"
+        link = link_to(ui, read_view(trace), url=url)
         if has_browser:
             threading.Thread(target=webbrowser.open_new_tab, args=(link,), daemon=True).start()
             click.echo("Opening it in your browser. If nothing happens, open this:", err=True)
@@ -71,10 +65,19 @@ def _user() -> str:
         return ""
 
 
-def _link(trace: Path, ui: str, path: str) -> str:
-    query: dict[str, object] = {"url": f"http://{_LOOPBACK}:{PERFETTO_PORT}{path}"}
+def origin_of(ui: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(ui)
+        if parts.scheme in ("http", "https") and parts.netloc:
+            return f"{parts.scheme}://{parts.netloc}"
+    raise KerntraceError(
+        f"{ui!r} is not the address of a UI; write one like https://ui.perfetto.dev"
+    )
+
+
+def link_to(ui: str, view: View | None, **query: object) -> str:
     groups = "^[CG]PU[^>]*$"
-    if view := read_view(trace):
+    if view:
         query |= {"visStart": view.start_ns, "visEnd": view.end_ns}
         groups += f"|SM ({'|'.join(map(str, view.sms))})$"
     commands = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [groups]}]

@@ -1,4 +1,4 @@
-"""Perfetto's real UI in Chromium, which can reach nothing but our own servers."""
+"""Perfetto's real UI and our page in Chromium, which can reach nothing but our own servers."""
 
 import contextlib
 import functools
@@ -16,6 +16,11 @@ from tests.support.trace_processor import ui_folder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+VIEW = """() => {
+    const {start, end} = app.trace.timeline.visibleWindow.toTimeSpan();
+    const open = app.trace.workspace.flatTracks.filter(each => each.expanded && each.hasChildren);
+    return [Number(start), Number(end), open.map(each => each.name)];
+}"""
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
@@ -35,13 +40,40 @@ def serve_ui():
 
 
 @contextlib.contextmanager
-def open_page(ui, link, trace_port, width=1400, height=2400):
-    """The UI asks for port 9001, which is forwarded to `trace_port` as ssh would."""
-    own = ui.removeprefix("http://")
-    rules = f"MAP 127.0.0.1:9001 127.0.0.1:{trace_port}, MAP {own} {own}, MAP * ~NOTFOUND"
+def chromium(*rules):
+    """It finds no host but those that the rules map."""
+    rules = ", ".join([*rules, "MAP * ~NOTFOUND"])
     with sync_playwright() as playwright:
         arguments = [*_QUIET, f"--host-resolver-rules={rules}"]
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
+        yield browser
+        browser.close()
+
+
+def rule_for(ui):
+    own = ui.removeprefix("http://")
+    return f"MAP {own} {own}"
+
+
+@contextlib.contextmanager
+def open_report(browser, path, width=1280, height=800):
+    """Any error of the page's, breach of its policy or request of its own fails the test."""
+    viewport, problems = {"width": width, "height": height}, []
+    with browser.new_context(viewport=viewport, service_workers="block") as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda each: each.url == path.as_uri() or problems.append(each.url))
+        page.goto(path.as_uri())
+        assert not problems, problems
+        yield page
+    assert not problems, problems
+
+
+@contextlib.contextmanager
+def open_page(ui, link, trace_port, width=1400, height=2400):
+    """The UI asks for port 9001, which is forwarded to `trace_port` as ssh would."""
+    with chromium(f"MAP 127.0.0.1:9001 127.0.0.1:{trace_port}", rule_for(ui)) as browser:
         page = browser.new_page(
             viewport={"width": width, "height": height}, service_workers="block"
         )
@@ -49,7 +81,6 @@ def open_page(ui, link, trace_port, width=1400, height=2400):
         page.goto(link)
         page.get_by_text(re.compile(r"slot \d")).first.wait_for(timeout=90_000)
         yield page
-        browser.close()
 
 
 def settle(page):

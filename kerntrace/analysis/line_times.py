@@ -1,0 +1,58 @@
+"""A kernel's time by source line, over all its launches and roles."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kerntrace.common.arrays import alike, pick
+from kerntrace.decode import tally
+from kerntrace.decode.places import name_line, place_of
+from kerntrace.decode.survey import Survey
+from kerntrace.recording.sites import Kind, Site
+
+# How a line relates to the time. Only WAITS counts each wait exactly once.
+WAITS, LEADS_TO_WAIT, BEGINS_RANGE = "waits", "leads to", "range"
+
+
+@dataclass(frozen=True, order=True)
+class LineUse:
+    file: str
+    line: int  # 0 if it is unknown
+    place: str
+    relation: str
+    what: str
+
+
+@dataclass
+class LineTime:
+    count: int = 0
+    total_ns: int = 0
+
+
+def line_times(survey: Survey) -> dict[int, dict[LineUse, LineTime]]:
+    """By kernel. What has no begin or no end has no time, and is left out."""
+    cells = survey.scan.cells
+    cells = pick(cells, (cells["site"] > tally.BLOCKS) & (cells["value"] >= 0))
+    times: dict[int, dict[LineUse, LineTime]] = defaultdict(lambda: defaultdict(LineTime))
+    for rows in alike(cells["kernel"], cells["site"]):
+        own = times[int(cells["kernel"][rows[0]])]
+        for use in _uses(survey.catalog.sites[cells["site"][rows[0]]]):
+            own[use].count += int(cells["count"][rows].sum())
+            own[use].total_ns += int(cells["total_ns"][rows].sum())
+    return times
+
+
+def _uses(site: Site) -> Iterator[LineUse]:
+    place = place_of(site)
+    if site.kind is Kind.BEGIN:
+        yield LineUse(site.file, site.line, place, BEGINS_RANGE, site.name)
+    if site.kind is not Kind.WAIT:
+        return
+    yield LineUse(site.file, site.line, place, WAITS, site.name)
+    causes = {*site.callers, *([site.load[:2]] if site.load else [])} - {(site.file, site.line)}
+    for file, line in causes:
+        if line:
+            where = name_line(file, line)
+            yield LineUse(file, line, where, LEADS_TO_WAIT, f"{site.name} wait at {place}")

@@ -1,0 +1,79 @@
+// The table of GPU time. An entry has `sides`: its row in each recording, where it has one.
+
+const LETTERS = ["A", "B"];
+
+function joinRankings() {
+  const entries = new Map();
+  recordings.forEach((recording, side) => {
+    for (const row of recording.gpu_time) {
+      const key = `${row.kind} ${row.name}`;
+      if (!entries.has(key)) entries.set(key, { ...row, sides: recordings.map(() => null) });
+      entries.get(key).sides[side] = row;
+    }
+  });
+  const ns = ({ kind, sides }) =>
+    kind === "idle" ? -1 : Math.max(...sides.map((row) => row?.total_ns ?? 0));
+  return [...entries.values()].sort((a, b) => ns(b) - ns(a))
+    .map((entry, index) => ({ ...entry, address: `#${index + 1}` }));
+}
+
+const entryLink = (entry) =>
+  withProperties(element("a", entry.label), { href: entry.address, title: entry.name });
+
+function sideColumn(title, side, name, show, look) {
+  const isBlank = (entry) => entry.kind === "idle" && name !== "total_ns";
+  const value = (entry) => (isBlank(entry) ? null : entry.sides[side]?.[name]);
+  return { title, value, show: (each, entry) => show(each, entry.sides[side]), look };
+}
+
+const boundTime = (ns, row) => atLeast(row.is_lower_bound) + time(ns);
+const boundCount = (number, row) => atLeast(row.is_lower_bound) + count(number);
+
+function ownColumns() {
+  // Rounded down, so that 100% means all.
+  const seen = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.floor(100 * share)}%`);
+  return [
+    sideColumn("Share", 0, "share", (share) => shareBar(share)),
+    sideColumn("Total", 0, "total_ns", boundTime),
+    sideColumn("Launches", 0, "launches", boundCount),
+    sideColumn("Mean", 0, "mean_ns", time),
+    { title: "Seen inside", value: ({ seen, builds }) => seen ?? (builds.length ? -1 : null),
+      show: (share) => (share < 0 ? "unknown" : seen(share)) },
+    sideColumn("Largest wait", 0, "largest_wait", String, "words"),
+  ];
+}
+
+function pairedColumns() {
+  const both = (title, name, show) =>
+    LETTERS.map((letter, side) => sideColumn(`${title} ${letter}`, side, name, show));
+  const change = ({ sides: [a, b] }) =>
+    a?.total_ns && b && !a.is_lower_bound && !b.is_lower_bound ? b.total_ns / a.total_ns - 1 : null;
+  return [
+    ...both("Total", "total_ns", boundTime),
+    { title: "Change", value: change, show: (share) => (share > 0 ? "+" : "") + percent(share) },
+    ...both("Launches", "launches", boundCount),
+    ...both("Mean", "mean_ns", time),
+  ];
+}
+
+function drawRanking(entries) {
+  if (!entries.length) return remark("No kernel, copy or memset was recorded.");
+  const name = { title: "Name", value: (entry) => entry.label.toLowerCase(), look: "words.name",
+    show: (_, entry) => (entry.kind === "kernel" ? entryLink(entry) : entry.label) };
+  const table = sortableTable([name, ...(isPair ? pairedColumns() : ownColumns())], entries);
+  const search = withProperties(element("input"), {
+    type: "search", placeholder: "Search", ariaLabel: "Search names and waits" });
+  search.oninput = () => {
+    const words = search.value.toLowerCase().split(/\s+/);
+    table.filter((entry) => {
+      const waits = entry.sides.map((row) => row?.largest_wait);
+      const text = [entry.name, entry.label, ...waits].join(" ").toLowerCase();
+      return words.every((word) => text.includes(word));
+    });
+  };
+  return [
+    element("div.caption", element("h2", "GPU time"), search),
+    table,
+    isPair && remark("A change may be noise. `kerntrace diff` tells whether it is."),
+  ];
+}
