@@ -4,14 +4,22 @@ import json
 
 import pytest
 
-from kerntrace.analysis import blame as blame_module
+import kerntrace
+from kerntrace.analysis import meetings as meetings_module
+from kerntrace.analysis.warp_groups import group_warps
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
 from kerntrace.recording.sites import RESUME, Kind, Site
 from kerntrace.ring_layout import FIRST_SITE
 from tests.support.commands import DATA, cli_in_process
-from tests.support.reading import in_small_steps
+from tests.support.reading import coverage_of, in_small_steps
+from tests.support.rows import rows
 from tests.support.synthetic import ALL, Rings
+from tests.support.trace_processor import open_trace
 
+TO_LATECOMERS = """
+select a.name as wait, p.name as waiting, q.name as late, b.ts <= a.ts + a.dur + 32 as is_meanwhile
+from flow join slice a on slice_out = a.id join slice b on slice_in = b.id
+join slice p on a.parent_id = p.id join slice q on b.parent_id = q.id"""
 US = 1024  # nearly, and a whole number of the timer's steps
 
 
@@ -63,6 +71,24 @@ def test_blame_names_the_planted_warp_in_every_barrier_of_a_real_kernel():
         assert {key: blame[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize(("name", "line", "count"), [("waits", 22, 16), ("before", 34, 264)])
+def test_perfetto_has_an_arrow_to_the_planted_warp(tmp_path, name, line, count):
+    cli_in_process("export", DATA / f"{name}.v2.ktrace", "-o", "t.pftrace", cwd=tmp_path)
+    with open_trace(tmp_path / "t.pftrace") as processor:
+        arrows = [row[1:] for row in processor.rows(TO_LATECOMERS) if f":{line})" in row[0]]
+    assert len(arrows) == count
+    for waiting, late, is_meanwhile in arrows:
+        assert (late, is_meanwhile) == (waiting.rpartition(" ")[0] + " 0", 1)
+
+
+def test_a_block_that_is_drawn_in_part_has_no_arrows(tmp_path):
+    meetings(slow({2})).save(tmp_path / "r.ktrace")
+    cli_in_process("export", "r.ktrace", "--max-slices=150", cwd=tmp_path)
+    with open_trace(tmp_path / "r.pftrace") as processor:
+        late = [row[2] for row in processor.rows(TO_LATECOMERS)]
+    assert late == ["block 0 warp 2"] * 20
+
+
 def test_a_real_fix_saves_no_more_than_the_bound_and_loses_the_finding():
     before, after = (summary(DATA / f"{name}.v2.ktrace") for name in ("before", "after"))
     (finding,) = before["findings"]
@@ -87,7 +113,7 @@ def test_blame_says_where_the_late_warp_was(tmp_path, monkeypatch, in_steps):
 
 
 def test_a_large_launch_is_judged_by_a_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(blame_module, "_MOST_SLICES", 200)
+    monkeypatch.setattr(meetings_module, "_MOST_SLICES", 200)
     (blame,) = saved(meetings(slow({2})), tmp_path)["kernels"][0]["blame"]
     assert (blame["warp"], blame["share"], blame["barriers"]) == (2, 1, 40)
 
@@ -115,6 +141,33 @@ def test_a_block_that_lost_records_is_not_judged(tmp_path):
     found = saved(meetings(slow({2})), tmp_path, spoil=spoil)
     (blame,) = found["kernels"][0]["blame"]
     assert (found["lost"] > 0, blame["warp"], blame["share"], blame["barriers"]) == (True, 2, 1, 60)
+
+
+def test_groups_by_code_are_the_roles_that_a_real_kernel_names():
+    coverage = coverage_of(path := DATA / "pipeline.v1.ktrace")
+    launch = meetings_module.read_last_launch(coverage, coverage.survey.launches["kernel"][0])
+    groups = {
+        tuple(each.warps): each.shares for each in group_warps(coverage.survey.catalog, launch)
+    }
+    named = set(rows(kerntrace.load(path).warps, "warp", "role"))
+    for row in summary(path)["kernels"][0]["rows"]:
+        members = tuple(sorted(warp for warp, role in named if role == row["role"]))
+        if row["kind"] == "range":
+            assert groups[members][row["name"]] == pytest.approx(row["self_share"])
+    assert len(groups) == 3
+
+
+@pytest.mark.parametrize("first_kind", ["async copy", "mbarrier"])
+def test_warps_that_wait_elsewhere_are_a_role(tmp_path, first_kind):
+    rings = Rings(auto=True)
+    for index, kind in enumerate([first_kind, *["mbarrier"] * 3]):
+        rings.warp(0, slot=index, warp=index).wait(kind, 0, US if index else 3 * US).exit(4 * US)
+    found = [each["evidence"] for each in saved(rings, tmp_path)["kernels"][0]["inferred_roles"]]
+    expected = [
+        "Warp 0, a role by the code that ran: 75% in async copy wait (k.cu:60)",
+        "Warps 1-3, a role by the code that ran: 25% in mbarrier wait (k.cu:61)",
+    ]
+    assert found == (expected if first_kind == "async copy" else [])
 
 
 def blocks_of(lengths, beside=False):

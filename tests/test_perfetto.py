@@ -10,6 +10,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import DebugAnnotation
 
 import kerntrace
 from kerntrace.perfetto import nesting, wire
+from kerntrace.perfetto.view import read_view
 from kerntrace.recording.format import KernelInfo, ModuleInfo
 from kerntrace.recording.sites import Kind, Site
 from tests.support.exported import check_export
@@ -180,3 +181,16 @@ def test_spreading_uses_the_fewest_rows_without_overlap(seed):
         own = [(row, a, b) for g, row, a, b in slices if g == each]
         busiest = max(Counter(t for _, a, b in own for t in range(a, b)).values())
         assert len({row for row, _, _ in own}) == busiest
+
+
+@pytest.mark.parametrize(("steps", "shown"), [(10, 10), (1000, 30 + 1)])  # with a margin
+def test_the_first_view_has_no_more_slices_than_can_be_read(tmp_path, steps, shown):
+    rings = Rings()
+    warp = rings.warp(0)
+    for at in range(0, 1024 * steps, 1024):
+        warp.begin("a", at).end("a", at + 1024)
+    warp.exit(1024 * steps)
+    rings.save(tmp_path / "r")
+    kerntrace.load(tmp_path / "r").save(tmp_path / "t.pftrace")
+    view = read_view(tmp_path / "t.pftrace")
+    assert (view.end_ns - view.start_ns) / 1024 == pytest.approx(shown, rel=0.01)

@@ -185,6 +185,10 @@ def _length(rows: Array) -> Array:
 
 
 def warps_of(rows: Array) -> Array:
-    threads, blocks = (rows[name].prod(axis=1, dtype=np.int64) for name in ("block", "grid"))
-    warps: Array = blocks * -(-threads // LANES)
+    warps: Array = rows["grid"].prod(axis=1, dtype=np.int64) * warps_in_block(rows)
+    return warps
+
+
+def warps_in_block(rows: Array) -> Array:
+    warps: Array = -(-rows["block"].prod(axis=1, dtype=np.int64) // LANES)
     return warps

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.analysis.blame import Blame, find_blame
+from kerntrace.analysis.blame import Blame, costly_barriers, find_blame
 from kerntrace.analysis.figures import Figures, KernelFigures
 from kerntrace.analysis.gpu_time import GpuTime
+from kerntrace.analysis.meetings import read_last_launch
 from kerntrace.analysis.overlaps import Overlap, measure_overlaps
+from kerntrace.analysis.warp_groups import WarpGroup, group_warps, may_have_roles
 from kerntrace.common.arrays import order_by, pick
 from kerntrace.decode import tally
 from kerntrace.decode.blocks import SLOWEST_BLOCKS, block_axes
 from kerntrace.decode.survey import Survey
 
-_MOST_BLAMED = 50  # kernels, as each is decoded again
+_MOST_DECODED = 50  # kernels that have a launch decoded again
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Details:
     overlaps: list[Overlap]
 
 
+@dataclass(frozen=True)
+class Teamwork:
+    """How the warps of a block work together, in one launch."""
+
+    blame: list[Blame]
+    inferred_roles: list[WarpGroup]
+
+
 class Analysis:
     def __init__(self, survey: Survey, overlaps: Sequence[tuple[str, str]] = ()) -> None:
         self.survey, self.figures = survey, Figures(survey)
@@ -54,13 +64,18 @@ class Analysis:
         self.gpu_time = GpuTime(self.figures.coverage)
         # The ids of the kernels that left warps, by their GPU time.
         self.ranked = [build for each in self.gpu_time.ranked for build in each.builds]
-        self._blame: dict[int, list[Blame]] = {}
+        self._teamwork: dict[int, Teamwork] = {}
 
-    def blame(self, kernel: KernelFigures) -> list[Blame] | None:
+    def teamwork(self, kernel: KernelFigures) -> Teamwork | None:
         """It is None for a kernel that is too far down to be looked at."""
-        if kernel.id not in self._blame and kernel.id in self.ranked[:_MOST_BLAMED]:
-            self._blame[kernel.id] = find_blame(self.figures.coverage, kernel)
-        return self._blame.get(kernel.id)
+        if kernel.id not in self._teamwork and kernel.id in self.ranked[:_MOST_DECODED]:
+            catalog, found = self.survey.catalog, Teamwork([], [])
+            if costly_barriers(kernel) or may_have_roles(kernel):
+                launch = read_last_launch(self.figures.coverage, kernel.id)
+                groups = group_warps(catalog, launch) if may_have_roles(kernel) else []
+                found = Teamwork(find_blame(catalog, kernel, launch), groups)
+            self._teamwork[kernel.id] = found
+        return self._teamwork.get(kernel.id)
 
     def has_hung(self, kernel: KernelFigures) -> bool:
         launches = self.survey.launches

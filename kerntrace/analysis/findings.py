@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kerntrace.analysis.blame import costly_barriers
 from kerntrace.analysis.details import Analysis
 from kerntrace.analysis.figures import KernelFigures
 from kerntrace.analysis.gpu_time import Consumer
@@ -62,7 +63,8 @@ def _time_of(analysis: Analysis, kernel: KernelFigures) -> int:
 def _uneven_warps(
     analysis: Analysis, label: str, kernel: KernelFigures, ns: int
 ) -> Iterator[Finding]:
-    for blame in analysis.blame(kernel) or ():
+    teamwork = analysis.teamwork(kernel) if costly_barriers(kernel) else None
+    for blame in teamwork.blame if teamwork else ():
         rows = (row for row in kernel.waits if (row.place, row.kind) == (blame.place, blame.kind))
         share = sum(row.total_ns or 0 for row in rows) / max(kernel.warp_ns, 1)
         if share >= _LEAST_WAIT and blame.share >= _LEAST_BLAME:

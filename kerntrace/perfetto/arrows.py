@@ -5,11 +5,16 @@ from __future__ import annotations
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.common.arrays import Array, order_by
+from kerntrace.analysis.meetings import Meetings, narrow
+from kerntrace.common.arrays import Array, order_by, pick
+from kerntrace.decode.catalog import Action
+from kerntrace.decode.replay import Excerpt
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.choice import Choice
-from kerntrace.perfetto.keyed_slices import KeyedSlices
+from kerntrace.perfetto.keyed_slices import KeyedSlices, marker_ids
+
+_TO_LATECOMERS = 1 << 62  # in a flow id, above all others
 
 
 class FlowIds:
@@ -18,6 +23,9 @@ class FlowIds:
     def __init__(self, rows: Array, ids: Array) -> None:
         order = order_by(rows)
         self._rows, self._ids = rows[order], ids[order]
+
+    def __add__(self, other: FlowIds) -> FlowIds:
+        return FlowIds(np.append(self._rows, other._rows), np.append(self._ids, other._ids))
 
     def count(self, rows: Array) -> Array:
         counts: Array = np.searchsorted(self._rows, rows, "right") - np.searchsorted(
@@ -49,3 +57,26 @@ class Arrows:
 
         ids = next_id + len(timed) + np.arange(len(keyed.flow_from))
         self.keyed = FlowIds(np.append(keyed.flow_from, keyed.flow_to), np.tile(ids, 2))
+
+        drawn = np.flatnonzero(choice.is_detailed)[::-1]
+        kernels, last = np.unique(survey.launches["kernel"][drawn], return_index=True)
+        self._survey, self._has_blame = survey, np.zeros(len(timed), bool)
+        self._has_blame[drawn[last]] = survey.catalog.kernel_table["has_waits"][kernels]
+
+    def to_latecomers(self, excerpt: Excerpt) -> tuple[Array, FlowIds] | None:
+        """Lead from each barrier's longest wait to the last warp's, in a kernel's last launch.
+
+        Return the rows of those markers as well. Blocks that the excerpt has in part get none.
+        """
+        is_wanted, markers = self._has_blame[excerpt.launch], excerpt.markers
+        if not is_wanted.any():
+            return None
+        rows = np.flatnonzero(is_wanted[markers["warp"]] & (markers["action"] == Action.WAIT))
+        warps, slices = narrow(excerpt, rows)
+        counts = np.bincount(markers["warp"], minlength=len(warps))
+        warps["is_sound"] &= (counts + 1 == excerpt.warps["slices"]) & ~excerpt.warps["is_open"]
+        meetings = Meetings(self._survey, warps, slices)
+        blamed = pick(meetings.rows, meetings.rows["has_latecomer"])
+        rows = meetings.slices["marker"][np.append(blamed["first"], blamed["last"])]
+        ids = marker_ids(excerpt.ids, pick(markers, rows))
+        return rows, FlowIds(ids, np.tile(ids[: len(blamed)] | _TO_LATECOMERS, 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from kerntrace.decode.replay import Excerpt
 from kerntrace.decode.rows import WARP_STATUSES, warp_status
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
-from kerntrace.perfetto.arrows import Arrows
+from kerntrace.perfetto.arrows import Arrows, FlowIds
 from kerntrace.perfetto.keyed_slices import KeyedSlices, marker_ids
 from kerntrace.perfetto.labels import name_sites, status_suffix
 from kerntrace.perfetto.nested_slices import LEFT_OUT, MarkerTexts, NestedSlices
@@ -81,10 +82,13 @@ class WarpDrawer:
         )
         by_site = np.full(len(self._catalog.sites), LEFT_OUT)
         by_site[sites] = nested.add_texts(len(sites), self._name(sequence, sites, 0 * sites))
+        flows = self._arrows.keyed
+        if found := self._arrows.to_latecomers(dataclasses.replace(excerpt, markers=markers)):
+            others, flows = distinct(others, found[0]), flows + found[1]
         unusual = pick(markers, others)
         ids, texts = marker_ids(excerpt.ids, unusual), others
         if len(others):
-            texts = self._draw_unusual(sequence, tracks, nested, warps, unusual, ids)
+            texts = self._draw_unusual(sequence, tracks, nested, warps, unusual, ids, flows)
         blocks = nested.encode(
             warps, warp_texts, uuids, markers, MarkerTexts(by_site, others, texts)
         )
@@ -101,6 +105,7 @@ class WarpDrawer:
         warps: Array,
         markers: Array,
         ids: Array,
+        flows: FlowIds,
     ) -> Array:
         """Draw those that have tracks of their own, and return the texts of the rest."""
         action, slot = markers["action"], warps["slot"][markers["warp"]]
@@ -121,11 +126,13 @@ class WarpDrawer:
             slices = tracks.side_by_side(
                 Track.OVERLAPPING, slot[apart], own["start_ns"], own["end_ns"]
             )
-            for rows, details in self._describe_markers(sequence, own, ids[apart]):
+            for rows, details in self._describe_markers(sequence, own, ids[apart], flows):
                 sequence.add_begins(slices, rows, details)
             sequence.add_ends(slices)
         texts, left = np.full(len(markers), LEFT_OUT), np.flatnonzero(is_left)
-        for rows, details in self._describe_markers(sequence, pick(markers, left), ids[left]):
+        for rows, details in self._describe_markers(
+            sequence, pick(markers, left), ids[left], flows
+        ):
             texts[left[rows]] = nested.add_texts(len(rows), details)
         return texts
 
@@ -169,11 +176,14 @@ class WarpDrawer:
             ]
             yield some, details
 
-    def _describe_markers(self, sequence: PacketSequence, markers: Array, ids: Array) -> _Described:
+    def _describe_markers(
+        self, sequence: PacketSequence, markers: Array, ids: Array, flows: FlowIds
+    ) -> _Described:
         status = np.where(markers["is_unfinished"], Status.UNFINISHED, markers["status"])
-        has_key, flows = is_keyed(markers["action"]), self._arrows.keyed
+        has_key = is_keyed(markers["action"])
         status[has_key], arrows = self._keyed.status_of(ids[has_key]), np.zeros(len(ids), int)
-        arrows[has_key] = flows.count(ids[has_key])
+        may_lead = has_key | (markers["action"] == Action.WAIT)
+        arrows[may_lead] = flows.count(ids[may_lead])
         types, lanes = markers["payload_type"], markers["lanes"].astype(np.int8)
         is_odd = (status != Status.COMPLETE) | (lanes != LANES)
         for some in alike(types, is_odd, has_key, arrows):

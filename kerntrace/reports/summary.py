@@ -12,7 +12,7 @@ from rich.console import Console
 
 from kerntrace.analysis.contexts import by_range
 from kerntrace.analysis.coverage import own_work
-from kerntrace.analysis.details import Analysis, Details
+from kerntrace.analysis.details import Analysis, Details, Teamwork
 from kerntrace.analysis.figures import REST, KernelFigures, Row
 from kerntrace.analysis.findings import find
 from kerntrace.analysis.notes import notes_of
@@ -85,8 +85,10 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
     show_gpu_time(console, analysis)
     show_findings(console, find(analysis))
     for kernel in map(analysis.figures.of, analysis.ranked):
-        blame = (each.evidence for each in analysis.blame(kernel) or ())
-        _show_kernel(console, kernel, kernel.label, [*blame, *_describe(analysis.details(kernel))])
+        teamwork = analysis.teamwork(kernel) or Teamwork([], [])
+        lines = [each.evidence for each in teamwork.inferred_roles]
+        lines += (each.evidence for each in teamwork.blame)
+        _show_kernel(console, kernel, kernel.label, [*lines, *_describe(analysis.details(kernel))])
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
     for line in _describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
@@ -104,10 +106,12 @@ def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         fields = dataclasses.asdict(kernel) | dataclasses.asdict(analysis.details(kernel))
         del fields["id"]
-        blame = analysis.blame(kernel)
-        fields["blame"] = blame and [
-            dataclasses.asdict(each) | {"evidence": each.evidence} for each in blame
-        ]
+        teamwork = analysis.teamwork(kernel)
+        for name in ("blame", "inferred_roles"):
+            fields[name] = teamwork and [
+                dataclasses.asdict(each) | {"evidence": each.evidence}
+                for each in getattr(teamwork, name)
+            ]
         # Scripts may read this. Only a measurement can narrow it, so it claims nothing.
         kernels.append(fields | {"tracer_share": [0.0, 1.0]})
     totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns")

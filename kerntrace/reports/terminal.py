@@ -154,6 +154,8 @@ class Table:
 
 def _as_shown(console: Console, text: str) -> str:
     """Escape the characters that the locale lacks, so that the text is measured as it prints."""
+    if text.isascii():  # asking the console is slow
+        return text
     if console.options.ascii_only:
         text = text.replace("µ", "u").replace("±", "+/-")
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)

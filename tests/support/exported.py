@@ -11,7 +11,8 @@ from tests.support.trace_processor import open_trace
 SLICES = """select p.name as parent, t.name as track, s.name, s.ts, s.dur
 from slice s join track t on s.track_id = t.id join track p on t.parent_id = p.id"""
 ARROWS = """select a.name as origin, a.ts as sent, b.name as target, b.ts as received
-from flow join slice a on slice_out = a.id join slice b on slice_in = b.id"""
+from flow join slice a on slice_out = a.id join slice b on slice_in = b.id
+where a.name not glob '*barrier* wait (*'"""
 COUNTERS = """select p.name as parent, t.name as track, ts, value
 from counter c join track t on c.track_id = t.id join track p on t.parent_id = p.id"""
 
