@@ -89,6 +89,20 @@ def test_an_autotuners_trials_are_a_row_of_their_own(tmp_path):
     assert (rows["autotuning"]["launches"], rows["gemm"]["launches"]) == (2, 1)
 
 
+def test_traced_kernels_that_cupti_names_alike_keep_their_rows(tmp_path):
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo(each, 1, 1, []) for each in "ab"], SITES)])
+    for number in (1, 2):
+        at = 10_000 * number
+        rings.act(ActivityKind.KERNEL, "kernel", at, at + 1000 * number, amount=number, **SHAPE)
+        rings.warp(at, grid=number, kernel=number).exit(at + 500)
+    rings.save(tmp_path / "r")
+    rows = by_name(tmp_path / "r")
+    assert [(rows[each]["total_ns"], rows[each]["builds"]) for each in "ab"] == [
+        (1000, ["a"]),
+        (2000, ["b"]),
+    ]
+
+
 def test_without_cupti_the_table_says_what_it_lacks():
     found = summary(DATA / "waits.v2.ktrace")
     assert [(row["name"], row["total_ns"]) for row in found["gpu_time"]] == [

@@ -101,10 +101,15 @@ class GpuTime:
         work["warps"], work["is_timed"] = warps_of(rows), True
         work["activity"] = np.flatnonzero(is_work)
         names, which = self._survey.activity_names(rows)
-        for some in alike(is_trial, rows["kind"], which):
+        launches, build = self._survey.launches, np.full(len(activity) + 1, -1)
+        build[launches["activity"]] = launches["kernel"]
+        build = build[work["activity"]]
+        for some in alike(is_trial, rows["kind"], which, build):
             kind, name = _KINDS[rows["kind"][some[0]]], names[which[some[0]]].text
             if is_trial[some[0]]:
                 kind = name = TUNING
+            elif build[some[0]] >= 0:
+                name = self._survey.catalog.kernels[int(build[some[0]])].name
             elif kind == KERNEL:
                 name = coverage.traced_names.get(name, name)
             work["consumer"][some] = self._number(kind, name)
