@@ -14,6 +14,7 @@ NAMES = [
     "start_up",
     "host",
     "reading",
+    "report",
 ]
 
 
@@ -30,8 +31,8 @@ def main():
     from kerntrace.device import driver
 
     obstacle = driver.why_no_cupy_kernels()
-    if obstacle and names != ["reading"]:
-        parser.error(f"all the benchmarks but `reading` need a GPU: {obstacle}")
+    if obstacle and not set(names) <= {"reading", "report"}:
+        parser.error(f"all the benchmarks but `reading` and `report` need a GPU: {obstacle}")
     show(Row("no GPU" if obstacle else driver.device_name(0), "kerntrace", "target", "Proton"))
     failures = 0
     for name in names:

@@ -1,4 +1,4 @@
-"""Takes this folder's screenshots in the real Perfetto UI, from recordings made on real GPUs.
+"""Takes this folder's screenshots of Perfetto's UI and of reports, from real GPUs' recordings.
 
 Run `make screenshots`. It needs Chromium on the PATH.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import kerntrace
 from kerntrace.common.files import PACKAGE_DIR
 from tests.support import browser
-from tests.support.commands import DATA, cli
+from tests.support.commands import DATA, ROOT, cli
 from tests.support.scene_checks import on_streams, spans, where
 
 HERE = Path(__file__).parent
@@ -80,10 +80,28 @@ def story():
         cli("plot", DATA / f"{name}.v2.ktrace", "-o", HERE / f"{name}.png", cwd=HERE)
 
 
+def report():
+    before, after = (DATA / f"{name}.v2.ktrace" for name in ("before", "after"))
+    with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
+        for name, recordings, size, kernel in (
+            ("report-ranking.png", [before], (1100, 640), None),
+            ("report.png", [before], (1100, 1660), "normalise"),
+            ("report-pair.png", [before, after], (WIDTH, 930), "normalise"),
+            ("report-phone.png", [before], (390, 844), "normalise"),
+        ):
+            cli("report", *recordings, "--source", ROOT, "-o", "x.html", cwd=folder)
+            with browser.open_report(chromium, Path(folder, "x.html"), *size) as page:
+                if kernel:
+                    page.get_by_role("link", name=kernel).first.click()
+                    page.locator(".axis span").first.wait_for()
+                page.mouse.move(0, 0)
+                page.screenshot(path=HERE / name)
+
+
 def main():
     if not browser.CHROMIUM:
         raise SystemExit("Chromium was not found; install it")
-    for picture in (attention, pipeline, host_to_warp, story):
+    for picture in (attention, pipeline, host_to_warp, story, report):
         picture()
 
 

@@ -218,6 +218,25 @@ def test_lines_get_their_own_waits_and_those_that_they_lead_to(tmp_path, chromiu
     assert "no line numbers here" in text
 
 
+def test_a_hangs_lines_say_how_many_waits_had_not_ended(tmp_path, chromium):
+    with browser.open_report(chromium, report(tmp_path, DATA / "deadlock.v2.ktrace")) as page:
+        open_kernel(page, "pipeline")
+        stuck = [text for _, _, text in cells(page, "tr.waits") if "had not ended" in text]
+    assert [(text.split()[0], text.split("; ")[1]) for text in stuck] == [
+        ("deadlock.py:48", "1 had not ended"),
+        ("deadlock.py:60", "4 had not ended"),
+    ]
+
+
+def test_a_kernel_shows_the_host_ranges_in_which_it_was_launched(tmp_path, chromium):
+    path = DATA / "steps.v1.ktrace"
+    with browser.open_report(chromium, report(tmp_path, path)) as page:
+        open_kernel(page, "normalise")
+        shown = cells(page, "section:has-text('Where it was launched') tbody tr")
+    assert any(ranges.startswith("step") for ranges, _, _ in shown)
+    assert sum(int(launches) for _, _, launches in shown) == len(kerntrace.load(path).launches)
+
+
 def test_no_source_leaves_it_out(tmp_path):
     file = SourceFile("k.cu", [Snippet(1, ["trade secret"])])
     path = save_waits(tmp_path / "k.ktrace", [Site(Kind.WAIT, "barrier", "k.cu", 1)], [file])

@@ -29,17 +29,21 @@ class LineUse:
 class LineTime:
     count: int = 0
     total_ns: int = 0
+    unfinished: int = 0  # those that a warp was still in, which the other two leave out
 
 
 def line_times(survey: Survey) -> dict[int, dict[LineUse, LineTime]]:
-    """By kernel. What has no begin or no end has no time, and is left out."""
+    """By kernel. What lacks its begin or its end has no time."""
     cells = survey.scan.cells
-    cells = pick(cells, (cells["site"] > tally.BLOCKS) & (cells["value"] >= 0))
+    is_wanted = (cells["value"] >= 0) | (cells["value"] == tally.UNFINISHED)
+    cells = pick(cells, (cells["site"] > tally.BLOCKS) & is_wanted)
     times: dict[int, dict[LineUse, LineTime]] = defaultdict(lambda: defaultdict(LineTime))
     for rows in alike(cells["kernel"], cells["site"]):
-        own = times[int(cells["kernel"][rows[0]])]
+        own, counts = times[int(cells["kernel"][rows[0]])], cells["count"][rows]
+        unfinished = int(counts[cells["value"][rows] < 0].sum())
         for use in _uses(survey.catalog.sites[cells["site"][rows[0]]]):
-            own[use].count += int(cells["count"][rows].sum())
+            own[use].count += int(counts.sum()) - unfinished
+            own[use].unfinished += unfinished
             own[use].total_ns += int(cells["total_ns"][rows].sum())
     return times
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kerntrace.analysis.block_losses import losses_of
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.one_launch import AXES, read_block, spread_of
 from kerntrace.analysis.unfinished import Block
@@ -19,7 +20,6 @@ from kerntrace.decode.replay import Excerpt
 from kerntrace.decode.survey import Survey
 from kerntrace.errors import KerntraceError
 from kerntrace.reports.post_mortem import name_block
-from kerntrace.ring_layout import LANES
 
 # Ranges are cool and waits are warm. All differ in lightness too.
 _RANGE_COLOURS = ("#4477aa", "#44aa99", "#88ccee", "#332288", "#117733", "#999933", "#9977cc")
@@ -145,15 +145,10 @@ def _draw_slices(
 
 
 def _draw_losses(axes: Any, survey: Survey, block: Excerpt, place: Placer) -> None:
-    warps, losses = block.warps, block.losses
     style = {"color": "black", "linewidth": 4, "clip_on": False, "zorder": 5}
-    for row, warp in enumerate(warps):
-        span = warp["start_ns"], warp["end_ns"]
-        is_own = (losses["source"] == warp["source"]) & (losses["ring"] // LANES == warp["slot"])
-        # A loss ahead of a warp's first record has no length, and is known only to a timer's step.
-        is_own &= losses["end_ns"] >= span[0] - survey.time_error_ns
-        if len(gaps := losses[is_own & (losses["start_ns"] < span[1])]):
-            start, end = (place(gaps[name].clip(*span)) for name in ("start_ns", "end_ns"))
+    for row, warp in enumerate(block.warps):
+        if len(gaps := losses_of(survey, block, warp)):
+            start, end = place(gaps["start_ns"]), place(gaps["end_ns"])
             bars = np.array([start, end, np.full(len(gaps), row)])
             _bars(axes, bars, _ROW, label="lost records", **style)
 

@@ -30,7 +30,7 @@ def describe_recording(
     listings: Listings,
     embed: Callable[[list[Picture]], EmbeddedTrace],
 ) -> dict[str, Any]:
-    summary, survey = as_json(analysis), analysis.survey
+    summary, survey = as_json(analysis, has_ranges=True), analysis.survey
     labels = (label for row in summary["gpu_time"] for label in row["builds"])
     ids = dict(zip(labels, analysis.ranked, strict=True))
     pictures = {

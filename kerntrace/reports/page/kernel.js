@@ -4,10 +4,21 @@ const nameBlock = ([x, y, z]) => (y || z ? `(${x},${y},${z})` : String(x));
 
 // `where` gives what is to stand for a finding's kernel and place.
 function drawFindings(findings, where) {
-  return element("ol.findings", findings.map((each) => element("li",
-    element("p", element("strong", each.cause), " ", where(each)),
-    element("p", prose(`${each.evidence}.`), " ",
-      element("span.bound", `A fix saves at most ${time(each.bound_ns)}.`)))));
+  return element(
+    "ol.findings",
+    findings.map((each) =>
+      element(
+        "li",
+        element("p", element("strong", each.cause), " ", where(each)),
+        element(
+          "p",
+          prose(`${each.evidence}.`),
+          " ",
+          element("span.bound", `A fix saves at most ${time(each.bound_ns)}.`),
+        ),
+      ),
+    ),
+  );
 }
 
 function drawFacts(kernel) {
@@ -21,54 +32,110 @@ function drawFacts(kernel) {
     Tail: tail.is_partial ? "unknown" : `${time(tail.mean_ns)}, ${percent(tail.idle_share)} idle`,
     "Median block": kernel.median_block_ns == null ? "unknown" : time(kernel.median_block_ns),
   };
-  return element("dl.facts", Object.entries(facts).map(([name, value]) =>
-    element("div", element("dt", name), element("dd", value))));
+  return element(
+    "dl.facts",
+    Object.entries(facts).map(([name, value]) =>
+      element("div", element("dt", name), element("dd", value)),
+    ),
+  );
 }
 
 function drawTimes(kernel, link) {
-  const isRest = (row) => row.kind === "rest", isWait = (row) => kernel.waits.includes(row);
+  const isRest = (row) => row.kind === "rest",
+    isWait = (row) => kernel.waits.includes(row);
   const field = (title, name, show, look) => ({ title, value: (row) => row[name], show, look });
   const name = (_, row) =>
-    isWait(row) ? link(row.name, row.caller ? `${row.name} from ${row.caller}` : row.name) : row.name;
+    isWait(row)
+      ? link(row.name, row.caller ? `${row.name} from ${row.caller}` : row.name)
+      : row.name;
   const nests = kernel.rows.some((row) => row.self_share !== row.share);
   const rows = [...kernel.rows, ...kernel.waits, ...kernel.rest];
   const columns = [
     field("Name", "name", name, "words.name"),
-    { title: "Kind", value: (row) => (isRest(row) ? null : row.kind), look: "words",
-      show: (kind, row) => (isWait(row) ? `${kind} wait` : kind) },
+    {
+      title: "Kind",
+      value: (row) => (isRest(row) ? null : row.kind),
+      look: "words",
+      show: (kind, row) => (isWait(row) ? `${kind} wait` : kind),
+    },
     Object.keys(kernel.roles).some(Boolean) && field("Role", "role", null, "words"),
     field("Warp time", "share", (share, row) =>
-      shareBar(share, isWait(row) ? "wait" : isRest(row) ? "rest" : "")),
+      shareBar(share, isWait(row) ? "wait" : isRest(row) ? "rest" : ""),
+    ),
     nests && field("As self", "self_share", percent),
     { title: "Count", value: (row) => (isRest(row) ? null : row.count), show: count },
     ...["total", "mean", "p50", "p99"].map((each) =>
-      field(each.replace(/^[tm]/, (first) => first.toUpperCase()), `${each}_ns`, time)),
+      field(
+        each.replace(/^[tm]/, (first) => first.toUpperCase()),
+        `${each}_ns`,
+        time,
+      ),
+    ),
   ];
   const roles = Object.entries(kernel.roles).map(
-    ([role, warps]) => `${role || "no role"}, ${counted(warps, "warp")}`);
-  return rows.length > 0 && section("Ranges and waits",
-    sortableTable(columns.filter(Boolean), rows),
-    roles.length > 1 && remark(`Each role's shares are of its own warps' time: ${roles.join("; ")}.`),
-    (kernel.blame ?? []).map((each) => element("p", prose(`${each.evidence}.`))),
-    kernel.blame === null && kernel.waits.length > 0
-      && remark("This kernel ranks too low to have been searched for the warp that others wait for."));
+    ([role, warps]) => `${role || "no role"}, ${counted(warps, "warp")}`,
+  );
+  return (
+    rows.length > 0 &&
+    section(
+      "Ranges and waits",
+      sortableTable(columns.filter(Boolean), rows),
+      roles.length > 1 &&
+        remark(`Each role's shares are of its own warps' time: ${roles.join("; ")}.`),
+      [...(kernel.inferred_roles ?? []), ...(kernel.blame ?? [])].map((each) =>
+        element("p", prose(`${each.evidence}.`)),
+      ),
+      kernel.blame === null &&
+        kernel.waits.length > 0 &&
+        remark("This kernel ranks too low to have been searched for roles and late warps."),
+    )
+  );
 }
 
 function drawBuild(recording, kernel, listings, leastNs) {
   const { picture } = kernel;
-  const slowest = kernel.slowest_blocks.map((each) =>
-    `${nameBlock(each.block)} of launch ${each.launch}, on SM ${each.sm}, ${time(each.duration_ns)}`);
+  const slowest = kernel.slowest_blocks.map(
+    (each) =>
+      `${nameBlock(each.block)} of launch ${each.launch}, on SM ${each.sm}, ${time(each.duration_ns)}`,
+  );
   return [
     [drawFacts(kernel), kernel.notes.map(note)],
-    section("One block's warps",
+    section(
+      "One block's warps",
       picture
-        ? [drawPicture(picture, listings.showLine, leastNs),
-          traceButtons(recording, picture.launch)]
+        ? [
+            drawPicture(picture, listings.showLine, leastNs),
+            traceButtons(recording, picture.launch),
+          ]
         : remark(`No picture: ${kernel.why_no_picture}.`),
-      slowest.length > 0 && remark(`The slowest whole blocks of any launch: ${slowest.join("; ")}.`)),
+      slowest.length > 0 &&
+        remark(`The slowest whole blocks of any launch: ${slowest.join("; ")}.`),
+    ),
     drawTimes(kernel, listings.link),
     section("Source", listings.parts),
   ];
+}
+
+function drawHostRanges(recording, { label }) {
+  const rows = recording.gpu_time_by_range.flatMap(({ ranges, rows }) =>
+    rows.filter((each) => each.label === label).map((each) => ({ ...each, ranges })),
+  );
+  const path = ({ ranges }) => (ranges ? ranges.join(" > ") || "(no range)" : "(unknown)");
+  const columns = [
+    { title: "Host ranges", value: path, look: "words.name" },
+    { title: "Total", value: (row) => row.total_ns, show: time },
+    { title: "Launches", value: (row) => row.launches, show: count },
+  ];
+  return (
+    rows.some((row) => row.ranges?.length) &&
+    section(
+      "Where it was launched",
+      sortableTable(
+        columns,
+        rows.sort((a, b) => b.total_ns - a.total_ns),
+      ),
+    )
+  );
 }
 
 const buildsOf = (recording, row) =>
@@ -76,30 +143,38 @@ const buildsOf = (recording, row) =>
 
 // Pictures that stand side by side have one scale.
 function longestPicture(entry, build) {
-  const pictures = recordings.map((each, side) => buildsOf(each, entry.sides[side])[build]?.picture);
+  const pictures = recordings.map(
+    (each, side) => buildsOf(each, entry.sides[side])[build]?.picture,
+  );
   return Math.max(...pictures.map((each) => (each ? each.end_ns - each.start_ns : 0)));
 }
 
 // It gives bands, which stand level with the other recording's.
 function drawKernel(entry, side) {
-  const recording = recordings[side], row = entry.sides[side];
+  const recording = recordings[side],
+    row = entry.sides[side];
   if (!row) return [remark("This recording has no kernel of that name.")];
   const builds = buildsOf(recording, row);
   const listings = builds.map((each) => drawListings(recording, each));
   const findings = recording.findings.filter((each) => each.kernel === row.label);
-  const place = ({ place }) => place && ["at ", builds.length === 1 ? listings[0].link(place) : place];
+  const place = ({ place }) =>
+    place && ["at ", builds.length === 1 ? listings[0].link(place) : place];
   const total = `${atLeast(row.is_lower_bound)}${time(row.total_ns)}`;
-  const launches = counted(row.launches, "launch", "launches");
+  const launches = atLeast(row.is_lower_bound) + counted(row.launches, "launch", "launches");
   return [
     [
       element("p", `${total} in ${launches}, ${percent(row.share)} of the time of all GPU work.`),
-      builds.length === 1 && time(row.mean_ns) !== time(builds[0].mean_launch_ns)
-        && remark(`That is ${time(row.mean_ns)} a launch by CUPTI. The times below are the warps'.`),
-      !builds.length && remark("None of its warps was recorded, so it was only timed from outside."),
+      builds.length === 1 &&
+        time(row.mean_ns) !== time(builds[0].mean_launch_ns) &&
+        remark(`That is ${time(row.mean_ns)} a launch by CUPTI. The times below are the warps'.`),
+      !builds.length &&
+        remark("None of its warps was recorded, so it was only timed from outside."),
       findings.length > 0 && section("What to fix", drawFindings(findings, place)),
     ],
+    drawHostRanges(recording, row),
     ...builds.flatMap((each, index) => [
-      builds.length > 1 && element("h3.build", each.label.slice(each.name.length).replace(/[()]/g, "")),
+      builds.length > 1 &&
+        element("h3.build", each.label.slice(each.name.length).replace(/[()]/g, "")),
       ...drawBuild(recording, each, listings[index], longestPicture(entry, index)),
     ]),
   ];

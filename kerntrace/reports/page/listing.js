@@ -10,14 +10,27 @@ function drawListings(recording, kernel) {
     const isWait = (use) => use.relation === "waits";
     const ns = uses.filter(isWait).reduce((sum, use) => sum + use.total_ns, 0);
     const share = (ns) => ns / Math.max(kernel.warp_ns, 1);
-    const explain = (use) => element(`span.${LOOKS[use.relation]}`,
-      `${RELATIONS[use.relation]}${use.what}: ${time(use.total_ns)} (${percent(share(use.total_ns))})`
-      + `, ${counted(use.count, "time")}`);
-    const row = element(uses.some(isWait) ? "tr.waits" : "tr",
-      element("td.number.cost", uses.some(isWait) && [
-        element("span.minor", time(ns)), shareBar(share(ns), "wait")]),
+    const explain = (use) => {
+      const total = `${time(use.total_ns)} (${percent(share(use.total_ns))})`;
+      const facts = [
+        use.count && `${total}, ${counted(use.count, "time")}`,
+        use.unfinished && `${count(use.unfinished)} had not ended`,
+      ];
+      const text = `${RELATIONS[use.relation]}${use.what}: ${facts.filter(Boolean).join("; ")}`;
+      return element(`span.${LOOKS[use.relation]}`, text);
+    };
+    const row = element(
+      uses.some(isWait) ? "tr.waits" : "tr",
+      element(
+        "td.number.cost",
+        uses.some((use) => isWait(use) && use.count) && [
+          element("span.minor", time(ns)),
+          shareBar(share(ns), "wait"),
+        ],
+      ),
       element("td.number.line", number),
-      element("td.text", text, uses.length > 0 && element("div.uses", uses.map(explain))));
+      element("td.text", text, uses.length > 0 && element("div.uses", uses.map(explain))),
+    );
     if (uses.length) anchors.push({ row, ...uses[0] });
     return row;
   }
@@ -29,13 +42,22 @@ function drawListings(recording, kernel) {
         const own = left.get(first + index) ?? [];
         left.delete(first + index);
         return lineRows(String(first + index), line, own);
-      }));
+      }),
+    );
     const bare = [...left.values()].map((own) => lineRows("", own[0].place, own));
     const bodies = [...groups, bare].filter((rows) => rows.length);
-    return element("div.listing",
+    return element(
+      "div.listing",
       element("h4", file || "Machine code"),
       remark(why),
-      element("div.scrolls", element("table", bodies.map((rows) => element("tbody", rows)))));
+      element(
+        "div.scrolls",
+        element(
+          "table",
+          bodies.map((rows) => element("tbody", rows)),
+        ),
+      ),
+    );
   }
 
   function show(fits) {

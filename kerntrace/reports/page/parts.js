@@ -48,10 +48,18 @@ const ROWS_AT_ONCE = 25;
 // A column has a `title`, the `value` of a row to sort by, and optionally how to `show` that and
 // a `look`. Rows with no value come last either way.
 function sortableTable(columns, rows) {
-  let sortedBy = null, isRising = false, shown = ROWS_AT_ONCE, fits = () => true;
-  const body = element("tbody"), footer = element("p.remark");
+  let sortedBy = null,
+    isRising = false,
+    shown = ROWS_AT_ONCE,
+    fits = () => true;
+  const body = element("tbody"),
+    footer = element("p.remark");
   const headers = columns.map((column) =>
-    element(`th.${column.look ?? "number"}`, button(column.title, () => sortBy(column))));
+    element(
+      `th.${column.look ?? "number"}`,
+      button(column.title, () => sortBy(column)),
+    ),
+  );
 
   function sortBy(column) {
     isRising = sortedBy === column ? !isRising : Boolean(column.look?.includes("words"));
@@ -69,7 +77,8 @@ function sortableTable(columns, rows) {
   }
 
   function cell(column, row) {
-    const value = column.value(row), show = column.show ?? String;
+    const value = column.value(row),
+      show = column.show ?? String;
     return element(`td.${column.look ?? "number"}`, value != null && show(value, row));
   }
 
@@ -77,7 +86,14 @@ function sortableTable(columns, rows) {
     const fitting = rows.filter(fits);
     if (sortedBy) fitting.sort(compare);
     const drawn = fitting.slice(0, shown);
-    body.replaceChildren(...drawn.map((row) => element("tr", columns.map((c) => cell(c, row)))));
+    body.replaceChildren(
+      ...drawn.map((row) =>
+        element(
+          "tr",
+          columns.map((c) => cell(c, row)),
+        ),
+      ),
+    );
     footer.replaceChildren();
     if (drawn.length < rows.length) {
       footer.append(`Showing ${count(drawn.length)} of ${counted(rows.length, "row")}. `);

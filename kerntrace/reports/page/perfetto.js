@@ -8,7 +8,8 @@ const traceBytes = (recording) =>
 
 // The UI hears nothing until it has loaded, so it is asked until it answers.
 function openInPerfetto(recording, link, status) {
-  const origin = new URL(link).origin, ui = window.open(link);
+  const origin = new URL(link).origin,
+    ui = window.open(link);
   if (!ui) {
     status.textContent = "The browser blocked the new tab. Allow it, or save the trace.";
     return;
@@ -38,14 +39,18 @@ function saveTrace(recording) {
 
 // With no launch, the UI opens on the whole trace.
 function traceButtons(recording, launch) {
-  const { trace } = recording, status = withProperties(element("span.remark"), { role: "status" });
+  const { trace } = recording,
+    status = withProperties(element("span.remark"), { role: "status" });
   const what = launch === undefined ? "the trace" : `launch ${launch}`;
   const open = () => openInPerfetto(recording, trace.links[launch] ?? trace.link, status);
   return [
-    trace.base64 && element("p.actions",
-      button(`Open ${what} in Perfetto`, open, "action"),
-      button("Save the trace", () => saveTrace(recording), "action"),
-      status),
+    trace.base64 &&
+      element(
+        "p.actions",
+        button(`Open ${what} in Perfetto`, open, "action"),
+        button("Save the trace", () => saveTrace(recording), "action"),
+        status,
+      ),
     trace.notes.map((each) => remark(`In this page's trace, ${each}.`)),
   ];
 }

@@ -7,7 +7,9 @@ const COLOURS = {
   warp: ["var(--lifetime)"],
   loss: ["var(--ink)"],
 };
-const OTHERS = "#888888", MOST_ZOOM_STEPS = 7, TICK_PIXELS = 90;
+const OTHERS = "#888888",
+  MOST_ZOOM_STEPS = 7,
+  TICK_PIXELS = 90;
 
 function shape(tag, attributes) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -17,13 +19,15 @@ function shape(tag, attributes) {
 
 // The names with the most time get their kind's colours.
 function chooseColours({ styles, bars }) {
-  const key = ({ kind, name }) => `${kind} ${name}`, totals = new Map();
+  const key = ({ kind, name }) => `${kind} ${name}`,
+    totals = new Map();
   for (const [, style, start, end] of bars) {
     const total = totals.get(key(styles[style])) ?? { ...styles[style], ns: 0 };
     total.ns += end - start;
     totals.set(key(total), total);
   }
-  const ranked = [...totals.values()].sort((a, b) => b.ns - a.ns), legend = [];
+  const ranked = [...totals.values()].sort((a, b) => b.ns - a.ns),
+    legend = [];
   for (const [kind, colours] of Object.entries(COLOURS)) {
     const own = ranked.filter((each) => each.kind === kind).slice(0, colours.length);
     own.forEach((each, rank) => legend.push(withProperties(each, { colour: colours[rank] })));
@@ -36,8 +40,12 @@ function ticks(start, end, most) {
   const rough = Math.max((end - start) / Math.max(most, 2), 1);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((each) => each * power >= rough);
-  const [scale, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"], [1, "ns"]]
-    .find(([each]) => end >= each || each === 1);
+  const [scale, unit] = [
+    [1e9, "s"],
+    [1e6, "ms"],
+    [1e3, "µs"],
+    [1, "ns"],
+  ].find(([each]) => end >= each || each === 1);
   const made = [];
   for (let ns = Math.ceil(start / step) * step; ns < end - step / 2; ns += step) {
     const tick = element("span", `${Number((ns / scale).toPrecision(12))} ${unit}`);
@@ -55,13 +63,15 @@ function drawPicture(picture, showLine, leastNs) {
   const share = (ns) =>
     (100 * (Math.min(Math.max(ns, from), picture.end_ns) - from)) / (until - from);
   const hint = "Time since the launch began. Point at a bar to read it; click it for its line.";
-  const readout = element("p.remark.readout", hint), axis = element("div.axis");
+  const readout = element("p.remark.readout", hint),
+    axis = element("div.axis");
   const pitch = warps.length > 16 ? 14 : 22;
   const canvas = shape("svg", { height: pitch * warps.length, role: "img" });
   canvas.ariaLabel = picture.title;
 
   for (const [row, number, start, end, isGuessed] of bars) {
-    const style = styles[number], height = pitch * (style.kind === "wait" ? 0.45 : 0.86);
+    const style = styles[number],
+      height = pitch * (style.kind === "wait" ? 0.45 : 0.86);
     const bar = shape("rect", {
       x: `${share(start)}%`,
       width: `${Math.max(share(end) - share(start), 0.001)}%`,
@@ -79,9 +89,11 @@ function drawPicture(picture, showLine, leastNs) {
     canvas.append(bar);
   }
 
-  const sheet = element("div", canvas, axis), frame = element("div.scrolls", sheet);
+  const sheet = element("div", canvas, axis),
+    frame = element("div.scrolls", sheet);
   new ResizeObserver(() =>
-    axis.replaceChildren(...ticks(from, until, sheet.clientWidth / TICK_PIXELS))).observe(sheet);
+    axis.replaceChildren(...ticks(from, until, sheet.clientWidth / TICK_PIXELS)),
+  ).observe(sheet);
   const zoom = withProperties(element("input"), { type: "range", max: MOST_ZOOM_STEPS, value: 0 });
   zoom.oninput = () => {
     const centre = (frame.scrollLeft + frame.clientWidth / 2) / sheet.clientWidth;
@@ -89,7 +101,10 @@ function drawPicture(picture, showLine, leastNs) {
     frame.scrollLeft = centre * sheet.clientWidth - frame.clientWidth / 2;
   };
 
-  const labels = element("div.warps", warps.map((each) => element("div", each)));
+  const labels = element(
+    "div.warps",
+    warps.map((each) => element("div", each)),
+  );
   labels.style.lineHeight = `${pitch}px`;
   const keys = legend.map(({ name, colour }) => {
     const swatch = element("i");

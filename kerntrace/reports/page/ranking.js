@@ -13,7 +13,8 @@ function joinRankings() {
   });
   const ns = ({ kind, sides }) =>
     kind === "idle" ? -1 : Math.max(...sides.map((row) => row?.total_ns ?? 0));
-  return [...entries.values()].sort((a, b) => ns(b) - ns(a))
+  return [...entries.values()]
+    .sort((a, b) => ns(b) - ns(a))
     .map((entry, index) => ({ ...entry, address: `#${index + 1}` }));
 }
 
@@ -37,8 +38,11 @@ function ownColumns() {
     sideColumn("Total", 0, "total_ns", boundTime),
     sideColumn("Launches", 0, "launches", boundCount),
     sideColumn("Mean", 0, "mean_ns", time),
-    { title: "Seen inside", value: ({ seen, builds }) => seen ?? (builds.length ? -1 : null),
-      show: (share) => (share < 0 ? "unknown" : seen(share)) },
+    {
+      title: "Seen inside",
+      value: ({ seen, builds }) => seen ?? (builds.length ? -1 : null),
+      show: (share) => (share < 0 ? "unknown" : seen(share)),
+    },
     sideColumn("Largest wait", 0, "largest_wait", String, "words"),
   ];
 }
@@ -58,11 +62,18 @@ function pairedColumns() {
 
 function drawRanking(entries) {
   if (!entries.length) return remark("No kernel, copy or memset was recorded.");
-  const name = { title: "Name", value: (entry) => entry.label.toLowerCase(), look: "words.name",
-    show: (_, entry) => (entry.kind === "kernel" ? entryLink(entry) : entry.label) };
+  const name = {
+    title: "Name",
+    value: (entry) => entry.label.toLowerCase(),
+    look: "words.name",
+    show: (_, entry) => (entry.kind === "kernel" ? entryLink(entry) : entry.label),
+  };
   const table = sortableTable([name, ...(isPair ? pairedColumns() : ownColumns())], entries);
   const search = withProperties(element("input"), {
-    type: "search", placeholder: "Search", ariaLabel: "Search names and waits" });
+    type: "search",
+    placeholder: "Search",
+    ariaLabel: "Search names and waits",
+  });
   search.oninput = () => {
     const words = search.value.toLowerCase().split(/\s+/);
     table.filter((entry) => {
