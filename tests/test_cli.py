@@ -70,7 +70,9 @@ def test_the_summary_has_the_right_figures(tmp_path):
 def test_names_cannot_steer_the_terminal(tmp_path):
     name = "[red]\x1b[2J:smile:"
     one_mark(name).save(tmp_path / "r.ktrace")
-    assert cli("export", "r.ktrace", cwd=tmp_path).stderr.count("[red]\\x1b[2J:smile:") == 2
+    shown = cli("export", "r.ktrace", cwd=tmp_path).stderr
+    assert "\x1b" not in shown
+    assert shown.count("[red]\\x1b[2J:smile:") == 3  # in the ranking, as a title and as a mark
 
 
 @pytest.mark.parametrize(

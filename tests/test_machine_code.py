@@ -155,7 +155,7 @@ KERNEL(k) {
 def test_a_stall_names_the_use_its_callers_and_the_load():
     (site,) = waits_of(probed(small(STALL, "-lineinfo")).kernels[0])
     assert (site.line, [line for _, line in site.callers], site.load.line) == (2, [7], 5)
-    assert label_of(site) == "load wait (k.cu:2, issued at k.cu:5)"
+    assert label_of(site) == "load wait (k.cu:2 from k.cu:7, issued at k.cu:5)"
 
 
 def test_without_a_line_table_a_stall_names_offsets():

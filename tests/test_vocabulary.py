@@ -101,8 +101,10 @@ def test_roles_label_warps_and_group_the_summary(tmp_path):
     assert count(trace.ranges, "role") == {"producer": 1, "consumer": 2}
     assert rows(trace.counters, "name", "value", "role") == [("queued", 1.5, None)]
     lines = [line.split() for line in cli("export", "r.ktrace", cwd=tmp_path).stderr.splitlines()]
-    assert [(line[0], line[-1]) for line in lines[4:10]] == [
-        *(("producer:", "warp"), ("a", "10.0%"), ("consumer:", "warps"), ("a", "20.0%")),
+    first = lines.index(["producer:", "1", "warp"])
+    assert [(line[0], line[-1]) for line in lines[first : first + 8]] == [
+        *(("producer:", "warp"), ("a", "10.0%"), ("the", "90.0%")),
+        *(("consumer:", "warps"), ("a", "20.0%"), ("the", "80.0%")),
         *(("no", "warp"), ("queued", "1")),
     ]
 
