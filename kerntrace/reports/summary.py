@@ -57,7 +57,7 @@ def show_short(
     """Fill a screen. The first kernel, the notes and a hang's report are shown at any length."""
     figures, said = analysis.figures, set(already_said)
     notes = [note for note in (*notes_of(figures.coverage), *left_out) if note not in said]
-    ending = _describe_run(analysis.survey, notes)
+    ending = describe_run(analysis.survey, notes)
     findings = find(analysis, _MOST_FINDINGS)
 
     def show_opening(console: Console) -> None:
@@ -91,13 +91,13 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
         _show_kernel(console, kernel, kernel.label, [*lines, *_describe(analysis.details(kernel))])
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
-    for line in _describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
 def show_by_range(console: Console, analysis: Analysis) -> None:
     show_contexts(console, analysis, by_range(analysis.survey, analysis.gpu_time))
-    for line in _describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
@@ -147,7 +147,7 @@ def _describe_loss(survey: Survey) -> str:
     return f"at least {counted(survey.lost, 'record')}" if survey.lost else "an unknown number"
 
 
-def _describe_run(survey: Survey, notes: Sequence[str]) -> list[str]:
+def describe_run(survey: Survey, notes: Sequence[str]) -> list[str]:
     lines = [
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
         f"lost {_describe_loss(survey)}."

@@ -11,7 +11,7 @@ from kerntrace.analysis.details import Analysis
 from kerntrace.reports.page.listings import Listings
 from kerntrace.reports.page.picture import Picture, picture_of
 from kerntrace.reports.post_mortem import post_mortem
-from kerntrace.reports.summary import _describe_run, as_json
+from kerntrace.reports.summary import as_json, describe_run
 
 MOST_PICTURES = 50  # as each decodes a launch again
 
@@ -51,7 +51,7 @@ def describe_recording(
             )
 
     trace = embed(list(filter(None, pictures.values())))
-    unfinished, run = list(post_mortem(survey)), _describe_run(survey, [])
+    unfinished, run = list(post_mortem(survey)), describe_run(survey, [])
     return summary | {
         "name": name,
         "devices": sorted({each.device_name for each in survey.recording.sources.values()}),
