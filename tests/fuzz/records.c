@@ -221,8 +221,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         for (size_t at = 0; at < work->losses.count; at++) accounted += work->losses.at[at].records;
         for (size_t at = 0; at < work->parts.count; at++)
             slices_by_parts += work->parts.at[at].slices;
-        for (size_t at = 0; at < work->cells.count; at++)
-            slices_by_cells += work->cells.at[at].count;
+        for (size_t at = 0; at < work->cells.count; at++) {
+            const Cell *cell = &work->cells.at[at];
+            // An unnested slice is also in the cell of its duration.
+            if (cell->value != UNNESTED) slices_by_cells += cell->count;
+        }
         for (size_t at = 0; at < work->markers.count; at++)
             slices_by_cells += work->markers.at[at].action == ASYNC_BEGIN;
         for (Feed *feed = feeds; feed < feeds + request.feed_count; feed++) {
