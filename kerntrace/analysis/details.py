@@ -84,7 +84,7 @@ class Analysis:
     def details(self, kernel: KernelFigures) -> Details:
         """Only blocks whose recorded warps are all whole are timed."""
         cells = pick(self._block_cells, self._block_cells["kernel"] == kernel.id)
-        median = tally.quantile(cells, 50) if len(cells) else None
+        median = tally.quantiles(cells, 50)[0] if len(cells) else None
         return Details(
             median,
             self._slowest(kernel.id),

@@ -230,6 +230,7 @@ def _measure(row: Row, cells: Array, warp_ns: int | None, notes: list[str]) -> R
     if count <= 0 or not (is_wait or row.kind in ("range", "async")):
         return dataclasses.replace(row, count=count)
     self_ns = total - int(measured["inner_ns"].sum())
+    p50, p99 = tally.quantiles(measured, 50, 99)
     whole_ns = None if row.kind == "async" or warp_ns is None else max(warp_ns, 1)
     return dataclasses.replace(
         row,
@@ -237,8 +238,8 @@ def _measure(row: Row, cells: Array, warp_ns: int | None, notes: list[str]) -> R
         total_ns=total,
         self_ns=self_ns if row.kind == "range" else None,
         mean_ns=total / count,
-        p50_ns=tally.quantile(measured, 50),
-        p99_ns=tally.quantile(measured, 99),
+        p50_ns=p50,
+        p99_ns=p99,
         share=whole_ns and total / whole_ns,
         self_share=whole_ns and self_ns / whole_ns,
     )

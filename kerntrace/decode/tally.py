@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, join, order_by, pick
+from kerntrace.common.arrays import Array, changes, join, order_by
 from kerntrace.decode.rows import CELL
 
 PRECISION, EXACT = 9, 63
@@ -58,12 +58,13 @@ def count(kernel: Array, role: Array | int, site: Array | int, ns: Array, precis
     return merge_cells(*np.broadcast_arrays(*columns))
 
 
-def quantile(cells: Array, percent: int) -> int:
-    """The least duration that so many are at or below, as the mean of its cell."""
-    cells = pick(cells, order_by(cells["value"]))
-    counts = np.cumsum(cells["count"])
-    cell = cells[np.searchsorted(counts, -(-int(counts[-1]) * percent // 100))]
-    return int(cell["total_ns"] // cell["count"])
+def quantiles(cells: Array, *percents: int) -> list[int]:
+    """The least durations that so many are at or below, each as the mean of its cell."""
+    order = cells["value"].argsort(kind="stable")
+    counts = cells["count"][order].cumsum()
+    found = order[counts.searchsorted([-(-int(counts[-1]) * each // 100) for each in percents])]
+    means: list[int] = (cells["total_ns"][found] // cells["count"][found]).tolist()
+    return means
 
 
 def merge_cells(*columns: Array) -> Array:

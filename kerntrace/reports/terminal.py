@@ -11,6 +11,8 @@ from typing import TypeVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from kerntrace.common.units import escaped
@@ -20,6 +22,7 @@ Item = TypeVar("Item")
 WIDTH = 100
 _LEAST_ELIDED = 20  # columns
 _PATIENCE_SECONDS = 0.5
+_BOLD = Style(bold=True)
 
 
 def new_console(*, stderr: bool = False) -> Console:
@@ -54,13 +57,15 @@ def with_progress(items: Iterable[Item], count: int, doing: str, /) -> Iterator[
 
 def say(console: Console, text: str) -> None:
     """Print a line, or where it has to be folded, a paragraph with a hanging indent."""
+    lines = []
     for line in _as_shown(console, escaped(text)).split("\n"):
         indent = " " * (len(line) - len(line.lstrip()) + 2)
         if not console.soft_wrap:
             line = textwrap.fill(
                 line, console.width, subsequent_indent=indent, break_on_hyphens=False
             )
-        console.print(Text(line))
+        lines.append(line)
+    console.print(Text("\n".join(lines)))
 
 
 def show_title(console: Console, name: str, facts: str = "") -> None:
@@ -109,18 +114,19 @@ class Table:
             for row in self._rows
         ]
         widths, count = self._widths(console.width), self._word_columns
+        lines: list[Segment] = []  # printed as they are, since laying out text is slow
 
-        def show_line(text: str, style: str = "") -> None:
-            console.print(Text(f" {text}".rstrip(), style), soft_wrap=True)
+        def add_line(text: str, style: Style | None = None) -> None:
+            lines.extend((Segment(f" {text}".rstrip(), style), Segment.line()))
 
         for number, row in enumerate(self._rows):
             if isinstance(row, str):
-                show_line(without_middle(row, console.width - 1), "bold")
+                add_line(without_middle(row, console.width - 1), _BOLD)
                 continue
             if self._elides:
                 row = [without_middle(row[0], widths[0]), *row[1:]]
             if any(cell_len(cell) > width for cell, width in zip(row, widths, strict=True)):
-                show_line(without_middle(self._gap.join(row[:count]), console.width - 1))
+                add_line(without_middle(self._gap.join(row[:count]), console.width - 1))
                 row = [""] * count + row[count:]
             padding = (
                 " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
@@ -129,10 +135,11 @@ class Table:
                 room + cell if 0 <= column - count < self._number_columns else cell + room
                 for column, (cell, room) in enumerate(zip(row, padding, strict=True))
             )
-            show_line(self._gap.join(cells), "" if number else "bold")
+            add_line(self._gap.join(cells), None if number else _BOLD)
             if not number:
                 rule = "-" if console.options.ascii_only else "─"
-                console.print(rule * self._width(widths), soft_wrap=True)
+                lines.append(Segment(rule * self._width(widths) + "\n"))
+        console.print(Segments(lines), soft_wrap=True)
 
     def _widths(self, room: int) -> list[int]:
         headings, *rows = ([*map(cell_len, row)] for row in self._rows if not isinstance(row, str))
