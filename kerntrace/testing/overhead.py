@@ -154,7 +154,7 @@ def compare(
 
         changed = differing(expected, workspace.outputs(launch_captured))
         trace = captured.trace
-        events = trace.events or (2 * len(trace.warps) if auto else 0)
+        events = trace.events or (0 if auto is Auto.OFF else 2 * len(trace.warps))
         if not events:
             raise KerntraceError(
                 f"the traced build of {name} recorded nothing, so its overhead would mean nothing; "

@@ -46,7 +46,8 @@ def instrument(
         for each in module.functions
     }
     wanted = {name for name in markers if markers[name] or waits[name].sites}
-    wanted |= {kernel.name for kernel in module.kernels if config.auto}
+    if config.auto is not Auto.OFF:
+        wanted |= {kernel.name for kernel in module.kernels}
     calls = _RecordingFunctions(module, wanted)
     marked: list[str] = [kernel.name for kernel in module.kernels if kernel.name in calls.recording]
     if config.kernels:
