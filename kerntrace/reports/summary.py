@@ -57,7 +57,7 @@ def show_short(
     """Fill a screen. The first kernel, the notes and a hang's report are shown at any length."""
     figures, said = analysis.figures, set(already_said)
     notes = [note for note in (*notes_of(figures.coverage), *left_out) if note not in said]
-    ending = describe_run(analysis.survey, notes)
+    ending = _ending(analysis.survey, notes)
     findings = find(analysis, _MOST_FINDINGS)
 
     def show_opening(console: Console) -> None:
@@ -91,13 +91,13 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
         _show_kernel(console, kernel, kernel.label, [*lines, *_describe(analysis.details(kernel))])
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
-    for line in describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
 def show_by_range(console: Console, analysis: Analysis) -> None:
     show_contexts(console, analysis, by_range(analysis.survey, analysis.gpu_time))
-    for line in describe_run(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
@@ -147,7 +147,7 @@ def _describe_loss(survey: Survey) -> str:
     return f"at least {counted(survey.lost, 'record')}" if survey.lost else "an unknown number"
 
 
-def describe_run(survey: Survey, notes: Sequence[str]) -> list[str]:
+def describe_run(survey: Survey) -> list[str]:
     lines = [
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
         f"lost {_describe_loss(survey)}."
@@ -165,9 +165,15 @@ def describe_run(survey: Survey, notes: Sequence[str]) -> list[str]:
             f"kerntrace's set-up held up {counted(len(set_up), 'first launch')} for "
             f"{format_time(ns)} in all, which the program's own timers include."
         )
-    lines += (f"Note: {note}." for note in notes)
-    lines += (line if line[0] == " " else f"\n{line}" for line in post_mortem(survey))
     return lines
+
+
+def _ending(survey: Survey, notes: Sequence[str]) -> list[str]:
+    return [
+        *describe_run(survey),
+        *(f"Note: {note}." for note in notes),
+        *(line if line[0] == " " else f"\n{line}" for line in post_mortem(survey)),
+    ]
 
 
 def _show_kernel(

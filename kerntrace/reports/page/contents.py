@@ -51,13 +51,12 @@ def describe_recording(
             )
 
     trace = embed(list(filter(None, pictures.values())))
-    unfinished, run = list(post_mortem(survey)), describe_run(survey, [])
     return summary | {
         "name": name,
         "devices": sorted({each.device_name for each in survey.recording.sources.values()}),
         "options": [str(survey.recording.config), survey.recording.config.auto.value],
-        "run": [line.strip() for line in run[: len(run) - len(unfinished)]],
-        "unfinished": unfinished,
+        "run": [line.strip() for line in describe_run(survey)],
+        "unfinished": list(post_mortem(survey)),
         "texts": list(listings.texts),
         "trace": {
             "base64": base64.b64encode(trace.data).decode(),
