@@ -13,7 +13,7 @@ from kerntrace.compiler import tools
 from kerntrace.compiler.sass import build, encoding
 from kerntrace.compiler.sass.closed import closed_library
 from kerntrace.compiler.sass.cubin import CubinFile, NewCode
-from kerntrace.compiler.sass.operands import FIXED_LATENCY, understand
+from kerntrace.compiler.sass.operands import FIXED_LATENCY, registers, understand
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.decode.places import label_of
 from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
@@ -85,7 +85,7 @@ def test_nvdisasm_knows_of_no_register_that_we_miss(name):
 
 
 def least_distances(runs):
-    """From each kind of result of fixed latency to each kind of use, in cycles."""
+    """In cycles: from each kind of result to each kind of use, and from a read to a write."""
     least = defaultdict(lambda: math.inf)
     for run in runs:
         now, recent = 0, []
@@ -96,6 +96,10 @@ def least_distances(runs):
                     is_guard, is_uniform = not shared & later.sources, later.operation[0] == "U"
                     use = "guard" if is_guard else "uniform" if is_uniform else "ordinary"
                     pair = earlier.operation, use if later.operation in FIXED_LATENCY else "slow"
+                    least[pair] = min(least[pair], now - at)
+                if earlier.reads & later.writes & registers("UR") and earlier.operation[0] == "U":
+                    is_early = later.operation in ("R2UR", "ULDC", "VOTEU")
+                    pair = "uniform read", "early write" if is_early else "write"
                     least[pair] = min(least[pair], now - at)
             recent = [(at, each) for at, each in recent if not each.writes & later.writes]
             recent += [(now, later)] if later.operation in FIXED_LATENCY else []
