@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -24,7 +25,7 @@ def nvidia_headers():
     return "-isystem", folder, "-isystem", folder / "cccl"
 
 
-def libraries():
+def libraries(scratch):
     """Each one's name, its compiler's variable and default, and that compiler's arguments."""
     recipe = runpy.run_path(str(PACKAGE / "common" / "native_build.py"))
     yield recipe["LIBRARY"], "CC", "cc", ["-O3", *recipe["compiler_arguments"]()]
@@ -32,13 +33,28 @@ def libraries():
         common = "-O2", "-Wl,--as-needed,--no-undefined", *nvidia_headers()
         helper = *common, *sorted(PACKAGE.glob("client/helper/*.c")), "-pthread", "-ldl"
         yield "client/helper/libkerntrace_helper.so", "CC", "cc", helper
+        # The boundary depends on the real driver by a name that `kerntrace run` gives it, so that
+        # a look-up of anything that it lacks goes on there.
+        stub = Path(scratch, "libkerntrace_driver.so")
+        yield stub, "CC", "cc", ("-xc", os.devnull, f"-Wl,-soname,{stub.name}")
+        shared = (PACKAGE / "client" / "helper" / name for name in ("protocol.c", "requests.c"))
+        boundary = (
+            *common,
+            *sorted(PACKAGE.glob("client/boundary/*.c")),
+            *shared,
+            "-pthread",
+            "-ldl",
+        )
+        boundary += "-Wl,-soname,libcuda.so.1,-Bsymbolic,--no-as-needed,-z,nodelete", stub
+        yield "client/boundary/libkerntrace_boundary.so", "CC", "cc", boundary
         occupancy = *common, PACKAGE / "compiler" / "occupancy.cpp", "-std=c++17"
         yield "compiler/libkerntrace_occupancy.so", "CXX", "c++", occupancy
 
 
 class NativeLibraries(BuildHookInterface):
     def initialize(self, version, build_data):
-        for name, variable, default, arguments in libraries():
+        scratch = tempfile.TemporaryDirectory()
+        for name, variable, default, arguments in libraries(scratch.name):
             library = PACKAGE / name
             partial = library.with_suffix(f".{os.getpid()}.so")  # a run may have the old one mapped
             compiler = shlex.split(os.environ.get(variable, default))
@@ -48,6 +64,8 @@ class NativeLibraries(BuildHookInterface):
             except FileNotFoundError:
                 sys.exit(f"Building kerntrace needs {compiler[0]}: install gcc and g++.")
             partial.replace(library)
-            build_data["artifacts"].append(f"kerntrace/{name}")
+            if library.is_relative_to(PACKAGE):
+                build_data["artifacts"].append(f"kerntrace/{name}")
+        scratch.cleanup()
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")

@@ -33,6 +33,14 @@ class Auto(str, Enum):
         return cls.WAITS if given else cls.OFF
 
 
+class Route(str, Enum):
+    """Where probes go. Left to choose, kerntrace takes machine code wherever it can."""
+
+    ANY = ""
+    PTX = "ptx"
+    MACHINE_CODE = "machine-code"
+
+
 @dataclass(frozen=True)
 class ProbeConfig:
     """Which warps record, and what. It is compiled into the probes, so the default costs least."""
@@ -41,13 +49,14 @@ class ProbeConfig:
     blocks: Spans = ()  # by linear index, x first
     sms: Spans = ()
     auto: Auto = Auto.OFF
+    route: Route = Route.ANY
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> ProbeConfig:
         """The reverse of `dataclasses.astuple`, after a trip through JSON."""
-        kernels, blocks, sms, auto = [*fields, *dataclasses.astuple(cls())[len(fields) :]]
+        kernels, blocks, sms, auto, route = [*fields, *dataclasses.astuple(cls())[len(fields) :]]
         blocks, sms = (tuple((int(a), int(b)) for a, b in each) for each in (blocks, sms))
-        return cls(tuple(map(str, kernels)), blocks, sms, Auto(auto))
+        return cls(tuple(map(str, kernels)), blocks, sms, Auto(auto), Route(route))
 
     def with_auto(self, auto: Auto) -> ProbeConfig:
         return dataclasses.replace(self, auto=auto)

@@ -37,6 +37,14 @@ class BinaryError(KerntraceError):
     """A file is not a cubin or a fatbin that can be probed."""
 
 
+class ClosedLibraryError(BinaryError):
+    """A cubin is part of one of NVIDIA's closed libraries."""
+
+    def __init__(self, message: str, library: str) -> None:
+        super().__init__(message)
+        self.library = library
+
+
 class RecordingError(KerntraceError):
     """A file is not a recording that this version can read."""
 

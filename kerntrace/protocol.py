@@ -21,6 +21,9 @@ SOCKET_VARIABLE = "KERNTRACE_SOCKET"
 CONFIG_VARIABLE = "KERNTRACE_FILTER"
 PAUSED_VARIABLE = "KERNTRACE_PAUSED"
 HELPER_VARIABLE = "KERNTRACE_HELPER"  # programs that `kerntrace nvcc` has built read this
+BOUNDARY_VARIABLE = "KERNTRACE_BOUNDARY"  # the folder that stands before the driver's
+PROBES_ALL_VARIABLE = "KERNTRACE_PROBES_ALL"  # and not only the kernels with markers
+ROUTE_VARIABLE = "KERNTRACE_ROUTE"  # the user's
 INJECTION_VARIABLE = "CUDA_INJECTION64_PATH"
 # Names the module whose `start_in_child` the bootstrap calls, if that is not the usual one.
 CHILD_VARIABLE = "KERNTRACE_CHILD"
@@ -28,9 +31,14 @@ CHILD_VARIABLE = "KERNTRACE_CHILD"
 RESULTS_VARIABLE, BUDGET_VARIABLE = "KERNTRACE_RESULTS", "KERNTRACE_MAX_PERCENT"
 
 HELPER_LIBRARY = "client/helper/libkerntrace_helper.so"  # within the package
+BOUNDARY_LIBRARY = "client/boundary/libkerntrace_boundary.so"
+DRIVER_NAME = "libcuda.so.1"
 
 # The C helper gets this in place of JSON: the two mappings' sizes, the slots, and a kernel's id.
 GRANT = struct.Struct("<2QII")
+NEEDS_COMPILING = 0xFFFFFFFF  # in place of an id
+# A twin's file, as client/helper/protocol.h describes it.
+TWIN_HEADER, BLANK = struct.Struct("<4I"), struct.Struct("<q3I4x")
 # On a second connection, it sends CUPTI's records. Each message has a type, a size and a number.
 FEED_HEADER = struct.Struct("<IIQ")
 

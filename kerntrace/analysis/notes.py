@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from kerntrace.common.units import counted, format_time, shortened
 from kerntrace.decode.catalog import Action
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.format import ActivityKind
+from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.ring_layout import LANES, MAX_RING_BYTES, RECORD_BYTES, SIDE_RING_DIVISOR, Geometry
 
 _MOST_NAMED = 8
@@ -82,11 +84,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
         count = counted(sum(each.launches for each in unseen), "launch")
         why = _why_unseen(survey)
         yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
-    if untouched := coverage.untouched_kernels():
-        yield (
-            f"{counted(len(untouched), 'kernel')} came only as machine code, or could not be "
-            f"traced, and ran untouched: {_some(list(map(shortened, untouched)))}"
-        )
+    yield from _on_untouched(coverage)
 
     watched = set(survey.activity["pid"][survey.activity["kind"] == ActivityKind.KERNEL].tolist())
     if survey.lost and not (watched and survey.recording.has_all_activity):
@@ -104,6 +102,27 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
             f"the streams' tracks lack {counted(lacking, 'traced launch')}, and may lack other "
             "work from that time"
         )
+
+
+def _on_untouched(coverage: Coverage) -> Iterator[str]:
+    reasons, by_reason = coverage.survey.recording.untouched, defaultdict[str, list[str]](list)
+    for name in dict.fromkeys([*coverage.untouched_kernels(), *reasons]):
+        by_reason[reasons.get(name, "")].append(shortened(name))
+    for reason, names in by_reason.items():
+        count = counted(len(names), "kernel")
+        if reason.startswith(CLOSED_PREFIX):
+            library = reason.removeprefix(CLOSED_PREFIX)
+            yield (
+                f"{count} of {library} could only be timed, as NVIDIA's licence forbids more: "
+                f"{_some(names)}"
+            )
+        elif reason:
+            yield f"{count} ran untouched, as {reason}: {_some(names)}"
+        else:
+            yield (
+                f"{count} came only as machine code, or could not be traced, and ran untouched: "
+                f"{_some(names)}"
+            )
 
 
 def _why_unseen(survey: Survey) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import TYPE_CHECKING
 
 import click
@@ -18,7 +17,6 @@ from kerntrace.recording.sites import RESUME
 from kerntrace.reports.terminal import Table, new_console, say
 
 if TYPE_CHECKING:
-    from kerntrace.compiler.sass.build import ProbedKernel
     from kerntrace.compiler.sass.files import ProbedFile
 
 _NO_MARKER = "No kernel has a marker, so there is nothing to trace without --auto."
@@ -90,15 +88,7 @@ def show_probed(file: ProbedFile) -> None:
     if file.untouched:
         say(console, f"Kept as it was: {', '.join(file.untouched)}.")
     for kernel in probed:
-        for gap in _gaps(kernel):
+        for gap in kernel.report.gaps:
             print_warning(f"{kernel.report.name}: {gap}")
     for symbol, reason in declined:
         print_warning(f"{demangle(symbol)} is left untouched: {reason}")
-
-
-def _gaps(kernel: ProbedKernel) -> list[str]:
-    reasons = Counter(reason for _, reason in kernel.left_out)
-    gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]
-    if kernel.has_waits_in_callees:
-        gaps.append("waits in the separately compiled functions that it may call are left out")
-    return gaps

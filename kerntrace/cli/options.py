@@ -11,8 +11,9 @@ import click
 
 from kerntrace.common.spans import parse_spans
 from kerntrace.common.units import parse_size
-from kerntrace.config import DEFAULT_CAP, DEFAULT_MAX_SLICES, FEWEST_SLICES, Auto
+from kerntrace.config import DEFAULT_CAP, DEFAULT_MAX_SLICES, FEWEST_SLICES, Auto, Route
 from kerntrace.errors import KerntraceError
+from kerntrace.protocol import ROUTE_VARIABLE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -92,6 +93,15 @@ auto_option = click.option(
     metavar="[=warps]",
     callback=lambda _, __, mode: Auto.parse(mode or False),
     help="Trace every kernel, markers or not: its warps and, unless =warps, each of their waits.",
+)
+
+
+route_option = click.option(
+    "--route",
+    type=click.Choice([Route.MACHINE_CODE.value, Route.PTX.value]),
+    envvar=ROUTE_VARIABLE,
+    callback=lambda _, __, route: Route(route or ""),
+    help="Put probes only there. [default: machine code on sm_90, and otherwise PTX]",
 )
 
 

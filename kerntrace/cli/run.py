@@ -9,7 +9,7 @@ import click
 from kerntrace.cli import options
 from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
 from kerntrace.common.spans import Spans
-from kerntrace.config import Auto, ProbeConfig, RunSettings
+from kerntrace.config import Auto, ProbeConfig, Route, RunSettings
 from kerntrace.errors import KerntraceError
 
 
@@ -27,6 +27,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
     "--open", "opens", is_flag=True, help="Then open the trace, as `kerntrace open` does."
 )
 @options.auto_option
+@options.route_option
 @options.kernel_option("Record")
 @options.list_option("--blocks", "Record only these blocks, as in 0-3,8,100-. x counts fastest.")
 @options.list_option("--sms", "Record only on these SMs.")
@@ -44,6 +45,7 @@ def run_command(
     output: Path | None,
     opens: bool,
     auto: Auto,
+    route: Route,
     kernels: tuple[str, ...],
     blocks: Spans,
     sms: Spans,
@@ -71,7 +73,7 @@ def run_command(
     name, command = read_target(words)
     settings = RunSettings(
         ring_size=ring_size,
-        config=ProbeConfig(kernels, blocks, sms, auto),
+        config=ProbeConfig(kernels, blocks, sms, auto, route),
         paused=paused,
         cupti=not no_cupti,
         in_process=in_process,

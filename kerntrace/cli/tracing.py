@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kerntrace import protocol
+from kerntrace import boundary, protocol
 from kerntrace.cli.export import export_and_report
 from kerntrace.common.files import check_output, native_library
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.messages import tell
-from kerntrace.config import Auto, ProbeConfig, RunSettings, Selection
+from kerntrace.config import Auto, ProbeConfig, Route, RunSettings, Selection
 from kerntrace.device import cupti
 from kerntrace.errors import KerntraceError, explain
 from kerntrace.supervisor.script import running_script
@@ -44,6 +44,7 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         listener.bind(os.path.join(folder, "socket"))
         listener.listen()
         variables, no_cupti = _variables(settings, listener.getsockname())
+        no_boundary = _stand_at_the_boundary(settings, Path(folder), variables)
         origin_ns = host_clock_ns()
         with running_script(command, variables) as script, listener:
             # All this loads while the script is starting, rather than before or after it.
@@ -71,6 +72,8 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             run.has_python |= command[0] == sys.executable
             if no_cupti:
                 run.note(without_cupti(no_cupti))
+            if no_boundary and settings.config.auto is not Auto.OFF and not driver.why_no_gpu():
+                run.note(f"kernels that come as machine code are not probed, as {no_boundary}")
             if settings.paused:
                 run.note("nothing was recorded until the script called kerntrace.resume()")
             no_gpu = driver.why_no_gpu()
@@ -118,6 +121,19 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
     return variables, no_cupti
 
 
+def _stand_at_the_boundary(settings: RunSettings, folder: Path, variables: dict[str, str]) -> str:
+    """Return why not, or nothing."""
+    if settings.config.route is Route.PTX or settings.in_process:
+        return f"{'--in-process' if settings.in_process else '--route ptx'} was given"
+    try:
+        variables[protocol.BOUNDARY_VARIABLE] = str(boundary.set_up(folder / "driver"))
+    except (KerntraceError, OSError) as error:
+        return explain(error)
+    if settings.config.auto is not Auto.OFF:
+        variables[protocol.PROBES_ALL_VARIABLE] = "1"
+    return ""
+
+
 def _why_no_warps(run: RunState, status: int) -> str:
     config = run.settings.config
     if run.settings.paused and not run.has_resumed:
@@ -135,20 +151,22 @@ def _why_no_warps(run: RunState, status: int) -> str:
     if run.left_out:
         names, asked = ", ".join(sorted(run.left_out)[:10]), ProbeConfig(config.kernels)
         return f"no kernel fits {asked}; those that could be traced include {names}"
-    if has_refusals:
+    if has_refusals or run.untouched:
         return "no kernel could be traced, for the reasons above"
     if run.has_built_files:
         return "what `kerntrace nvcc` built has no markers; add some, or add --auto to that build"
-    if not run.has_python:
-        return (
-            "no kernel has probes; build the program with `kerntrace nvcc --auto` in place of nvcc"
-        )
     if config.auto is Auto.OFF:
         return (
             "it ran no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` and a "
             'KT_RANGE("name") to a kernel'
         )
+    if config.route is not Route.PTX and not run.settings.in_process:
+        return "it launched no kernel in a way that kerntrace sees; `kerntrace doctor` may say why"
+    if not run.has_python:
+        return (
+            "no kernel has probes; build the program with `kerntrace nvcc --auto` in place of nvcc"
+        )
     return (
-        "it ran no kernel that CuPy, Triton, torch.compile or Numba compiled. Those that come as "
-        "machine code, like JAX's and eager PyTorch's, can only be timed on their streams"
+        "it ran no kernel that CuPy, Triton, torch.compile or Numba compiled. The PTX route can "
+        "only time those that come as machine code, like JAX's and eager PyTorch's"
     )

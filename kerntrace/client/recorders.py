@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kerntrace import protocol
+from kerntrace import boundary, protocol
 from kerntrace.client import cupti, state
 from kerntrace.client.host_log import HostLog
 from kerntrace.client.remote import RemoteRecorder
@@ -70,6 +70,7 @@ def set_paused(paused: bool) -> None:
         return
     driver.wait_for_gpus()
     cupti.set_paused(paused)
+    boundary.set_paused(paused)
     recorder.set_paused(paused)
     state.is_paused = paused
     host_log.show_pause(paused)

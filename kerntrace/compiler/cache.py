@@ -21,9 +21,10 @@ from kerntrace.common.files import INSTRUMENT_DIR, PACKAGE_DIR, cache_folder, re
 from kerntrace.common.units import parse_size
 from kerntrace.compiler import tools
 from kerntrace.compiler.includes import scan_headers
-from kerntrace.compiler.module import Binary, InstrumentedModule, RoundingChange
+from kerntrace.compiler.module import Binary, Blank, InstrumentedModule, RoundingChange
 from kerntrace.compiler.ptx.build import PtxSource, Source, build_ptx, build_source
 from kerntrace.compiler.resources import KernelReport, Resources
+from kerntrace.config import ProbeConfig
 from kerntrace.recording.sites import Site
 
 DEFAULT_SIZE = "512M"
@@ -34,16 +35,33 @@ def cached_build(source: Source | PtxSource) -> InstrumentedModule:
     key = _key(source)
     if key is None:
         return _build(source)
-    entry = cache_folder() / f"{key}{_SUFFIX}"
-    if build := _read(entry):
+    if build := recall(key):
         return build
     build = _build(source)
     # A header may have been saved while the compiler ran.
     if not build.rounding_unchecked and _key(source) == key:
-        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-            _write(entry, build)
-            evict(entry.parent.glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"))
+        keep(key, build)
+        make_room()
     return build
+
+
+def twin_key(image: bytes, symbol: str, config: ProbeConfig) -> str:
+    parts = hashlib.sha256(image).hexdigest(), symbol, config, own_digest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def recall(key: str) -> InstrumentedModule | None:
+    return _read(cache_folder() / f"{key}{_SUFFIX}")
+
+
+def keep(key: str, build: InstrumentedModule) -> None:
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        _write(cache_folder() / f"{key}{_SUFFIX}", build)
+
+
+def make_room() -> None:
+    with contextlib.suppress(OSError):
+        evict(cache_folder().glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"))
 
 
 def _build(source: Source | PtxSource) -> InstrumentedModule:
@@ -104,7 +122,11 @@ def _restore(fields: dict[str, Any]) -> InstrumentedModule:
         for kernel in fields["kernels"]:
             kernel[side] = Resources(**{**kernel[side], "notes": tuple(kernel[side]["notes"])})
     fields["sites"] = [Site.from_fields(site) for site in fields["sites"]]
-    fields["kernels"] = [KernelReport(**kernel) for kernel in fields["kernels"]]
+    fields["kernels"] = [
+        KernelReport(**{**kernel, "gaps": tuple(kernel["gaps"])}) for kernel in fields["kernels"]
+    ]
+    fields["blanks"] = [Blank(*each) for each in fields["blanks"]]
+    fields["constants"] = tuple(fields["constants"])
     fields["rounding_changes"] = [RoundingChange(**each) for each in fields["rounding_changes"]]
     return InstrumentedModule(**fields)
 

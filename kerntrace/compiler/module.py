@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kerntrace.compiler.resources import KernelReport
 from kerntrace.errors import InstrumentError
 from kerntrace.recording.sites import Site
-from kerntrace.ring_layout import LINK, LINK_SIGNATURE
+from kerntrace.ring_layout import CONTROL_BYTES, LINK, LINK_SIGNATURE, ROW_BYTES
 
 # The name of a source that has no file. No header can be found next to it.
 UNNAMED_SOURCE = "/kerntrace/<source>"
+# What linking fills in. No variable can have such a name, and every other blank is a variable's.
+CONTROL, SLOTS, FIRST_KERNEL, ZERO = "<control>", "<slots>", "<first kernel>", "<zero>"
 
 
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
     ptx: str = ""  # where the route went through PTX
+
+
+class Blank(NamedTuple):
+    """Four bytes of a cubin, which are to hold one half of the sum of a value and an addend."""
+
+    offset: int
+    name: str
+    addend: int = 0
+    is_high: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,30 @@ class InstrumentedModule:
     log: str = ""
     lowered_names: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # kernels that the filter does not match
+    # The rest is from the machine-code route.
+    blanks: list[Blank] = field(default_factory=list)
+    declined: dict[str, str] = field(default_factory=dict)  # each kernel's name, and the reason
+    # In a kernel taken out of its module: its first constant's name, and the bytes from there on.
+    constants: tuple[str, int] = ("", 0)
+
+    @classmethod
+    def without_probes(cls, declined: dict[str, str]) -> InstrumentedModule:
+        return cls(Binary(b""), Binary(b""), [], [], [], "", {}, declined=declined)
+
+
+def fill(cubin: bytes, blanks: Iterable[Blank], values: Mapping[str, int]) -> bytes:
+    image = bytearray(cubin)
+    for offset, name, addend, is_high in blanks:
+        value = (0 if name == ZERO else values[name]) + addend
+        struct.pack_into("<I", image, offset, value >> 32 * is_high & 0xFFFFFFFF)
+    return bytes(image)
+
+
+def link_values(control_address: int, slots: int, first_kernel_id: int) -> dict[str, int]:
+    last_row = control_address + CONTROL_BYTES + slots * ROW_BYTES
+    if control_address >> 32 != (last_row - 1) >> 32:
+        raise InstrumentError("the rings' table crosses a multiple of 4 GiB")
+    return {CONTROL: control_address, SLOTS: slots, FIRST_KERNEL: first_kernel_id}
 
 
 def link(cubin: bytes, control_address: int, slots: int, first_kernel_id: int) -> bytes:

@@ -60,6 +60,7 @@ class KernelReport:
     has_fixed_block: bool = False  # so that every launch has `block_limit` threads
     dynamic_shared: int = 0  # where the front end knows it
     must_stay_resident: bool = False  # as when its blocks may wait for each other
+    gaps: tuple[str, ...] = ()  # what it does not record, and why
 
     @property
     def block_sizes(self) -> Sequence[int]:

@@ -17,7 +17,7 @@ def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]
             "name": each.name,
             "untraced_registers": each.untraced.registers,
             "traced_registers": each.traced.registers,
-            "side_effects": each.side_effects(),
+            "side_effects": [*each.side_effects(), *each.gaps],
         }
         for each in build.kernels
     ]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kerntrace import boundary
 from kerntrace.common.files import get_include
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.compiler.cache import cached_build
@@ -75,7 +76,8 @@ class Hook:
             return self._load_untraced(source, options, keywords, origin)
 
         if UNTRACED in choice:
-            return load_untraced()
+            with boundary.hands_off(boundary.MODULES):
+                return load_untraced()
         reason, began_ns = "", host_clock_ns()
         try:
             build = self._build(source, options, keywords, config)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
-from kerntrace.compiler.module import InstrumentedModule, link
+from kerntrace.compiler.module import InstrumentedModule, fill, link, link_values
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import unquote
@@ -63,4 +63,6 @@ def link_build(recorder: Recorder, build: InstrumentedModule, origin: Origin, de
     first_id = recorder.add_module(table)
     for warning in table["warnings"]:
         recorder.warn(warning)
+    if build.blanks:
+        return fill(build.traced.cubin, build.blanks, link_values(control_address, slots, first_id))
     return link(build.traced.cubin, control_address, slots, first_id)

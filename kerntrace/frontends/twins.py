@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
+from kerntrace import boundary
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError, KerntraceError
@@ -25,7 +26,8 @@ def forced(auto: Auto | None) -> Iterator[None]:
     """Launch this thread's kernels traced in this mode or, given nothing, untraced."""
     token = _forced.set((auto,))
     try:
-        yield
+        with boundary.hands_off(boundary.LAUNCHES if auto is None else 0):
+            yield
     finally:
         _forced.reset(token)
 

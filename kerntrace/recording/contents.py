@@ -46,6 +46,7 @@ class Recording:
     machine: Machine = field(default_factory=Machine)
     processes: dict[int, Process] = field(default_factory=dict)
     expected_kernels: set[str] = field(default_factory=set)  # built with probes, launched or not
+    untouched: dict[str, str] = field(default_factory=dict)  # kernels without probes, and why
     exit_status: int | None = None
     lacks_activity: bool = False  # that was let go or dropped
     late_sources: set[int] = field(default_factory=set)  # whose earlier records are not its concern

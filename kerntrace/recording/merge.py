@@ -41,6 +41,7 @@ def read_recordings(paths: Sequence[Path]) -> Recording:
         unix_ns=min(starts),
         config=_common_config([each.config for each in recordings]),
         expected_kernels=set().union(*(each.expected_kernels for each in recordings)),
+        untouched={name: why for each in recordings for name, why in each.untouched.items()},
         lacks_activity=any(each.lacks_activity for each in recordings),
     )
     modules: dict[str, ModuleInfo] = {}

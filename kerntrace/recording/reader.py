@@ -150,7 +150,10 @@ class Reader:
             status = json.loads(body)["exit_status"]
             recording.exit_status = None if status is None else int(status)
         elif kind == Chunk.EXPECTED:
-            recording.expected_kernels.update(map(str, json.loads(body)["kernels"]))
+            fields = json.loads(body)
+            recording.expected_kernels.update(map(str, fields["kernels"]))
+            untouched = dict(fields.get("untouched", {}))
+            recording.untouched |= {str(name): str(why) for name, why in untouched.items()}
         elif kind == Chunk.RUN:
             fields = json.loads(body)
             recording.command = list(map(str, fields["command"]))

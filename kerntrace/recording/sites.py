@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 MAX_NAME_BYTES = 255
+CLOSED_PREFIX = "closed: "  # and then the library, as the reason why a kernel has no sites
 
 
 class Kind(str, Enum):

@@ -129,6 +129,9 @@ class RecordingWriter:
     def add_expected_kernels(self, names: Sequence[str]) -> None:
         self._append_aside(Chunk.EXPECTED, {"kernels": names})
 
+    def add_untouched_kernel(self, name: str, reason: str) -> None:
+        self._append_aside(Chunk.EXPECTED, {"kernels": [], "untouched": {name: reason}})
+
     def add_names(self, names: Sequence[Name]) -> None:
         self._append_aside(Chunk.NAMES, {"names": list(map(dataclasses.astuple, names))})
 

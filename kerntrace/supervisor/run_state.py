@@ -28,6 +28,7 @@ class RunState:
         self.collector = Collector(writer, settings.ring_size, rescue_ns)
         self.warnings: set[str] = set()
         self.left_out: set[str] = set()  # kernels that the filter did not match
+        self.untouched: dict[str, str] = {}  # those that the driver's boundary declined, and why
         self.has_paused = self.has_resumed = self.is_stopping = False
         # Their table and host buffers are never freed, so the next process gets them.
         self.spare_rings: dict[int, list[Rings]] = defaultdict(list)
@@ -53,6 +54,11 @@ class RunState:
             self.warnings.add(text)
             self.note(text)
             print_warning(text)
+
+    def leave_untouched(self, kernel: str, reason: str) -> None:
+        if self.untouched.get(kernel) != reason:
+            self.untouched[kernel] = reason
+            self.writer.add_untouched_kernel(kernel, reason)
 
     def make_rings(self, uuid: str) -> Rings:
         if self.settings.in_process:

@@ -24,9 +24,11 @@ _OF_ONE_RUN = (
     protocol.CONFIG_VARIABLE,
     protocol.PAUSED_VARIABLE,
     protocol.HELPER_VARIABLE,
+    protocol.BOUNDARY_VARIABLE,
+    protocol.PROBES_ALL_VARIABLE,
 )
 
-
+LOADER_PATH = "LD_LIBRARY_PATH"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -70,6 +72,11 @@ def running_script(command: Sequence[str], variables: Mapping[str, str]) -> Iter
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_ONE_RUN}
     if protocol.is_helper(inherited.get(protocol.INJECTION_VARIABLE, "")):
         del inherited[protocol.INJECTION_VARIABLE]
+    if outer := os.environ.get(protocol.BOUNDARY_VARIABLE):
+        rest = (each for each in inherited.pop(LOADER_PATH, "").split(":") if each != outer)
+        inherited |= {LOADER_PATH: joined} if (joined := ":".join(rest)) else {}
+    if folder := variables.get(protocol.BOUNDARY_VARIABLE):
+        inherited[LOADER_PATH] = ":".join(filter(None, [folder, inherited.get(LOADER_PATH)]))
     path = [str(PACKAGE_DIR / "client" / "boot"), *filter(None, [os.environ.get("PYTHONPATH")])]
     script = Script(command, {**inherited, **variables, "PYTHONPATH": os.pathsep.join(path)})
     others = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from kerntrace.common.host_clock import host_clock_ns
-from kerntrace.common.symbols import matches
+from kerntrace.common.symbols import demangle, matches
+from kerntrace.common.units import shortened
+from kerntrace.compiler.origin import Origin
+from kerntrace.compiler.sass.closed import label_of
+from kerntrace.compiler.table import describe_module
 from kerntrace.config import ProbeConfig
 from kerntrace.device import driver
 from kerntrace.device.rings import Rings
-from kerntrace.errors import DeviceError, KerntraceError
-from kerntrace.protocol import ProtocolError
+from kerntrace.errors import DeviceError, KerntraceError, explain
+from kerntrace.protocol import NEEDS_COMPILING, ProtocolError
 from kerntrace.recording import format
 from kerntrace.recording.format import (
     ActivityKind,
@@ -29,11 +33,16 @@ from kerntrace.ring_layout import LAYOUT_VERSION
 from kerntrace.supervisor import processes
 from kerntrace.supervisor.processes import Life
 from kerntrace.supervisor.run_state import RunState
+from kerntrace.supervisor.twins import COPIES_CONSTANTS, TwinMaker, file_of
 
 Message = dict[str, Any]
 
 _EXIT_WAIT_SECONDS = 2
 _TEARDOWN_WAIT_SECONDS = 30  # a hung kernel takes the driver a while to stop
+
+
+def _symbol_in(request: Message) -> str:
+    return bytes.fromhex(request["symbol"]).decode(errors="replace")
 
 
 class TracedProcess:
@@ -46,6 +55,7 @@ class TracedProcess:
         self._lock = threading.Lock()
         self._received: list[int] = []
         self._lent: list[int] = []
+        self._twins = TwinMaker(run.settings.config)
 
     def answer(self, request: Message, received: list[int], lent: list[int]) -> Message:
         """The file descriptors that are to go with the answer are added to `lent`."""
@@ -61,6 +71,7 @@ class TracedProcess:
 
     def release(self) -> None:
         ended_ns = self._writer.now()
+        self._twins.close()
         for source, device in self._relayed.items():
             last = Checkpoint.at_exit(source, ended_ns, self._faults.get(device))
             self._writer.add_checkpoint(last)
@@ -139,6 +150,48 @@ class TracedProcess:
                 f"({str(built) or 'every warp'}), whatever this run's filter says"
             )
         return reply
+
+    def _on_twin(self, request: Message) -> Message:
+        """Answer the driver's boundary, which sends the image that a kernel was loaded from."""
+        run, symbol = self._run, _symbol_in(request)
+        if not matches(run.settings.config.kernels, symbol):
+            run.left_out.add(demangle(symbol))
+            return {}
+        try:
+            twin = self._twins.make(self._received[0], symbol)
+            if twin is None:
+                return {"sizes": [0, 0], "slots": 0, "first_id": NEEDS_COMPILING}
+            for name, reason in twin.declined.items():
+                run.leave_untouched(name, reason)
+            if not twin.kernels:
+                return {}
+            reply = self._on_attach(request)
+            if "cannot_share" in reply:
+                raise KerntraceError(
+                    f"it needs rings that it can share, and {reply['cannot_share']}"
+                )
+            reply |= self._on_add_module(describe_module(twin, Origin(absolute=True)))
+            self._lent.append(file_of(twin, reply["slots"], reply["first_id"]))
+        except (KerntraceError, OSError) as error:
+            run.leave_untouched(demangle(symbol), explain(error))
+            return {}
+        if twin.constants[0]:
+            run.note(COPIES_CONSTANTS)
+        return reply
+
+    def _on_declined(self, request: Message) -> None:
+        self._leave_untouched(request, request["reason"])
+
+    def _on_closed(self, request: Message) -> None:
+        self._leave_untouched(request, label_of(request["reason"]))
+
+    def _on_missed(self, request: Message) -> None:
+        name = shortened(demangle(_symbol_in(request)))
+        self._run.note(f"some launches of {name} ran without probes: {request['reason']}")
+
+    def _leave_untouched(self, request: Message, reason: str) -> None:
+        if matches(self._run.settings.config.kernels, symbol := _symbol_in(request)):
+            self._run.leave_untouched(demangle(symbol), reason)
 
     def _on_announce(self, request: Message) -> None:
         """Note the kernels of a file that `kerntrace nvcc` built, as the file is loaded."""

@@ -13,6 +13,12 @@ def cupy():
 
 
 @pytest.fixture
+def sm_90(cupy):
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("needs an sm_90 card")
+
+
+@pytest.fixture
 def both_ways(cupy):
     """Launch a kernel untraced, then traced, check that its outputs agree, and give the trace."""
 

@@ -32,10 +32,8 @@ MISSES = r"""extern "C" __global__ void misses(long long* out, const unsigned* n
 
 
 @pytest.fixture
-def load(cupy, tmp_path):
+def load(cupy, sm_90, tmp_path):
     """Loads a cubin as it is, or a probed one with all its kernels linked to the rings."""
-    if cupy.cuda.Device().compute_capability != "90":
-        pytest.skip("needs an sm_90 card")
 
     def load_module(image):
         if not isinstance(image, bytes):

@@ -23,13 +23,13 @@ def with_repository():
     }
 
 
-def python(*arguments, cwd, status=0, **options):
+def python(*arguments, cwd, status=0, timeout=120, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
         capture_output=True,
         encoding="utf-8",
-        timeout=120,
+        timeout=timeout,
         **options,
     )
     assert done.returncode == status, done.stdout + done.stderr

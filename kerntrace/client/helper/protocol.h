@@ -8,8 +8,14 @@ enum { RING_ALIGNMENT = 2 << 20, MAPPINGS = 2 };
 
 struct link { uint64_t control; uint32_t slots, first_kernel_id; };
 
-// The answer to every request of attach.c. It is all zeros unless a module is to record.
+// The answer to every request of requests.c. It is all zeros unless a module is to record.
 struct grant { uint64_t sizes[MAPPINGS]; uint32_t slots, first_kernel_id; };
+enum { NEEDS_COMPILING = -1 };  // in place of an id, where an image has only PTX for this card
+
+// A twin comes in a file: this, its blanks, their names, and its cubin. Offsets count from here.
+struct twin_header { uint32_t blanks, cubin_at, constants_name_at, constants_bytes; };
+// Half of an address, for four bytes of the cubin. Without a name, it is the control block's.
+struct blank { int64_t addend; uint32_t at, name_at, is_high, unused; };
 
 enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE };
 struct feed_header { uint32_t type, size; uint64_t number; };

@@ -71,6 +71,11 @@ def register_counts(attributes: Iterable[Attribute]) -> dict[int, int]:
     return {words[0]: words[1] for words in counts if len(words) == 2}
 
 
+def function_of(attribute: Attribute) -> int | None:
+    """The symbol that one of the whole cubin's attributes is about, if it is about one."""
+    return attribute.words[0] if len(attribute.data) == 8 else None
+
+
 def jump_tables(attributes: Iterable[Attribute]) -> dict[int, list[int]]:
     """Where each indirect branch may lead, all in bytes."""
     tables = {}

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kerntrace.common.symbols import demangle, matches
-from kerntrace.compiler.module import Binary, InstrumentedModule
+from kerntrace.common.units import counted
+from kerntrace.compiler.module import (
+    CONTROL,
+    FIRST_KERNEL,
+    SLOTS,
+    ZERO,
+    Binary,
+    Blank,
+    InstrumentedModule,
+    fill,
+    link_values,
+)
 from kerntrace.compiler.resources import KernelReport, Resources
 from kerntrace.compiler.sass import encoding, probes
 from kerntrace.compiler.sass.assembler import control
 from kerntrace.compiler.sass.closed import closed_library, is_device_runtime
 from kerntrace.compiler.sass.cubin import CodeSection, CubinFile, NewCode
 from kerntrace.compiler.sass.elf import ElfImage
-from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
-from kerntrace.compiler.sass.flow import ControlFlow
+from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, SM
+from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
 from kerntrace.compiler.sass.lines import Lines, SiteNamer, read_lines
-from kerntrace.compiler.sass.listing import read_code
+from kerntrace.compiler.sass.listing import Instruction, read_code
 from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.usage import live_registers
 from kerntrace.compiler.sass.waits import blocking_kind, slow_kind
 from kerntrace.config import Auto, ProbeConfig
-from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
+from kerntrace.errors import BinaryError, ClosedLibraryError, DeclinedError
 from kerntrace.recording.sites import RESUME, Site
-from kerntrace.ring_layout import CONTROL_BYTES, LINK_SIGNATURE, ROW_BYTES
+from kerntrace.ring_layout import LINK_SIGNATURE
 
-SM = 90
 MAX_KERNEL_BYTES = 4 << 20
 _BATCH_BYTES = 1 << 20  # of kernels that are analysed at once, which bounds the memory
+_BLANKS = {"control_low": CONTROL, "control_high": CONTROL, "slots": SLOTS, "kernel": FIRST_KERNEL}
+_BANK = re.compile(r"c\[\w+\]\[\w*")
 # By the calling convention, the driver's own functions, such as printf, read only the stack
 # pointer, their arguments and the return address. They may use these uniform registers freely.
 _DRIVER_CALLS = Callees(
@@ -42,11 +58,22 @@ class ProbedKernel:
     report: KernelReport
     sites: list[Site]  # each kernel has its own table, as a cubin can have thousands of kernels
     left_out: list[tuple[Site, str]]  # waits that are not timed, and why
-    has_waits_in_callees: bool  # which are not timed either
     section: int
     first: int  # the index of its second body's first instruction
     copies: list[int]  # where each of its own instructions is in that body
     blanks: dict[int, str]  # the instructions that linking fills in
+    banks: frozenset[str]  # each operand that it takes from constant memory
+
+    def blanks_in(self, elf: ElfImage, section: int, number: int = 0) -> Iterator[Blank]:
+        """All that switches it to its second body, as the kernel of that number in its module."""
+        start, distance = elf.section(section).offset, (self.first - 1) * INSTRUCTION_BYTES
+        jump = encoding.with_distance(control("BRA").word, "BRA", distance)
+        for at in range(0, INSTRUCTION_BYTES, 4):
+            yield Blank(start + at, ZERO, jump >> 8 * at & 0xFFFFFFFF)
+        for at, mark in self.blanks.items():
+            place = start + at * INSTRUCTION_BYTES + encoding.IMMEDIATE.at // 8
+            addend = number if mark == "kernel" else 0
+            yield Blank(place, _BLANKS[mark], addend, mark == "control_high")
 
 
 @dataclass
@@ -62,58 +89,56 @@ class ProbedCubin:
 
     def linked(self, control_address: int, slots: int, kernel_ids: dict[str, int]) -> bytes:
         """Switch these kernels to their second bodies, which record through this control block."""
-        last_row = control_address + CONTROL_BYTES + slots * ROW_BYTES
-        if control_address >> 32 != (last_row - 1) >> 32:
-            raise InstrumentError("the rings' table crosses a multiple of 4 GiB")
-        elf, image = ElfImage(self.image), bytearray(self.image)
-        values = {"control_low": control_address, "control_high": control_address >> 32}
-        for kernel in (each for each in self.kernels if each.report.symbol in kernel_ids):
-            values |= {"slots": slots, "kernel": kernel_ids[kernel.report.symbol]}
-            words = encoding.to_words(elf.data(kernel.section))
-            distance = (kernel.first - 1) * INSTRUCTION_BYTES
-            words[0] = encoding.with_distance(control("BRA").word, "BRA", distance)
-            for at, blank in kernel.blanks.items():
-                words[at] = encoding.IMMEDIATE.put(words[at], values[blank])
-            section = elf.section(kernel.section)
-            image[section.offset : section.offset + section.size] = encoding.to_code(words)
-        return bytes(image)
+        elf, blanks = ElfImage(self.image), list[Blank]()
+        for each in self.kernels:
+            if each.report.symbol in kernel_ids:
+                blanks += each.blanks_in(elf, each.section, kernel_ids[each.report.symbol])
+        return fill(self.image, blanks, link_values(control_address, slots, 0))
 
 
 def probe_cubin(image: bytes, config: ProbeConfig) -> ProbedCubin:
     """Until it is linked, the result runs exactly as the original does."""
-    cubin, result = _open(image), ProbedCubin(image)
-    chosen = []
-    for each in cubin.functions:
-        if each.is_kernel and matches(config.kernels, each.symbol):
-            if reason := _reason_to_stay_out(each):
-                result.declined[each.symbol] = reason
-            else:
-                chosen.append(each)
-    callees = _study_callees([each for each in cubin.functions if not each.is_kernel])
-    changes: dict[int, NewCode] = {}
-    for batch in _batches(chosen):
-        has_waits = config.auto is Auto.WAITS
-        lines = read_lines(cubin, batch) if has_waits else {}
-        for patch, new in _patch(batch, callees, has_waits, result.declined):
-            changes[patch.function.section] = new
-            result.kernels.append(
-                _describe(
-                    patch,
-                    lines.get(patch.function.symbol, []),
-                    callees if has_waits else _DRIVER_CALLS,
-                )
-            )
-    result.image = cubin.with_code(changes)
-    return result
+    cubin = open_cubin(image)
+    if has_probes(image):
+        raise BinaryError("it has probes already; give the untraced build")
+    kernels = [each for each in cubin.functions if each.is_kernel]
+    chosen = [each for each in kernels if matches(config.kernels, each.symbol)]
+    probed, changes, declined = probe_kernels(cubin, chosen, config)
+    return ProbedCubin(image, cubin.with_code(changes), probed, declined)
 
 
-def _open(image: bytes) -> CubinFile:
-    cubin = CubinFile(image)
-    if closed := closed_library(each.symbol for each in cubin.functions):
-        raise BinaryError(
+def probe_kernels(
+    cubin: CubinFile, kernels: Sequence[CodeSection], config: ProbeConfig
+) -> tuple[list[ProbedKernel], dict[int, NewCode], dict[str, str]]:
+    """Those that have been probed, their new code by section, and the others with their reasons."""
+    declined = {each.symbol: why for each in kernels if (why := _reason_to_stay_out(each))}
+    probed, changes, has_waits = [], {}, config.auto is Auto.WAITS
+    for batch in _batches([each for each in kernels if each.symbol not in declined]):
+        with ThreadPoolExecutor(1) as pool:
+            lines = pool.submit(read_lines, cubin, batch if has_waits else [])
+            for patch, new in _patch(batch, cubin, has_waits, declined):
+                changes[patch.function.section] = new
+                own_lines = lines.result().get(patch.function.symbol, [])
+                probed.append(_describe(patch, own_lines, has_waits))
+    return probed, changes, declined
+
+
+def has_probes(image: bytes) -> bool:
+    return LINK_SIGNATURE in image or probes.signature() in image
+
+
+def refuse_closed(symbols: Iterable[str]) -> None:
+    if closed := closed_library(symbols):
+        raise ClosedLibraryError(
             f"by the name {demangle(closed[1])[:80]}, it is part of {closed[0]}, whose licence "
-            "forbids reading or changing its code. If that kernel is your own, rename it"
+            "forbids reading or changing its code. If that kernel is your own, rename it",
+            closed[0],
         )
+
+
+def open_cubin(image: bytes) -> CubinFile:
+    cubin = CubinFile(image)
+    refuse_closed(each.symbol for each in cubin.functions)
     if cubin.elf.sm != SM:
         raise BinaryError(
             f"it is for sm_{cubin.elf.sm}, and only sm_{SM} machine code can be probed; give the "
@@ -121,8 +146,6 @@ def _open(image: bytes) -> CubinFile:
         )
     if not cubin.elf.is_linked:
         raise BinaryError("it is not linked yet; link it with `nvcc -dlink -cubin`")
-    if LINK_SIGNATURE in image or probes.signature() in image:
-        raise BinaryError("it has probes already; give the untraced build")
     return cubin
 
 
@@ -145,9 +168,11 @@ def _batches(functions: Sequence[CodeSection]) -> Iterator[list[CodeSection]]:
         yield batch
 
 
-def _study_callees(functions: Sequence[CodeSection]) -> Callees:
-    """A call may be through a pointer, so any kernel that makes one may reach any of these."""
-    reads, uniforms, _, has_waits = _DRIVER_CALLS
+@functools.lru_cache(maxsize=4)
+def _study_callees(cubin: CubinFile) -> Callees:
+    """A call may be through a pointer, so any kernel that makes one may reach any function."""
+    functions = [each for each in cubin.functions if not each.is_kernel]
+    reads, uniforms, _, has_waits, banks = _DRIVER_CALLS
     try:
         if reason := next(filter(None, map(_reason_to_stay_out, functions)), ""):
             raise DeclinedError(reason)
@@ -156,6 +181,7 @@ def _study_callees(functions: Sequence[CodeSection]) -> Callees:
                 if isinstance(code, DeclinedError):
                     raise code
                 reads |= live_registers(ControlFlow(code, function), 0)[0]
+                banks |= _banks(code)
                 for meaning in (each.meaning for each in code):
                     uniforms |= (meaning.reads | meaning.writes) & registers("UR")
                     has_waits |= bool(blocking_kind(meaning) or slow_kind(meaning))
@@ -163,17 +189,19 @@ def _study_callees(functions: Sequence[CodeSection]) -> Callees:
                         raise DeclinedError(f"it has the instruction {meaning.operation}")
     except DeclinedError as error:
         return Callees(0, 0, f"it may call a function that cannot be allowed for, as {error}")
-    return Callees(reads, uniforms, "", has_waits)
+    return Callees(reads, uniforms, "", has_waits, banks)
 
 
 def _patch(
-    batch: Sequence[CodeSection], callees: Callees, waits: bool, declined: dict[str, str]
+    batch: Sequence[CodeSection], cubin: CubinFile, waits: bool, declined: dict[str, str]
 ) -> Iterator[tuple[KernelPatch, NewCode]]:
     patches = []
     for function, code in zip(batch, read_code([each.code for each in batch]), strict=True):
         try:
             if isinstance(code, DeclinedError):
                 raise code
+            calls = any(is_outside_call(each.meaning) for each in code)
+            callees = _study_callees(cubin) if calls else _DRIVER_CALLS
             patches.append(KernelPatch(function, code, callees, waits=waits))
         except DeclinedError as error:
             declined[function.symbol] = str(error)
@@ -186,16 +214,25 @@ def _patch(
             declined[patch.function.symbol] = str(error)
 
 
-def _describe(patch: KernelPatch, lines: Sequence[Lines], callees: Callees) -> ProbedKernel:
+def _describe(patch: KernelPatch, lines: Sequence[Lines], has_waits: bool) -> ProbedKernel:
     function, body, namer = patch.function, patch.body, SiteNamer(patch.flow.code, lines)
     used = Resources(function.registers, 0, function.shared_bytes, ())
+    reasons = Counter(reason for _, reason in patch.placement.left_out)
+    gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]
+    if has_waits and patch.callees.has_waits:
+        gaps.append("waits in the separately compiled functions that it may call are left out")
+    name = demangle(function.symbol)
     return ProbedKernel(
-        KernelReport(function.symbol, demangle(function.symbol), f"sm_{SM}", None, used, used),
+        KernelReport(function.symbol, name, f"sm_{SM}", None, used, used, gaps=tuple(gaps)),
         sites=[RESUME, *map(namer.site, patch.placement.timed)] if patch.placement.timed else [],
         left_out=[(namer.site(wait), reason) for wait, reason in patch.placement.left_out],
-        has_waits_in_callees=patch.calls_outside and callees.has_waits,
         section=function.section,
         first=body.first,
         copies=body.copies,
         blanks={body.first + at: each.blank for at, each in enumerate(body.lines) if each.blank},
+        banks=patch.callees.banks | _banks(patch.flow.code),
     )
+
+
+def _banks(code: Sequence[Instruction]) -> frozenset[str]:
+    return frozenset(_BANK.findall(" ".join(each.text for each in code)))

@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from kerntrace.recording.sites import CLOSED_PREFIX
+
 # A name starts its symbol or, in C++, follows its length. A public type such as cublasOperation_t
 # may be the parameter of anyone's kernel.
 _NAME = r"(?<![A-Za-z_])(?:{})(?![A-Za-z]*_t(?![a-z]))"
@@ -42,3 +44,8 @@ def closed_library(symbols: Iterable[str]) -> tuple[str, str] | None:
 def is_device_runtime(symbol: str) -> bool:
     """That library alone is linked into the same cubin as the user's own kernels."""
     return bool(_DEVICE_RUNTIME.search(symbol))
+
+
+def label_of(library: str) -> str:
+    """The reason that a recording gives for such a kernel."""
+    return f"{CLOSED_PREFIX}{library}"

@@ -5,8 +5,9 @@ pyelftools cannot write, and takes seconds over the thousands of sections of a l
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from kerntrace.errors import BinaryError
@@ -17,6 +18,7 @@ MAX_IMAGE_BYTES = 1 << 30
 SYMBOL_TABLE, RELOCATIONS_WITH_ADDENDS, RELOCATIONS = 2, 4, 9
 _NO_BITS, _EXECUTABLE, _CUDA = 8, 2, 190
 _MAX_ALIGNMENT = 1 << 12
+_WRITTEN, _LOADED, _INFO_IS_LINK, _SEGMENT_WRITTEN = 0x1, 0x2, 0x40, 0x2
 _HEADER = struct.Struct("<4sBBBBB7xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
@@ -59,6 +61,12 @@ class ElfSection(NamedTuple):
     @property
     def file_bytes(self) -> int:
         return 0 if self.type == _NO_BITS else self.size
+
+    @property
+    def is_about_a_section(self) -> bool:
+        """If so, `info` is that section's number."""
+        is_relocations = self.type in (RELOCATIONS, RELOCATIONS_WITH_ADDENDS)
+        return is_relocations or bool(self.flags & _INFO_IS_LINK)
 
 
 def damaged(what: str) -> BinaryError:
@@ -166,6 +174,68 @@ class ElfImage:
         )
         _HEADER.pack_into(out, 0, *header)
         return bytes(out)
+
+    def without(self, dropped: Container[int], replaced: Mapping[int, bytes]) -> bytes:
+        """Lay the file out afresh, with fewer sections. The caller renumbers those of symbols."""
+        header = self._header
+        kept = [index for index in range(len(self.sections)) if index not in dropped]
+        numbers = {old: new for new, old in enumerate(kept)}
+        names = [self.name(index).encode() + b"\0" for index in kept]
+        contents = {**replaced, header.names_section: b"".join(names)}
+        names_at = dict(zip(kept, itertools.accumulate(map(len, names), initial=0), strict=False))
+        out, moved = bytearray(_HEADER.size), {0: self.sections[0]}
+        for index in sorted(kept[1:], key=lambda each: self.sections[each].offset):
+            each = self.sections[index]
+            if each.alignment > _MAX_ALIGNMENT:
+                raise damaged("a section's alignment")
+            out += bytes(-len(out) % max(each.alignment, 1))
+            data = contents[index] if index in contents else self.data(index)
+            moved[index] = each._replace(
+                name_at=names_at[index],
+                offset=len(out),
+                size=each.size if each.type == _NO_BITS else len(data),
+                link=numbers.get(each.link, 0),
+                info=numbers.get(each.info, 0) if each.is_about_a_section else each.info,
+            )
+            out += data
+        out += bytes(-len(out) % 8)
+        sections_at = len(out)
+        out += b"".join(_SECTION.pack(*moved[index]) for index in kept)
+        segments = self._segments_over(moved, table_at=len(out))
+        header = header._replace(
+            sections_at=sections_at,
+            sections=len(kept),
+            names_section=numbers.get(header.names_section, 0),
+            segments_at=len(out),
+            segments=len(segments),
+        )
+        _HEADER.pack_into(out, 0, *header)
+        return bytes(out) + b"".join(segments)
+
+    def _segments_over(self, moved: Mapping[int, ElfSection], table_at: int) -> list[bytes]:
+        """Each segment spans what is left of its sections, or else the segments' own table."""
+        spans: list[tuple[int, int, int, tuple[int, int, int] | None]] = []
+        for kind, flags, offset, _, _, size, _, alignment in _SEGMENT.iter_unpack(self._segments):
+            members = [
+                new
+                for old, new in ((self.sections[index], new) for index, new in moved.items())
+                if old.flags & _LOADED
+                and bool(old.flags & _WRITTEN) == bool(flags & _SEGMENT_WRITTEN)
+                and offset <= old.offset <= offset + size - old.file_bytes
+            ]
+            if offset == self._header.segments_at:
+                spans.append((kind, flags, alignment, None))
+            elif members:
+                start = min(each.offset for each in members)
+                size = max(each.offset + each.file_bytes for each in members) - start
+                zeroed = sum(each.size - each.file_bytes for each in members)
+                spans.append((kind, flags, alignment, (start, size, min(size + zeroed, 1 << 48))))
+        table = table_at, len(spans) * _SEGMENT.size, len(spans) * _SEGMENT.size
+        return [
+            _SEGMENT.pack(kind, flags, start, 0, 0, size, in_memory, alignment)
+            for kind, flags, alignment, span in spans
+            for start, size, in_memory in [span or table]
+        ]
 
     def _bytes(self, at: int, size: int) -> bytes:
         if at + size > len(self.image):

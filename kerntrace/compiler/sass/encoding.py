@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+SM = 90
 INSTRUCTION_BYTES = 16
 SCOREBOARDS = 6
 NO_SCOREBOARD = 7

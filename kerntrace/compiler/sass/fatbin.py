@@ -9,14 +9,13 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from kerntrace.compiler.sass.elf import MAX_IMAGE_BYTES, damaged, too_large
+from kerntrace.compiler.sass.encoding import SM
 from kerntrace.errors import BinaryError
 
 FATBIN_MAGIC = bytes.fromhex("50ed55ba")
 
-_PTX, _CUBIN = 1, 2
+_PTX, _CUBIN, _ONE_CARD = 1, 2, 0x100000
 _CODECS = {0x2000: "lz4_raw", 0x8000: "zstd"}
 _HEADER = struct.Struct("<4sHHQ")  # magic, version, its own size, the entries' size
 # kind, the header's size, the image's padded and packed sizes, the card, flags, the unpacked size
@@ -39,6 +38,11 @@ class FatbinEntry:
         return int(_ENTRY.unpack_from(self.header)[4])
 
     @property
+    def is_for_one_card(self) -> bool:
+        """Such as sm_90a, which the driver prefers."""
+        return bool(_ENTRY.unpack_from(self.header)[5] & _ONE_CARD)
+
+    @property
     def label(self) -> str:
         kind = _ENTRY.unpack_from(self.header)[0]
         return {_PTX: "PTX", _CUBIN: f"sm_{self.sm}"}.get(kind, "code that is not compiled yet")
@@ -57,6 +61,8 @@ class FatbinEntry:
             return self.stored
         if self.image_bytes > MAX_IMAGE_BYTES:
             raise too_large()
+        import pyarrow as pa  # which is slow to load, and not needed to list the entries
+
         packed = self.stored[: _ENTRY.unpack_from(self.header)[3]]
         try:
             return bytes(pa.decompress(packed, self.image_bytes, self._codec, asbytes=True))
@@ -89,6 +95,12 @@ def read_fatbin(data: bytes) -> Iterator[FatbinEntry]:
             raise damaged("an entry's size")
         yield FatbinEntry(data[at:image_at], data[image_at : image_at + stored_bytes])
         at = image_at + stored_bytes
+
+
+def cubins_for(data: bytes) -> list[FatbinEntry]:
+    """Those for sm_90, in the order in which the driver prefers them."""
+    entries = (each for each in read_fatbin(data) if each.is_cubin and each.sm == SM)
+    return sorted(entries, key=lambda each: not each.is_for_one_card)
 
 
 def write_fatbin(entries: Iterable[FatbinEntry]) -> bytes:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from kerntrace.compiler.sass.build import SM, ProbedCubin, probe_cubin
+from kerntrace.compiler.sass.build import ProbedCubin, probe_cubin
 from kerntrace.compiler.sass.elf import MAX_IMAGE_BYTES, too_large
+from kerntrace.compiler.sass.encoding import SM
 from kerntrace.compiler.sass.fatbin import FATBIN_MAGIC, read_fatbin, write_fatbin
 from kerntrace.config import ProbeConfig
 from kerntrace.errors import BinaryError

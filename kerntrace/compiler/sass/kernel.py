@@ -30,13 +30,14 @@ class Callees(NamedTuple):
     uniforms: int
     problem: str = ""  # why a kernel that calls it cannot be probed
     has_waits: bool = False
+    banks: frozenset[str] = frozenset()
 
 
 class KernelPatch:
     def __init__(
         self, function: CodeSection, code: Sequence[Instruction], callees: Callees, *, waits: bool
     ) -> None:
-        self.function = function
+        self.function, self.callees = function, callees
         self.flow = flow = ControlFlow(with_first_load_awaited(code), function)
         self.calls_outside = any(is_outside_call(each.meaning) for each in code)
         self._refuse_what_is_unsafe(callees)
@@ -97,9 +98,12 @@ class KernelPatch:
             raise DeclinedError("its relocations are of an old kind; build it with a newer nvcc")
         if self.calls_outside and callees.problem:
             raise DeclinedError(callees.problem)
+        starts, is_called = {each // INSTRUCTION_BYTES for each in function.subroutines}, True
         for at, each in enumerate(flow.code):
             operation = each.meaning.operation
-            if not flow.reachable[at] and operation not in ("BPT", "BRA", "NOP"):
+            # A kernel that makes an object has copies of its virtual functions, though unused.
+            is_called = bool(flow.reachable[at]) if at in starts else is_called
+            if is_called and not flow.reachable[at] and operation not in ("BPT", "BRA", "NOP"):
                 raise DeclinedError("kerntrace cannot tell how all of its code is reached")
             if operation == "LEPC":
                 self._expect_return(each.target or 0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, registers
 
 CYCLES_TO_RAISE = 2  # before a scoreboard can be waited for
+CYCLES_TO_BLOCK = 6  # before a barrier stops its warp
 LONGEST_IN_PROBES = 13
 
 _ORDINARY, _CLOCK, _ACROSS_UNITS = 5, 8, LONGEST_IN_PROBES

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from kerntrace.compiler.sass import loans, probes
 from kerntrace.compiler.sass.assembler import Added, idle
-from kerntrace.compiler.sass.encoding import WAITS
+from kerntrace.compiler.sass.encoding import STALL, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, conditions_of, is_indirect
+from kerntrace.compiler.sass.latency import CYCLES_TO_BLOCK
 from kerntrace.compiler.sass.probes import Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder
@@ -121,7 +122,11 @@ class _WaitPlacer:
         for at, source in ways_out:
             if not (loan := self._borrow(at)):
                 return _NO_ROOM
-            ends[at, source] = probes.resume(self._state, loan, _RESUME)
+            since = STALL.of(flow.code[at - 1].word) if at - 1 in within else CYCLES_TO_BLOCK
+            ends[at, source] = [
+                *idle(CYCLES_TO_BLOCK - since),
+                *probes.resume(self._state, loan, _RESUME),
+            ]
         self._beginnings |= beginnings
         self._ends |= ends
         return ""

@@ -1,0 +1,263 @@
+// The driver's functions that the boundary stands in for. All others are found in the real one.
+
+#define _GNU_SOURCE
+#include <string.h>
+
+#include "boundary.h"
+
+// cuda.h gives these names to their latest versions, and the driver exports every version.
+#undef cuGetProcAddress
+#undef cuGraphAddKernelNode
+#undef cuGraphAddNode
+#undef cuGraphExecKernelNodeSetParams
+#undef cuGraphKernelNodeGetParams
+#undef cuGraphKernelNodeSetParams
+#undef cuStreamDestroy
+
+#define LOCKED(...) do { pthread_mutex_lock(&tables); __VA_ARGS__; pthread_mutex_unlock(&tables); } while (0)
+#define SPREAD(...) __VA_ARGS__
+// Calls the driver and, if that succeeds, takes note.
+#define AFTER(name, parameters, arguments, ...)               \
+    CUresult name parameters {                                \
+        const CUresult status = REAL(name, SPREAD arguments); \
+        if (!status) { __VA_ARGS__; }                         \
+        return status;                                        \
+    }
+
+// Loading
+
+static int changes_code(unsigned count, const CUjit_option *options) {
+    for (unsigned i = 0; i < count; ++i)
+        if (options[i] != CU_JIT_LOG_VERBOSE &&
+            (options[i] < CU_JIT_WALL_TIME || options[i] > CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES))
+            return 1;
+    return 0;
+}
+
+static void loaded(void *handle, uint64_t context, const void *image, const char *path, int options) {
+    struct module *module = keep_image(image, path);
+    if (module) module->has_options = options;
+    LOCKED(add_handle((struct handle){handle, NULL, context, module}));
+}
+
+AFTER(cuModuleLoad, (CUmodule *out, const char *path), (out, path),
+      loaded(*out, current_context(), NULL, path, 0))
+AFTER(cuModuleLoadData, (CUmodule *out, const void *image), (out, image),
+      loaded(*out, current_context(), image, NULL, 0))
+AFTER(cuModuleLoadFatBinary, (CUmodule *out, const void *image), (out, image),
+      loaded(*out, current_context(), image, NULL, 0))
+AFTER(cuModuleLoadDataEx,
+      (CUmodule *out, const void *image, unsigned count, CUjit_option *options, void **values),
+      (out, image, count, options, values),
+      loaded(*out, current_context(), image, NULL, changes_code(count, options)))
+
+#define LIBRARY_OPTIONS CUjit_option *options, void **values, unsigned count, \
+                        CUlibraryOption *more, void **more_values, unsigned more_count
+AFTER(cuLibraryLoadData, (CUlibrary *out, const void *image, LIBRARY_OPTIONS),
+      (out, image, options, values, count, more, more_values, more_count),
+      loaded(*out, 0, image, NULL, changes_code(count, options)))
+AFTER(cuLibraryLoadFromFile, (CUlibrary *out, const char *path, LIBRARY_OPTIONS),
+      (out, path, options, values, count, more, more_values, more_count),
+      loaded(*out, 0, NULL, path, changes_code(count, options)))
+
+CUresult cuModuleUnload(CUmodule module) {
+    const struct handle *found;
+    int is_a_librarys;  // which the driver refuses to unload
+    LOCKED(is_a_librarys = (found = look_up(module)) && found->is_alias);
+    if (!is_a_librarys) unload(module);
+    return REAL(cuModuleUnload, module);
+}
+
+CUresult cuLibraryUnload(CUlibrary library) { return unload(library), REAL(cuLibraryUnload, library); }
+
+// Handles
+
+static void add_alias(const void *value, const void *of) {
+    const uint64_t context = current_context();
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(of);
+    add_handle((struct handle){value, NULL, context, found ? found->module : NULL,
+                               found ? found->kernel : NULL, .is_alias = 1});
+    pthread_mutex_unlock(&tables);
+}
+
+static void add_function(CUfunction function, CUmodule module, const char *name) {
+    const struct handle *found;
+    LOCKED(found = look_up(module), add_kernel(function, found ? found->context : 1, module, name));
+}
+
+AFTER(cuLibraryGetModule, (CUmodule *out, CUlibrary library), (out, library), add_alias(*out, library))
+AFTER(cuKernelGetFunction, (CUfunction *out, CUkernel kernel), (out, kernel), add_alias(*out, kernel))
+AFTER(cuModuleGetFunction, (CUfunction *out, CUmodule module, const char *name), (out, module, name),
+      add_function(*out, module, name))
+AFTER(cuLibraryGetKernel, (CUkernel *out, CUlibrary library, const char *name), (out, library, name),
+      LOCKED(add_kernel(*out, 0, library, name)))
+AFTER(cuModuleEnumerateFunctions, (CUfunction *out, unsigned room, CUmodule module), (out, room, module),
+      unsigned count = 0;
+      CU(cuModuleGetFunctionCount, &count, module);
+      for (unsigned i = 0; i < count && i < room; ++i) {
+          const char *name = NULL;
+          CU(cuFuncGetName, &name, out[i]);
+          add_function(out[i], module, name);
+      })
+AFTER(cuLibraryEnumerateKernels, (CUkernel *out, unsigned room, CUlibrary library), (out, room, library),
+      unsigned count = 0;
+      CU(cuLibraryGetKernelCount, &count, library);
+      for (unsigned i = 0; i < count && i < room; ++i) {
+          const char *name = NULL;
+          CU(cuKernelGetName, &name, out[i]);
+          LOCKED(add_kernel(out[i], 0, library, name));
+      })
+
+// Attributes
+
+static void changed(const void *value, int cache_config) {
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(value);
+    if (found && found->kernel) {
+        ++found->kernel->settings;
+        if (cache_config >= 0) found->kernel->cache_config = cache_config;
+    }
+    pthread_mutex_unlock(&tables);
+}
+
+AFTER(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute which, int value),
+      (function, which, value), changed(function, -1))
+AFTER(cuKernelSetAttribute, (CUfunction_attribute which, int value, CUkernel kernel, CUdevice device),
+      (which, value, kernel, device), changed(kernel, -1))
+AFTER(cuFuncSetCacheConfig, (CUfunction function, CUfunc_cache config), (function, config),
+      changed(function, config))
+AFTER(cuKernelSetCacheConfig, (CUkernel kernel, CUfunc_cache config, CUdevice device),
+      (kernel, config, device), changed(kernel, config))
+
+// Launches. Each has a second form, in which no stream means the thread's own.
+
+static CUresult given_work(CUresult status, CUstream stream) {
+    const uint64_t context = current_context();
+    if (!status) LOCKED(note_stream(context, stream));
+    return status;
+}
+
+#define SHAPE unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, \
+              unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments
+#define IN_SHAPE x, y, z, block_x, block_y, block_z, shared_bytes, stream, arguments
+#define LAUNCHES(suffix, fallback)                                                                \
+    CUresult cuLaunchKernel##suffix(CUfunction function, SHAPE, void **extra) {                   \
+        function = choose(function, stream ?: fallback, LAUNCH);                                  \
+        return given_work(REAL(cuLaunchKernel##suffix, function, IN_SHAPE, extra), stream ?: fallback); \
+    }                                                                                             \
+    CUresult cuLaunchCooperativeKernel##suffix(CUfunction function, SHAPE) {                      \
+        function = choose(function, stream ?: fallback, LAUNCH);                                  \
+        return given_work(REAL(cuLaunchCooperativeKernel##suffix, function, IN_SHAPE),            \
+                          stream ?: fallback);                                                    \
+    }                                                                                             \
+    CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction function,          \
+                                      void **arguments, void **extra) {                           \
+        const CUstream stream = config && config->hStream ? config->hStream : fallback;           \
+        function = choose(function, stream, LAUNCH);                                              \
+        return given_work(REAL(cuLaunchKernelEx##suffix, config, function, arguments, extra), stream); \
+    }                                                                                             \
+    CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                          \
+        return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);        \
+    }
+LAUNCHES(, CU_STREAM_LEGACY)
+LAUNCHES(_ptsz, CU_STREAM_PER_THREAD)
+
+#define DESTROY(name) \
+    CUresult name(CUstream stream) { LOCKED(forget_stream(stream)); return REAL(name, stream); }
+DESTROY(cuStreamDestroy)
+DESTROY(cuStreamDestroy_v2)
+
+// Graphs. A node holds the twin, and the program only ever sees its own kernel.
+
+typedef CUDA_KERNEL_NODE_PARAMS_v1 Node;
+typedef CUDA_KERNEL_NODE_PARAMS_v2 Node_v2;
+
+static void put_twin(CUfunction *function, CUkernel kernel, CUcontext context) {
+    CUcontext current;
+    const CUfunction given = *function ?: (CUfunction)kernel;
+    if (!*function && context && (CU(cuCtxGetCurrent, &current) || current != context)) return;
+    const CUfunction chosen = choose(given, NULL, GRAPH);
+    if (chosen != given) *function = chosen;
+}
+
+static const Node *probed(const Node *node, Node *copy) {
+    return node ? *copy = *node, put_twin(&copy->func, NULL, NULL), copy : NULL;
+}
+
+static const Node_v2 *probed_v2(const Node_v2 *node, Node_v2 *copy) {
+    return node ? *copy = *node, put_twin(&copy->func, copy->kern, copy->ctx), copy : NULL;
+}
+
+// The driver writes into the parameters of some other kinds of node, but not into a kernel's.
+static CUgraphNodeParams *probed_any(CUgraphNodeParams *node, CUgraphNodeParams *copy) {
+    if (!node || node->type != CU_GRAPH_NODE_TYPE_KERNEL) return node;
+    return *copy = *node, put_twin(&copy->kernel.func, copy->kernel.kern, copy->kernel.ctx), copy;
+}
+
+static void put_original(CUfunction *function, CUkernel *kernel) {
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(*function);
+    if (found && found->twin) *function = found->twin->original, *kernel = found->kernel->in_library;
+    pthread_mutex_unlock(&tables);
+}
+
+#define NEW_NODE CUgraphNode *out, CUgraph graph, const CUgraphNode *before
+#define KERNEL_NODES(version)                                                                    \
+    CUresult cuGraphAddKernelNode##version(NEW_NODE, size_t count, const Node##version *node) {  \
+        return REAL(cuGraphAddKernelNode##version, out, graph, before, count,                    \
+                    probed##version(node, &(Node##version){0}));                                 \
+    }                                                                                            \
+    CUresult cuGraphKernelNodeSetParams##version(CUgraphNode at, const Node##version *node) {    \
+        return REAL(cuGraphKernelNodeSetParams##version, at,                                     \
+                    probed##version(node, &(Node##version){0}));                                 \
+    }                                                                                            \
+    CUresult cuGraphExecKernelNodeSetParams##version(CUgraphExec graph, CUgraphNode at,          \
+                                                     const Node##version *node) {                \
+        return REAL(cuGraphExecKernelNodeSetParams##version, graph, at,                          \
+                    probed##version(node, &(Node##version){0}));                                 \
+    }
+KERNEL_NODES()
+KERNEL_NODES(_v2)
+
+AFTER(cuGraphKernelNodeGetParams, (CUgraphNode at, Node *node), (at, node),
+      put_original(&node->func, &(CUkernel){0}))
+AFTER(cuGraphKernelNodeGetParams_v2, (CUgraphNode at, Node_v2 *node), (at, node),
+      put_original(&node->func, &node->kern))
+AFTER(cuGraphNodeGetParams, (CUgraphNode at, CUgraphNodeParams *node), (at, node),
+      if (node->type == CU_GRAPH_NODE_TYPE_KERNEL) put_original(&node->kernel.func, &node->kernel.kern))
+
+#define PROBED_NODE probed_any(node, &(CUgraphNodeParams){0})
+CUresult cuGraphAddNode(NEW_NODE, size_t count, CUgraphNodeParams *node) {
+    return REAL(cuGraphAddNode, out, graph, before, count, PROBED_NODE);
+}
+CUresult cuGraphAddNode_v2(NEW_NODE, const CUgraphEdgeData *edges, size_t count, CUgraphNodeParams *node) {
+    return REAL(cuGraphAddNode_v2, out, graph, before, edges, count, PROBED_NODE);
+}
+CUresult cuGraphNodeSetParams(CUgraphNode at, CUgraphNodeParams *node) {
+    return REAL(cuGraphNodeSetParams, at, PROBED_NODE);
+}
+CUresult cuGraphExecNodeSetParams(CUgraphExec graph, CUgraphNode at, CUgraphNodeParams *node) {
+    return REAL(cuGraphExecNodeSetParams, graph, at, PROBED_NODE);
+}
+
+// The runtime asks for every function by name and version. It gets ours wherever the driver's
+// answer is the very function that one of ours stands in for.
+static void stand_in(void **function, const char *name) {
+    static const char *const SUFFIXES[] = {"", "_v2", "_ptsz"};
+    static void *own;
+    char exported[96];
+    Dl_info file;
+    if (!own && dladdr(stand_in, &file)) own = dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+    for (int i = 0; i < 3 && own && *function && strlen(name) < sizeof exported - 8; ++i) {
+        strcat(strcpy(exported, name), SUFFIXES[i]);
+        if (dlsym(driver, exported) == *function) *function = dlsym(own, exported);
+    }
+    dlerror();  // which the program must not take for its own
+}
+
+AFTER(cuGetProcAddress, (const char *name, void **out, int version, cuuint64_t flags),
+      (name, out, version, flags), stand_in(out, name))
+AFTER(cuGetProcAddress_v2,
+      (const char *name, void **out, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *how),
+      (name, out, version, flags, how), stand_in(out, name))
