@@ -8,6 +8,8 @@ NAMES = [
     "event_cost",
     "slowdown",
     "auto",
+    "attention",
+    "whole_program",
     "verdicts",
     "export",
     "drain",
@@ -19,7 +21,8 @@ NAMES = [
 
 
 def show(row):
-    print(f"{row.figure:<52}{row.kerntrace:>20}{row.target:>10}{row.proton:>20}", flush=True)
+    figures = f"{row.kerntrace:>21}{row.target:>10}{row.ptx:>21}{row.proton:>14}"
+    print(f"{row.figure:<56}{figures}", flush=True)
 
 
 def main():
@@ -33,7 +36,15 @@ def main():
     obstacle = driver.why_no_cupy_kernels()
     if obstacle and not set(names) <= {"reading", "report"}:
         parser.error(f"all the benchmarks but `reading` and `report` need a GPU: {obstacle}")
-    show(Row("no GPU" if obstacle else driver.device_name(0), "kerntrace", "target", "Proton"))
+    show(
+        Row(
+            "no GPU" if obstacle else driver.device_name(0),
+            "kerntrace",
+            "target",
+            "Proton",
+            "PTX route",
+        )
+    )
     failures = 0
     for name in names:
         try:

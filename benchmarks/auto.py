@@ -1,6 +1,6 @@
 """Triton's GEMM with a range for each step, and with no markers under --auto."""
 
-from benchmarks.shared import Row, proton, shown
+from benchmarks.shared import Row, by_both_routes, proton, shown
 from benchmarks.slowdown import GEMM_SIZE, percent
 from kerntrace.testing import measure_overhead
 
@@ -19,6 +19,16 @@ def measure():
         ("--auto=warps", "warps", "", "no such mode"),
     ):
         kwargs = {**triton_gemm.TILES, **triton_gemm.OPTIONS, "marked": not auto}
-        result = measure_overhead(triton_gemm.gemm, grid, None, args, kwargs=kwargs, auto=auto)
-        rate = 2 * GEMM_SIZE**3 / result.untraced_ns / 1e3
-        yield Row(f"Triton's GEMM, {label} ({rate:.0f} TFLOP/s)", percent(result), target, other)
+        ours, by_ptx = by_both_routes(
+            lambda _, kwargs=kwargs, auto=auto: measure_overhead(
+                triton_gemm.gemm, grid, None, args, kwargs=kwargs, auto=auto
+            )
+        )
+        rate = 2 * GEMM_SIZE**3 / ours.untraced_ns / 1e3
+        yield Row(
+            f"Triton's GEMM, {label} ({rate:.0f} TFLOP/s)",
+            percent(ours),
+            target,
+            other,
+            percent(by_ptx),
+        )

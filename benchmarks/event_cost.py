@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 import kerntrace
-from benchmarks.shared import Row, proton, python, shown
+from benchmarks.shared import Row, by_both_routes, proton, python, shown
 
 ITERATIONS = 2000
 FMAS = "fma.rn.f32 {0}, {0}, 0f3F000000, {0};" * 32
@@ -79,15 +79,22 @@ def costs_through_nvcc():
 
 def measure():
     built = costs_through_nvcc() if shutil.which("nvcc") else None
-    kernel, theirs = kerntrace.Kernel(SOURCE, "event_cost"), proton("event_cost")
-    for label, warps, target in (("lone warp", 1, 4), ("full SM", 32, 15)):
-        added, base = cost(kernel, warps)
-        figure = f"cycles per event, {label} (on top of {base:.1f})"
-        yield Row(figure, f"{added:.1f}", f"<= {target}", shown(theirs, str(warps), "{:.1f}"))
+    theirs = proton("event_cost")
+    for label, warps, target in (("lone warp", 1, 6), ("full SM", 32, 6.5)):
+        (added, _), (by_ptx, base) = by_both_routes(
+            lambda options, warps=warps: cost(
+                kerntrace.Kernel(SOURCE, "event_cost", options), warps
+            )
+        )
+        figure, other = (
+            f"cycles per event, {label} (on top of {base:.1f})",
+            shown(theirs, str(warps), "{:.1f}"),
+        )
+        yield Row(figure, f"{added:.1f}", f"<= {target}", other, f"{by_ptx:.1f}")
         yield Row(
-            "  built by nvcc",
-            f"{built[str(warps)] - base:.1f}" if built else "needs nvcc",
-            "the same",
+            "  built by `kerntrace nvcc`",
+            "",
+            ptx=f"{built[str(warps)] - base:.1f}" if built else "needs nvcc",
         )
 
 

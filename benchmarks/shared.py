@@ -18,6 +18,7 @@ class Row(NamedTuple):
     kerntrace: str
     target: str = ""
     proton: str = ""
+    ptx: str = ""  # where the first figure is by the machine-code route
 
 
 def start(*arguments, **options):
@@ -44,6 +45,21 @@ def proton(job):
     with tempfile.TemporaryDirectory() as folder:
         python("-m", "benchmarks.proton", job, cwd=folder)
         return json.loads(Path(folder, "result.json").read_text())
+
+
+def by_both_routes(measure):
+    """Call it with options that make CuPy build afresh: for machine code, and then for PTX."""
+    from kerntrace.client.recorders import recorder
+    from kerntrace.config import Route
+
+    results, usual = [], recorder.config
+    try:
+        for route in (Route.MACHINE_CODE, Route.PTX):
+            recorder.config = usual.by(route)
+            results.append(measure((f"-DBY_{route.name}",)))
+    finally:
+        recorder.config = usual
+    return results
 
 
 def shown(results, name, pattern):

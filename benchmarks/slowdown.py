@@ -1,9 +1,15 @@
 """How much slower whole kernels run when traced. Proton runs Triton kernels of the same shapes."""
 
+import functools
+
 import kerntrace
-from benchmarks.shared import Row, proton, shown
+from benchmarks.shared import Row, by_both_routes, proton, shown
 from examples import hopper_gemm, saxpy, tiled_gemm
+from kerntrace.config import Auto
+from kerntrace.frontends.twins import forced
 from kerntrace.testing import assert_resources, measure_overhead
+from kerntrace.testing.statistics import median_interval
+from kerntrace.testing.timing import Workspace, time_pairs
 
 SAXPY_VECTORS = 1 << 24  # 256 MiB in each of x and y
 GEMM_SIZE, SGEMM_SIZE = 8192, 4096
@@ -15,24 +21,57 @@ def percent(result):
     return f"{result.percent:+.1f}% ({low:.1f}..{high:.1f})"
 
 
+def rows(figure, target, other, source, name, launch, options=(), shared_mem=0):
+    """With its markers, under `--auto` without them, and with probes that are switched off."""
+
+    def kernel(*more):
+        built = kerntrace.Kernel(source, name, (*options, *more))
+        if shared_mem:
+            built.max_dynamic_shared_size_bytes = shared_mem
+        return built
+
+    def slowdown(built, **how):
+        return percent(
+            measure_overhead(built, *launch, shared_mem=shared_mem, max_percent=100, **how)
+        )
+
+    def switched_off(route):
+        with forced(Auto.WAITS):
+            built = kernel("-DKERNTRACE_DISABLE", *route)
+            both = [
+                functools.partial(each, *launch, shared_mem=shared_mem)
+                for each in (built.untraced, built.traced)
+            ]
+        times = time_pairs(*both, Workspace({}, {}), 72)[8:]
+        return f"{100 * (median_interval(times[:, 1] / times[:, 0])[0] - 1):+.1f}%"
+
+    ours, by_ptx = by_both_routes(lambda route: slowdown(kernel(*route)))
+    yield Row(figure, ours, target, other, by_ptx)
+    ours, by_ptx = by_both_routes(
+        lambda route: slowdown(kernel("-DKERNTRACE_DISABLE", *route), auto=True)
+    )
+    yield Row("  under --auto", ours, ptx=by_ptx)
+    ours, by_ptx = by_both_routes(switched_off)
+    yield Row("  that, switched off", ours, "<= 0.5%", ptx=by_ptx)
+
+
 def measure():
-    theirs = proton("slowdown")
-    kernel = kerntrace.Kernel(saxpy.SOURCE, "saxpy")
-    result = measure_overhead(kernel, *saxpy.problem(SAXPY_VECTORS), max_percent=10)
-    figure = f"saxpy, 256 MiB, one range ({result.untraced_ns / 1e3:.0f} µs)"
-    yield Row(figure, percent(result), "<= 10%", shown(theirs, "saxpy", "{:+.1f}%"))
-
-    kernel = kerntrace.Kernel(tiled_gemm.SOURCE, "tiled_gemm")
-    result = measure_overhead(kernel, *tiled_gemm.problem(SGEMM_SIZE), max_percent=100)
-    rate = 2 * SGEMM_SIZE**3 / result.untraced_ns / 1e3
-    figure = f"tiled SGEMM, three ranges a step ({rate:.0f} TFLOP/s)"
-    yield Row(figure, percent(result), "", shown(theirs, "sgemm", "{:+.1f}%"))
-
+    theirs = {
+        name: shown(proton("slowdown"), name, "{:+.1f}%") for name in ("saxpy", "sgemm", "gemm")
+    }
+    launch = saxpy.problem(SAXPY_VECTORS)
+    yield from rows(
+        "saxpy, 256 MiB, one range", "<= 4%", theirs["saxpy"], saxpy.SOURCE, "saxpy", launch
+    )
+    figure, launch = "tiled SGEMM, three ranges a step", tiled_gemm.problem(SGEMM_SIZE)
+    yield from rows(figure, "<= 6%", theirs["sgemm"], tiled_gemm.SOURCE, "tiled_gemm", launch)
     assert_resources(hopper_gemm.SOURCE, arch="sm_90a")  # no new spill, no serialised wgmma
-    kernel = kerntrace.Kernel(hopper_gemm.SOURCE, "hopper_gemm", hopper_gemm.OPTIONS)
-    kernel.max_dynamic_shared_size_bytes = shared_mem = hopper_gemm.SHARED_BYTES
-    launch = hopper_gemm.problem(GEMM_SIZE)
-    result = measure_overhead(kernel, *launch, shared_mem=shared_mem, max_percent=2)
-    rate = 2 * GEMM_SIZE**3 / result.untraced_ns / 1e3
-    figure = f"Hopper GEMM, a range a step and role ({rate:.0f} TFLOP/s)"
-    yield Row(figure, percent(result), "<= 2%", shown(theirs, "gemm", "{:+.1f}%"))
+    figure, launch = "Hopper GEMM, a range a step and role", hopper_gemm.problem(GEMM_SIZE)
+    kernel = (
+        hopper_gemm.SOURCE,
+        "hopper_gemm",
+        launch,
+        hopper_gemm.OPTIONS,
+        hopper_gemm.SHARED_BYTES,
+    )
+    yield from rows(figure, "<= 0.7%", theirs["gemm"], *kernel)

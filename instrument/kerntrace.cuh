@@ -27,6 +27,9 @@
 // kerntrace replaces with a probe. In every other build a marker compiles to nothing. Arguments are
 // evaluated once either way, so that a side effect in one cannot change a result.
 // Define KERNTRACE_DISABLE to compile the markers out of kerntrace's builds too.
+//
+// For sm_90, plain nvcc will do: add -DKERNTRACE_MARKERS. A marker is then two performance-monitor
+// events, which `kerntrace run` finds in the machine code. Without it, the program runs normally.
 
 #ifndef KERNTRACE_CUH
 #define KERNTRACE_CUH
@@ -41,7 +44,7 @@
 #define KT_FLOW_IN(name, key) KT_KEYED_("flow_in", name, key)
 #define KT_COUNTER(name, value) KT_WITH_PAYLOAD_("counter", name, value)
 #define KT_ROLE(name) KT_PLAIN_("role", name)
-#define KT_KEEP(value) do { KT_OPERAND_(keep, value); } while (0)
+#define KT_KEEP(value) do { KT_CHECK_TYPE_(value); KT_USE_(keep, value); } while (0)
 
 // Everything below is internal.
 
@@ -58,7 +61,7 @@
     static_assert(false, "kerntrace: a marker takes a name and at most one payload")
 #define KT_PLAIN_(kind, name) do { KT_CHECK_NAME_(name); KT_COMMENT_(kind, name); } while (0)
 #define KT_WITH_PAYLOAD_(kind, name, value) \
-    do { KT_CHECK_NAME_(name); KT_OPERAND_(payload, value); KT_COMMENT_(kind "+", name); } while (0)
+    do { KT_CHECK_NAME_(name); KT_CHECK_TYPE_(value); KT_CARRY_(kind "+", name, value); } while (0)
 #define KT_KEYED_(kind, name, key) \
     do { KT_CHECK_KEY_(key); KT_WITH_PAYLOAD_(kind, name, key); } while (0)
 #define KT_CHECK_NAME_(name)                                                      \
@@ -83,13 +86,12 @@ __device__ int whole(float), whole(double);
 
 #define KT_CHECK_KEY_(key) \
     static_assert(sizeof(::kerntrace_detail::whole(key)) == 1, "kerntrace: a key is an integer")
-#define KT_OPERAND_(use, value)                                                          \
-    static_assert(sizeof(::kerntrace_detail::recordable(value)) == 1,                     \
-                  "kerntrace: cast the value to bool, an integer type, float or double"); \
-    KT_USE_(use, value)
+#define KT_CHECK_TYPE_(value)                                         \
+    static_assert(sizeof(::kerntrace_detail::recordable(value)) == 1, \
+                  "kerntrace: cast the value to bool, an integer type, float or double")
 #else
 #define KT_CHECK_KEY_(key)
-#define KT_OPERAND_(use, value) KT_USE_(use, value)
+#define KT_CHECK_TYPE_(value)
 #endif
 
 #if defined(KERNTRACE_ENABLED) && !defined(KERNTRACE_DISABLE) && defined(__CUDA_ARCH__)
@@ -119,6 +121,78 @@ KT_OVERLOAD_(double, "f64", "d", double)
 // The name has an asm statement to itself: next to operands, the compiler would expand its `%`.
 #define KT_COMMENT_(kind, name) \
     asm volatile("// kerntrace " kind " " KT_STRING_(__LINE__) " " KT_QUOTE_(name) " @" __FILE__ ";")
+#define KT_CARRY_(kind, name, value) KT_USE_(payload, value); KT_COMMENT_(kind, name)
+#define KT_HAS_MARKERS_
+
+#elif defined(KERNTRACE_MARKERS) && !defined(KERNTRACE_DISABLE) && __CUDA_ARCH__ == 900
+
+// kerntrace/compiler/sass/markers.py reads all this, and says why it is so. Built programs carry it.
+namespace kerntrace_detail {
+
+// By halves, as a compiler allows only so deep a recursion.
+__host__ __device__ constexpr unsigned mix(unsigned left, unsigned right) {
+    return ((left ^ left >> 15) * 0x2c1b3c6du + right + 1) * 0x297a2d39u;
+}
+__host__ __device__ constexpr unsigned digest(const char* text, unsigned size) {
+    return size == 1 ? (unsigned char)*text
+                     : mix(digest(text, size / 2), digest(text + size / 2, size - size / 2));
+}
+
+// Two zeros that the compiler cannot know: with one, it would drop the store of a constant 0.
+#define KT_OPEN_                                                             \
+    "{ .reg .b32 zero, nought, at; .reg .pred never; mov.u32 zero, %%nsmid;" \
+    "shr.u32 nought, zero, 17; shr.u32 zero, zero, 16;"
+#define KT_STORE_(word, offset)                                   \
+    "xor.b32 at, " word ", zero; setp.lt.u32 never, at, nought;" \
+    "@never st.volatile.shared.u32 [at+" offset "], 0;"
+
+template <unsigned id> struct Marker {
+    static constexpr unsigned FIRST = 0x8000 | id >> 17, SECOND = 0x4000 | (id >> 3 & 0x3fff);
+
+    static KT_INLINE_ void plain() { asm volatile("pmevent.mask %0; pmevent.mask %1;" ::"n"(FIRST), "n"(SECOND)); }
+    template <int type> static KT_INLINE_ void carry(unsigned word) {
+        asm volatile(KT_OPEN_ "pmevent.mask %0;" KT_STORE_("%3", "%2") "pmevent.mask %1; }"
+                     ::"n"(FIRST), "n"(SECOND), "n"(0x6b7400 + 4 * type), "r"(word));
+    }
+    template <int type> static KT_INLINE_ void carry_wide(unsigned long long both) {
+        asm volatile(KT_OPEN_ "pmevent.mask %0;" KT_STORE_("%3", "%2") KT_STORE_("%4", "%2") "pmevent.mask %1; }"
+                     ::"n"(FIRST), "n"(SECOND), "n"(0x6b7400 + 4 * type), "r"((unsigned)both),
+                       "r"((unsigned)(both >> 32)));
+    }
+    static KT_INLINE_ void payload(bool value) { carry<0>(value); }
+    static KT_INLINE_ void payload(int value) { carry<1>(value); }
+    static KT_INLINE_ void payload(unsigned value) { carry<2>(value); }
+    static KT_INLINE_ void payload(float value) { carry<3>(__float_as_uint(value)); }
+    static KT_INLINE_ void payload(long value) { carry_wide<4>(value); }
+    static KT_INLINE_ void payload(long long value) { carry_wide<4>(value); }
+    static KT_INLINE_ void payload(unsigned long value) { carry_wide<5>(value); }
+    static KT_INLINE_ void payload(unsigned long long value) { carry_wide<5>(value); }
+    static KT_INLINE_ void payload(double value) { carry_wide<6>(__double_as_longlong(value)); }
+};
+
+KT_INLINE_ void keep_word(unsigned word) { asm volatile(KT_OPEN_ KT_STORE_("%0", "0x6b7440") "}" ::"r"(word)); }
+KT_INLINE_ void keep(float value) { keep_word(__float_as_uint(value)); }
+KT_INLINE_ void keep(double value) { keep_word(__double2hiint(value) ^ __double2loint(value)); }
+template <typename T> KT_INLINE_ void keep(T value) { keep_word((unsigned long long)value >> 32 ^ value); }
+
+// Its variable tells the driver's boundary that a module has markers.
+inline __device__ void announce() { static char markers __attribute__((used)); }
+
+}  // namespace kerntrace_detail
+
+#define KT_TEXT_(kind, name) "\1kerntrace " kind " " KT_STRING_(__LINE__) "\0" name "\0" __FILE__
+#define KT_DESCRIBED_(text)                                                  \
+    static __device__ const char kerntrace_site[] __attribute__((used)) = text; \
+    ::kerntrace_detail::announce();                                          \
+    ::kerntrace_detail::Marker<::kerntrace_detail::digest(text, sizeof(text))>
+#define KT_COMMENT_(kind, name) KT_DESCRIBED_(KT_TEXT_(kind, name))::plain()
+#define KT_CARRY_(kind, name, value) KT_DESCRIBED_(KT_TEXT_(kind, name))::payload(value)
+#define KT_HAS_MARKERS_
+
+#endif
+
+#ifdef KT_HAS_MARKERS_
+
 #define KT_USE_(use, value) ::kerntrace_detail::use(value)
 #define KT_END_WITH_SCOPE_(name) KT_SCOPE_(KT_JOIN_(kerntrace_range_, __LINE__), name)
 #define KT_SCOPE_(type, name) \
@@ -127,6 +201,7 @@ KT_OVERLOAD_(double, "f64", "d", double)
 #else
 
 #define KT_COMMENT_(kind, name)
+#define KT_CARRY_(kind, name, value) (void)(value)
 #define KT_USE_(use, value) (void)(value)
 #define KT_END_WITH_SCOPE_(name) (void)0
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from kerntrace.common.files import native_library
 from kerntrace.errors import DeviceError
-from kerntrace.protocol import BOUNDARY_LIBRARY, BOUNDARY_VARIABLE, DRIVER_NAME
+from kerntrace.protocol import BOUNDARY_LIBRARY, BOUNDARY_VARIABLE, DRIVER_NAME, PROBES_ALL_VARIABLE
 
 LAUNCHES, MODULES = 1, 2
 _REAL_NAME = "libkerntrace_driver.so"
@@ -45,6 +45,11 @@ def _boundary() -> Any:
         with contextlib.suppress(OSError):  # the run may have ended
             return ctypes.CDLL(os.path.join(folder, DRIVER_NAME))
     return None
+
+
+def probes_all() -> bool:
+    """Whether it takes each kernel that no front end has probed."""
+    return PROBES_ALL_VARIABLE in os.environ
 
 
 def set_paused(paused: bool) -> None:

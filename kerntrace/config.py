@@ -40,6 +40,12 @@ class Route(str, Enum):
     PTX = "ptx"
     MACHINE_CODE = "machine-code"
 
+    @classmethod
+    def parse(cls, given: str) -> Route:
+        if given not in list(cls):
+            raise KerntraceError(f"a route is 'machine-code' or 'ptx', and not {given!r}")
+        return cls(given)
+
 
 @dataclass(frozen=True)
 class ProbeConfig:
@@ -60,6 +66,9 @@ class ProbeConfig:
 
     def with_auto(self, auto: Auto) -> ProbeConfig:
         return dataclasses.replace(self, auto=auto)
+
+    def by(self, route: Route) -> ProbeConfig:
+        return dataclasses.replace(self, route=route)
 
     @property
     def cuts_launches(self) -> bool:

@@ -2,9 +2,8 @@
 
 import io
 import itertools
-import math
+import json
 import re
-from collections import defaultdict
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -13,12 +12,14 @@ from kerntrace.compiler import tools
 from kerntrace.compiler.sass import build, encoding
 from kerntrace.compiler.sass.closed import closed_library
 from kerntrace.compiler.sass.cubin import CubinFile, NewCode
-from kerntrace.compiler.sass.operands import FIXED_LATENCY, registers, understand
+from kerntrace.compiler.sass.latency import cycles_between
+from kerntrace.compiler.sass.operands import understand
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.decode.places import label_of
 from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
 from kerntrace.recording.sites import Kind
 from tests.support import waiting
+from tests.support.commands import DATA
 from tests.support.cubins import BUILDS, built, by_nvcc, listings, probed, small
 from tests.support.life_ranges import life_ranges
 
@@ -84,43 +85,25 @@ def test_nvdisasm_knows_of_no_register_that_we_miss(name):
                 assert not missed | ours.overwrites & ~theirs.writes, instruction.text
 
 
-def least_distances(runs):
-    """In cycles: from each kind of result to each kind of use, and from a read to a write."""
-    least = defaultdict(lambda: math.inf)
-    for run in runs:
-        now, recent = 0, []
-        for instruction in run:
-            later = instruction.meaning
-            for at, earlier in recent:
-                if shared := earlier.writes & later.reads:
-                    is_guard, is_uniform = not shared & later.sources, later.operation[0] == "U"
-                    use = "guard" if is_guard else "uniform" if is_uniform else "ordinary"
-                    pair = earlier.operation, use if later.operation in FIXED_LATENCY else "slow"
-                    least[pair] = min(least[pair], now - at)
-                if earlier.reads & later.writes & registers("UR") and earlier.operation[0] == "U":
-                    is_early = later.operation in ("R2UR", "ULDC", "VOTEU")
-                    pair = "uniform read", "early write" if is_early else "write"
-                    least[pair] = min(least[pair], now - at)
-            recent = [(at, each) for at, each in recent if not each.writes & later.writes]
-            recent += [(now, later)] if later.operation in FIXED_LATENCY else []
-            now += encoding.STALL.of(instruction.word)
-            is_jump = later.operation in ("BRA", "CALL", "EXIT", "RET")
-            recent = [each for each in recent if now - each[0] <= 15 and not is_jump]
-    return least
-
-
-def test_probes_use_no_result_sooner_than_ptxas_does():
-    counting = small("KERNEL(k) { atomicAdd((unsigned long long*)out, n); }")
-    images = counting, *map(built, BUILDS)
-    theirs = least_distances(code for image in images for _, code in listings(image))
-    result, runs = probed(built("nvcc")), []
-    for function, code in listings(result.image):
-        kernel = kernel_of(result, function.symbol)
-        bounds = itertools.pairwise([kernel.first - 1, *kernel.copies, len(code)])
-        runs += (code[after + 1 : until] for after, until in bounds)
-    ours = least_distances(runs)
-    assert len(ours) > 20
-    assert {pair: (ours[pair], theirs[pair]) for pair in ours if ours[pair] < theirs[pair]} == {}
+def test_probes_leave_the_distances_that_were_measured():
+    """`python -m benchmarks.hazards` made the file, on an H200."""
+    measured = json.loads((DATA / "hazards.json").read_text())
+    short = [
+        (first, second, cycles)
+        for first, second, cycles in measured
+        if max(cycles_between(understand(first), understand(second)), 1) < cycles
+    ]
+    assert short == []
+    result = probed(built("nvcc"))
+    used = {
+        each.meaning.operation
+        for function, code in listings(result.image)
+        for kernel in [kernel_of(result, function.symbol)]
+        for at, each in enumerate(code)
+        if at >= kernel.first and at not in set(kernel.copies) | {kernel.back}
+    }
+    tried = {understand(text).operation for row in measured for text in row[:2]}
+    assert used - tried <= {"BPT", "BRA", "EXIT", "LDG", "NOP", "PLOP3", "S2R"}
 
 
 def test_each_wait_has_its_kind_and_the_users_own_line():
@@ -195,9 +178,9 @@ def test_a_wait_that_has_no_room_for_a_probe_is_listed():
 
 def test_a_kernel_that_calls_separate_functions_says_that_their_waits_are_left_out():
     result = probed(built("nvcc_rdc"))
-    assert kernel_of(result, "calls").has_waits_in_callees
-    assert not kernel_of(result, "copy").has_waits_in_callees
-    assert not kernel_of(probed(built("nvcc")), "calls").has_waits_in_callees
+    assert "separately compiled functions" in kernel_of(result, "calls").report.gaps[0]
+    assert not kernel_of(result, "copy").report.gaps
+    assert not kernel_of(probed(built("nvcc")), "calls").report.gaps
 
 
 def test_linking_switches_only_the_kernels_that_are_named():

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from kerntrace.compiler.sass import assembler, encoding, probes
+from kerntrace.compiler.sass import assembler, encoding, placement
 from kerntrace.compiler.sass.assembler import Added
 from kerntrace.compiler.sass.build import probe_cubin
-from kerntrace.compiler.sass.encoding import RESULT, REUSE, STALL, WAITS
+from kerntrace.compiler.sass.encoding import RESULT, REUSE, SOURCES, STALL, WAITS
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
 from kerntrace.compiler.sass.listing import read_code
 from kerntrace.compiler.sass.operands import numbers_in
@@ -17,6 +17,7 @@ from tests.support.cubins import built, listings, small
 
 pytestmark = pytest.mark.usefixtures("remembered_tools")
 
+AUTO = ProbeConfig(auto=Auto.WAITS)
 SOURCE = """KERNEL(k) {
     unsigned value = I;
     #pragma unroll 1
@@ -34,7 +35,7 @@ class Tampering:
 
     def __init__(self):
         ((function, self.code),) = listings(small(SOURCE))
-        self.patch = KernelPatch(function, self.code, Callees(0, 0), waits=True)
+        self.patch = KernelPatch(function, self.code, Callees(0, 0), AUTO)
         self.lines, body = self.patch.body.lines, self.patch.body
         self.copies = [each - body.first for each in body.copies]
         self.barrier, self.load = self.own("BAR"), self.own("LDG")
@@ -61,15 +62,14 @@ class Tampering:
         self.lines[place] = self.lines[place]._replace(word=word)
 
     def before_the_barrier(self, text):
-        """As the probe's last instruction, with all the time that it could need."""
+        """In place of the probe's store, with all the time that it could need."""
         place = self.copies[self.barrier] - 1
-        self.lines[place - 1] = self.lines[place - 1]._replace(
-            word=assembler.stalling(self.lines[place - 1].word, 15)
-        )
         self.rewrite(place, text)
-        self.lines[place] = self.lines[place]._replace(
-            word=assembler.stalling(self.lines[place].word, 15)
-        )
+        self.set(place, SOURCES, 7)
+        for each in (place - 1, place):
+            self.lines[each] = self.lines[each]._replace(
+                word=assembler.stalling(self.lines[each].word, 15)
+            )
 
     def register(self, file, among):
         return f"{file}{next(numbers_in(file, among))}"
@@ -106,12 +106,25 @@ def cut_a_stall(body):
 
 
 def start_before_the_kernel_has_settled(body):
-    low = body.lines[body.added("CS2R")].text.split()[1]
-    body.rewrite(body.copies[body.barrier - 1] + 1, f"MOV {low} 0x0")
+    usage, at = body.patch.usage, body.own("EXIT")
+    name = body.register("R", usage.unsettled(at))
+    body.rewrite(place := body.copies[at - 1] + 1, f"MOV {name}, {name}")
+    body.lines[place] = body.lines[place]._replace(
+        word=assembler.stalling(body.lines[place].word, 15)
+    )
 
 
 def leave_a_store_under_way(body):
-    body.set(body.copies[body.barrier] - 1, WAITS, 0)
+    body.set(body.copies[body.barrier] - 1, SOURCES, 7)
+
+
+def drop_the_kernels_own_wait(body):
+    at = next(at for at, each in enumerate(body.code) if WAITS.of(each.word))
+    body.set(body.copies[at], WAITS, 0)
+
+
+def go_back_to_the_wrong_place(body):
+    body.aim(body.patch.body.back - body.patch.body.first + 1, 2 - body.patch.body.first)
 
 
 def use_a_result_before_it_comes(body):
@@ -166,6 +179,8 @@ FAULTS = {
     leave_a_store_under_way: "goes on with a probe under way",
     use_a_result_before_it_comes: "does not wait for a scoreboard",
     change_the_kernels_own: "LDG.* has changed",
+    drop_the_kernels_own_wait: "has changed",
+    go_back_to_the_wrong_place: "now leads nowhere",
     change_its_stall: "LDG.* has changed",
     misassemble: "SR_GLOBALTIMER..` reads as `CS2R.*SR_CLOCKLO",
     swap_two_instructions: "out of order",
@@ -193,8 +208,8 @@ def test_an_operand_may_not_be_kept_for_reuse_across_a_probe():
     patch, at = next(
         (patch, at)
         for function, code in listings(built("nvrtc"))
-        for patch in [KernelPatch(function, code, Callees(0, 0), waits=True)]
-        for at in (each.at - 1 for each in patch.placement.timed)
+        for patch in [KernelPatch(function, code, Callees(0, 0), AUTO)]
+        for at in (each.at - 1 for each in patch.plan.timed)
         if REUSE.of(code[at].word)
     )
     place = patch.body.copies[at] - patch.body.first
@@ -204,8 +219,7 @@ def test_an_operand_may_not_be_kept_for_reuse_across_a_probe():
 
 
 def test_a_kernel_whose_probes_fail_a_check_is_left_untouched(monkeypatch):
-    wait = probes.wait
-    monkeypatch.setattr(probes, "wait", lambda *arguments: wait(*arguments)[:-1])
+    monkeypatch.setattr(placement, "_await_store", lambda *_: None)
     result = probe_cubin(small(SOURCE), ProbeConfig(auto=Auto.WAITS))
     assert (result.kernels, result.image) == ([], result.original)
     assert "a fault in kerntrace; please report it" in result.declined["k"]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.metadata
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from kerntrace.api.results import load
 from kerntrace.common import native_build
 from kerntrace.common.files import native_library
 from kerntrace.compiler import tools
 from kerntrace.compiler.occupancy import resident_blocks
-from kerntrace.compiler.ptx.build import build_source, standalone_source
+from kerntrace.compiler.ptx.build import build_source, build_untraced, standalone_source
+from kerntrace.compiler.sass.encoding import SM
 from kerntrace.device import cupti, driver, memory
 from kerntrace.device.calibration import Calibrator
 from kerntrace.device.memory import Copier, Mapping
@@ -22,6 +27,7 @@ from kerntrace.protocol import HELPER_LIBRARY
 from kerntrace.ring_layout import MAX_RING_BYTES, TICK_SHIFT
 
 _SAMPLE = '#include <kerntrace.cuh>\n__global__ void sample() { KT_MARK("sample"); }'
+_ADDING = 'extern "C" __global__ void add(int* words) { words[threadIdx.x] += words[1]; }'
 _IMPORT = "import cupy; print(cupy.__version__, cupy.cuda.runtime.runtimeGetVersion() // 1000)"
 _ADOPT = "import sys; from kerntrace.cli.diagnosis import adopt; adopt(int(sys.argv[1]))"
 _CHILD_SECONDS = 60
@@ -45,6 +51,7 @@ def diagnose() -> Iterator[Diagnosis]:
         ("CuPy", _cupy, "warning", False, INSTALL_HINT),
         ("libraries", _libraries, "FAULT", False, "install kerntrace again"),
         ("CUPTI", _cupti, "warning", False, f"run without the other tool, or {INSTALL_HINT}"),
+        ("boundary", _boundary, "warning", True, "use --route ptx, and please report this"),
         ("IPC", _sharing, "warning", True, "use the default compute mode, or accept --in-process"),
         (
             "timer",
@@ -144,6 +151,46 @@ def _cupti() -> str:
     ):
         raise KerntraceError(obstacle)
     return os.path.basename(cupti.find_library())
+
+
+def _boundary() -> str:
+    capability = (driver.attribute(0, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    if (arch := "sm_{}{}".format(*capability)) != f"sm_{SM}":
+        raise KerntraceError(f"{arch} machine code cannot be probed; kernels need source or PTX")
+    with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
+        Path(folder, "check.py").write_text(f"from {__name__} import launch; launch()")
+        command = (
+            sys.executable,
+            "-m",
+            "kerntrace",
+            "run",
+            "--auto",
+            "--route=machine-code",
+            "check.py",
+        )
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=_CHILD_SECONDS
+        )
+        recording = Path(folder, "check.ktrace")
+        if done.returncode or not recording.exists() or not load(recording).waits.num_rows:
+            raise KerntraceError(f"a kernel was not probed: {done.stderr.strip().splitlines()[-1]}")
+    return "a kernel that came as machine code was probed, and gave the right answer"
+
+
+def launch() -> None:
+    cubin = build_untraced(standalone_source(_ADDING, f"sm_{SM}", (), None))[1].image
+    driver.call("cuInit", 0)
+    with driver.on_device(0):
+        function = driver.call(
+            "cuModuleGetFunction", driver.call("cuModuleLoadData", cubin), b"add"
+        )
+        words = memory.PinnedBuffer(8)
+        words.bytes[:] = 3
+        arguments = (words.address,), (ctypes.c_void_p,)
+        driver.call("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0)
+        driver.call("cuCtxSynchronize")
+    if words.bytes.tolist() != [6] * 4 + [3] * 4:
+        raise KerntraceError("a probed kernel gave a wrong answer")
 
 
 def _sharing() -> str:

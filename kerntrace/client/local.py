@@ -14,11 +14,12 @@ from typing import Any
 
 from kerntrace.client import state
 from kerntrace.common.arrays import Array
-from kerntrace.config import DEFAULT_CONFIG
+from kerntrace.config import DEFAULT_CONFIG, Route
 from kerntrace.device import driver
 from kerntrace.device.collector import Collector
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
+from kerntrace.protocol import ROUTE_VARIABLE
 from kerntrace.recording.format import Name, OwnWork
 from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.writer import RecordingWriter
@@ -56,9 +57,10 @@ class _Session:
 class LocalRecorder:
     """Modules outlive captures, so their ids and each device's control block are kept here."""
 
-    config, takes_built_modules = DEFAULT_CONFIG, False
+    takes_built_modules = False
 
     def __init__(self) -> None:
+        self.config = DEFAULT_CONFIG.by(Route.parse(os.environ.get(ROUTE_VARIABLE, "")))
         self._modules = ModuleTable()
         self._rings: dict[int, Rings] = {}
         self._session: _Session | None = None

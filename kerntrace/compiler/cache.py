@@ -22,7 +22,7 @@ from kerntrace.common.units import parse_size
 from kerntrace.compiler import tools
 from kerntrace.compiler.includes import scan_headers
 from kerntrace.compiler.module import Binary, Blank, InstrumentedModule, RoundingChange
-from kerntrace.compiler.ptx.build import PtxSource, Source, build_ptx, build_source
+from kerntrace.compiler.ptx.build import PtxSource, Source, build_source
 from kerntrace.compiler.resources import KernelReport, Resources
 from kerntrace.config import ProbeConfig
 from kerntrace.recording.sites import Site
@@ -32,6 +32,7 @@ _SUFFIX = ".build"
 
 
 def cached_build(source: Source | PtxSource) -> InstrumentedModule:
+    """By the route that its configuration names, or else by the best."""
     key = _key(source)
     if key is None:
         return _build(source)
@@ -65,7 +66,11 @@ def make_room() -> None:
 
 
 def _build(source: Source | PtxSource) -> InstrumentedModule:
-    return build_source(source) if isinstance(source, Source) else build_ptx(source)
+    from kerntrace.compiler.sass.from_ptx import build_by_best_route  # not needed when warm
+
+    if isinstance(source, Source):
+        return build_source(source, build_by_best_route)
+    return build_by_best_route(source)
 
 
 def _key(source: Source | PtxSource) -> str | None:

@@ -22,7 +22,7 @@ from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.compiler.ptx.build import Source
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError, explain
-from kerntrace.frontends.linking import Recorder, link_build
+from kerntrace.frontends.linking import Recorder, link_build, report_omissions, warn_untraced
 from kerntrace.recording.format import OwnWork
 
 COMPILER_MODULE = "cupy.cuda.compiler"
@@ -81,15 +81,14 @@ class Hook:
         reason, began_ns = "", host_clock_ns()
         try:
             build = self._build(source, options, keywords, config)
-            if build.left_out:
-                self.recorder.leave_out(build.left_out)
+            report_omissions(self.recorder, build)
             if build.kernels:
                 traced = self._load(build, origin, keywords)
                 self.recorder.show_own_work(OwnWork.SET_UP, began_ns)
                 return self.choose(Loaded(build, traced, load_untraced))
             if config.auto is not Auto.OFF or not headers.mention_kerntrace:
                 return load_untraced()
-            if not build.left_out:
+            if not (build.left_out or build.declined):
                 reason = "no marker is left in its kernels; check that no #if leaves them out"
         except CompileError as error:
             reason = f"kerntrace could not compile it:\n{origin.translate_log(str(error))}"
@@ -98,7 +97,7 @@ class Hook:
         module = load_untraced()  # which raises instead, if the source is at fault
         self._variables[module.ptr] = {}
         if reason:
-            self.recorder.warn(f"{_label(source, keywords)} runs untraced: {reason}")
+            warn_untraced(self.recorder, _label(source, keywords), reason)
         return module
 
     def variables_of(self, kernel: Any) -> dict[str, str]:
@@ -143,7 +142,8 @@ class Hook:
     def _load(self, build: InstrumentedModule, origin: Origin, keywords: dict[str, Any]) -> Any:
         device = self._compiler.runtime.getDevice()
         module = self._compiler.function.Module()
-        module.load(link_build(self.recorder, build, origin, device))
+        with boundary.hands_off(boundary.MODULES):
+            module.load(link_build(self.recorder, build, origin, device))
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables
         if keywords.get("log_stream"):

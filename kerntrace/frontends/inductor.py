@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from kerntrace import boundary
 from kerntrace.common.files import write_file
 from kerntrace.common.text import decode
 from kerntrace.config import Auto, ProbeConfig
@@ -84,6 +85,8 @@ def _instrument(recorder: Recorder, cubin: Path, device: int, config: ProbeConfi
             decode(cubin.with_suffix(ending).read_bytes()) for ending in (".ptx", ".json")
         )
     except FileNotFoundError:
+        if boundary.probes_all():
+            return None
         raise InstrumentError(
             "torch.compile's cache holds only its machine code; point TORCHINDUCTOR_CACHE_DIR at "
             "an empty folder"

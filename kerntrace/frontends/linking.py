@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Protocol
 
+from kerntrace import boundary
 from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.module import InstrumentedModule, fill, link, link_values
@@ -41,14 +42,27 @@ class Recorder(Protocol):
         """Tell the user, once, and put it in the recording."""
 
 
+def report_omissions(recorder: Recorder, build: InstrumentedModule) -> None:
+    if build.left_out:
+        recorder.leave_out(build.left_out)
+    for name, reason in build.declined.items():
+        recorder.warn(f"{name} runs untraced: {reason}")
+
+
+def warn_untraced(recorder: Recorder, name: str, reason: object) -> None:
+    if boundary.probes_all():
+        recorder.warn(f"{name} is left to the driver's boundary, without any markers: {reason}")
+    else:
+        recorder.warn(f"{name} runs untraced: {reason}")
+
+
 def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "") -> bytes | None:
     """Like `link_build`, but return nothing if no kernel in it records.
 
     `file` is the kernel's own. A library's cache may have given it a build from a copy elsewhere.
     """
     build = cached_build(source)
-    if build.left_out:
-        recorder.leave_out(build.left_out)
+    report_omissions(recorder, build)
     if not build.kernels:
         return None
     first = re.search(r'\.file\s+1\s+(".*?")', source.marked)

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from kerntrace import boundary
 from kerntrace.common.host_clock import host_clock_ns
-from kerntrace.config import Auto, ProbeConfig
+from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import InstrumentError, KerntraceError
-from kerntrace.frontends.linking import Recorder
+from kerntrace.frontends.linking import Recorder, warn_untraced
 from kerntrace.recording.format import OwnWork
 
 Twin = TypeVar("Twin")
@@ -88,7 +88,7 @@ class Twins(Generic[Twin]):
 
     def __init__(self, recorder: Recorder, name: str, make: Callable[[ProbeConfig], Twin | None]):
         self._recorder, self._name, self._make = recorder, name, make
-        self._made: dict[Auto, Twin | None] = {}
+        self._made: dict[tuple[Auto, Route], Twin | None] = {}
         self._lock = threading.Lock()
 
     def current(self) -> Twin | None:
@@ -96,19 +96,20 @@ class Twins(Generic[Twin]):
         auto = current_mode(self._recorder)
         if auto is None:
             return None
-        if auto not in self._made:
+        if (key := (auto, self._recorder.config.route)) not in self._made:
             with self._lock:
-                if auto not in self._made:
-                    self._made[auto] = self._try(self._recorder.config.with_auto(auto))
-        return self._made[auto]
+                if key not in self._made:
+                    self._made[key] = self._try(self._recorder.config.with_auto(auto))
+        return self._made[key]
 
     def _try(self, config: ProbeConfig) -> Twin | None:
         began_ns = host_clock_ns()
         try:
-            twin = self._make(config)
+            with boundary.hands_off(boundary.MODULES):
+                twin = self._make(config)
         except Exception as error:  # the library's own too: the untraced build still works
             reason = error if isinstance(error, KerntraceError) else repr(error)
-            self._recorder.warn(f"{self._name} runs untraced: {reason}")
+            warn_untraced(self._recorder, self._name, reason)
             return None
         if twin is not None:
             self._recorder.show_own_work(OwnWork.SET_UP, began_ns)

@@ -185,6 +185,12 @@ class TracedProcess:
     def _on_closed(self, request: Message) -> None:
         self._leave_untouched(request, label_of(request["reason"]))
 
+    def _on_compiled(self, _: Message) -> None:
+        self._run.warn(
+            "some kernels came only as PTX, which the driver has compiled again to be probed. That "
+            "code may differ a little from the program's own; build it with -arch=sm_90"
+        )
+
     def _on_missed(self, request: Message) -> None:
         name = shortened(demangle(_symbol_in(request)))
         self._run.note(f"some launches of {name} ran without probes: {request['reason']}")

@@ -25,7 +25,7 @@ COPIES_CONSTANTS = (
     "kerntrace adds a copy on the device before each launch of a kernel that reads __constant__ "
     "variables, and those copies are on the streams' tracks"
 )
-_WORKER = "from kerntrace.compiler.sass.worker import main; main()"
+_WORKER = "from kerntrace.compiler.worker import main; main()"
 
 
 class TwinMaker:

@@ -1,8 +1,12 @@
 """Programs that were neither edited nor rebuilt, probed at the driver's boundary."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +14,7 @@ import kerntrace
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.gpu_time import KERNEL, GpuTime
 from kerntrace.recording.sites import CLOSED_PREFIX
-from tests.support import native
+from tests.support import expected, kernels, native
 from tests.support.commands import ROOT, cli, python, write
 from tests.support.cubins import by_nvcc
 from tests.support.rows import count, rows
@@ -22,7 +26,7 @@ pytestmark = [
 ]
 
 ELSEWHERE = """#include <cstdio>
-__device__ unsigned elsewhere(unsigned at) { if (at == 3) printf("elsewhere\\n"); return 7 * at; }"""
+__device__ unsigned elsewhere(unsigned at) { if (at == 3) printf("there\\n"); return 7 * at; }"""
 DOUBLE = """__device__ int bias = 100;
 extern "C" __global__ void twice(int* out) { out[threadIdx.x] = 2 * out[threadIdx.x] + bias; }"""
 LOADS = """
@@ -70,7 +74,6 @@ def build_and_compare(folder, files, *flags, options=("--auto",)):
         "-arch=sm_90a",
         "-arch=sm_90a -rdc=true -DSEPARATE --default-stream=per-thread",
         "-arch=sm_90 -dlto -DSEPARATE -rdc=true",
-        "-arch=compute_90",
     ],
 )
 def test_a_program_that_plain_nvcc_built(flags, tmp_path):
@@ -80,10 +83,17 @@ def test_a_program_that_plain_nvcc_built(flags, tmp_path):
     launches, untouched = count(trace.launches, "kernel"), trace._survey.recording.untouched
     assert untouched.keys() <= {"pointers"}
     assert len(launches) + len(untouched) == 21
-    expected = {"stateful": 3, "variables": 2, "copy": 2, "chase": 2, "stack": 2, "roomy": 1}
-    assert {name: launches[name] for name in expected} == expected
+    wanted = {"stateful": 3, "variables": 2, "copy": 2, "chase": 2, "stack": 2, "roomy": 1}
+    assert {name: launches[name] for name in wanted} == wanted
     assert (trace.lost, set(count(trace.warps, "status"))) == (0, {"complete"})
     assert any("some launches of variables ran without probes" in each for each in trace.notes)
+
+
+def test_a_program_that_has_only_ptx_for_this_card(tmp_path):
+    file = write(tmp_path / "k.cu", native.program("mirror<<<1, 64>>>(data);"))
+    _, trace = build_and_compare(tmp_path, [file], "-arch=sm_80")
+    assert count(trace.warps, "kernel") == {"mirror": 2}
+    assert "came only as PTX" in trace.notes[0]
 
 
 def test_every_way_of_loading_a_module(run, tmp_path):
@@ -109,7 +119,7 @@ def test_a_grid_that_just_fills_the_gpu(launch, cupy, tmp_path):
 
 
 def test_a_kernel_that_waits_for_the_next_launch_is_not_left_waiting(tmp_path):
-    kernels = """__device__ volatile int flag;
+    waiting = """__device__ volatile int flag;
         __global__ void waiter(int* out) {
             for (int tries = 0; tries < 15000 && !flag; ++tries) __nanosleep(1000000);
             *out = flag;
@@ -119,10 +129,51 @@ def test_a_kernel_that_waits_for_the_next_launch_is_not_left_waiting(tmp_path):
         cudaStream_t a, b; cudaStreamCreate(&a); cudaStreamCreate(&b); cudaMemset(data, 0, 8);
         waiter<<<1, 1, 0, a>>>((int*)data); setter<<<1, 1, 0, b>>>((int*)data);
         cudaDeviceSynchronize(); setter<<<1, 1, 0, b>>>((int*)data);"""
-    file = write(tmp_path / "k.cu", native.program(body, kernels))
+    file = write(tmp_path / "k.cu", native.program(body, waiting))
     text, trace = build_and_compare(tmp_path, [file], "-arch=sm_90")
     assert (text, count(trace.launches, "kernel")) == ("1\n", {"waiter": 1, "setter": 1})
     assert any("setter ran without probes: the GPU was never idle" in each for each in trace.notes)
+
+
+@pytest.mark.parametrize("flags", ["", "-rdc=true", "-rdc=true -dlto"])
+def test_markers_with_one_define(flags, tmp_path):
+    body = "payloads<<<1, 1>>>(data, 7); idle<<<1, 1>>>(data);"
+    file = write(tmp_path / "k.cu", native.program(body, kernels.PAYLOADS + native.MIRROR))
+    flags = "-arch=sm_90", "-DKERNTRACE_MARKERS", "-I", kerntrace.get_include(), *flags.split()
+    _, trace = build_and_compare(tmp_path, [file], *flags, options=())
+    expected.check_payloads(trace)
+    assert (count(trace.launches, "kernel"), trace.notes) == ({"payloads": 1}, [])
+
+
+@pytest.mark.parametrize(
+    ("option", "warps"), [("--blocks=1,3", 8), ("--sms=0-", 16), ("--sms=999", 0)]
+)
+def test_blocks_and_sms_are_chosen(option, warps, tmp_path):
+    files, options = (
+        [ROOT / "tests/support/whole_program.cu"],
+        ("--auto", option, "--kernel=cluster", "--kernel=speaks"),
+    )
+    _, trace = build_and_compare(tmp_path, files, "-arch=sm_90a", options=options)
+    assert count(trace.warps, "kernel") == Counter(cluster=warps, speaks=warps)
+
+
+def test_it_works_beside_torch_profiler_and_pauses(run):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+        x = torch.ones(4096, device="cuda")
+        kerntrace.pause(); x.sin_(); kerntrace.resume()
+        with torch.profiler.profile() as profile:
+            x.cos_(); torch.cuda.synchronize()
+        print(sum("cos_kernel" in each.name for each in profile.events()))
+    """
+    done, trace = run(script, "--auto")
+    names = "".join(count(trace.warps, "kernel"))
+    assert (done.stdout, "cos_kernel" in names, "sin_kernel" in names) == ("1\n", True, False)
+
+
+def test_doctor_checks_the_boundary(tmp_path):
+    assert re.search(r"ok +boundary", cli("doctor", cwd=tmp_path).stdout)
 
 
 @pytest.mark.parametrize(
@@ -154,3 +205,35 @@ def test_a_framework(script, library, tmp_path):
     share = sum(ns[name] for name in ns if name in probed) / sum(ns.values())
     print(f"{script}: {share:.2%} in {len(probed)} probed kernels", file=sys.stderr)
     assert share >= 0.99, {name: reasons.get(name) for name in ns if name not in probed}
+
+
+@pytest.mark.alone
+def test_a_thousand_of_pytorchs_kernels(tmp_path):
+    pytest.importorskip("torch")
+    shards = len(os.sched_getaffinity(0))
+
+    def compare(shard):
+        words = ROOT / "tests" / "unedited" / "operators.py", shard, shards
+        options = "--auto", "--ring-size=256M", "--max-slices=100", "-o", f"{shard}.pftrace"
+        traced = cli("run", *options, *words, cwd=tmp_path, timeout=3000 / shards + 60)
+        assert traced.stdout.splitlines() == python(*words, cwd=tmp_path).stdout.splitlines()
+        trace = kerntrace.load(tmp_path / f"{shard}.ktrace")
+        assert not [each for each in trace.notes if "without probes" in each or "left no" in each]
+        return set(count(trace.launches, "kernel")), trace._survey.recording.untouched
+
+    with ThreadPoolExecutor(shards) as pool:
+        results = list(pool.map(compare, range(shards)))
+    probed = set().union(*(names for names, _ in results))
+    declined = {name: why for _, reasons in results for name, why in reasons.items()}
+    print(f"{len(probed)} probed; declined: {Counter(declined.values())}", file=sys.stderr)
+    assert len(probed) >= 1000
+    assert len(declined) <= len(probed) / 100
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_a_sample_of_them_is_clean_under_compute_sanitizer(tmp_path):
+    pytest.importorskip("torch")
+    words = sys.executable, ROOT / "tests" / "unedited" / "operators.py", 1, 47
+    options = "--auto", "--no-cupti", "-o", "t.pftrace", "--", "compute-sanitizer"
+    assert "ERROR SUMMARY: 0 errors" in cli("run", *options, *words, cwd=tmp_path).stdout
+    assert len(count(kerntrace.load(tmp_path / "t.ktrace").launches, "kernel")) >= 20

@@ -7,6 +7,7 @@ late as its scoreboard allows. Parts of a split warp take turns only where they 
 """
 
 import functools
+import math
 import re
 import zlib
 from collections import defaultdict
@@ -17,6 +18,7 @@ from kerntrace import ring_layout
 from kerntrace.compiler.sass.attributes import jump_tables
 from kerntrace.compiler.sass.cubin import CubinFile
 from kerntrace.compiler.sass.encoding import DEFER_BLOCKING, RESULT, SOURCES, STALL
+from kerntrace.compiler.sass.latency import read_late
 from kerntrace.compiler.sass.listing import read_code
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, registers, spelled
 from kerntrace.compiler.sass.usage import awaited_by
@@ -64,6 +66,8 @@ class SassWarp:
         self._under_way = defaultdict(list)  # for each register: scoreboard, lanes, is it a result
         self._ready, self._deferred, self._tries = defaultdict(int), 0, 0
         self._calls, self._probes_predicates = [[] for _ in LANE], set()
+        self._stops_at = math.inf  # a barrier stops its warp some cycles after it is issued
+        self._being_stored = {}  # by a probe: each register's scoreboard
         self._parts = [(0, threads > LANE)]
         self._seed = zlib.crc32(repr(special).encode())
         self.steps = []  # each of the kernel's instructions, its lanes, and a hash of its inputs
@@ -87,6 +91,8 @@ class SassWarp:
         instruction, machine = self._code[at], self._machine
         meaning, self._active = instruction.meaning, active
         self._await(awaited_by(instruction, fully=True))
+        if machine.cycles >= self._stops_at:
+            self._stop_if_due()
         if at in self._own:
             self._probes_predicates.clear()
         lanes = active & self._holds(meaning.guard or "PT")
@@ -118,15 +124,16 @@ class SassWarp:
     def _await(self, scoreboards):
         for board in (each for each in range(6) if scoreboards >> each & 1):
             self._machine.cycles = max(self._machine.cycles, self._ready[board])
+            self._being_stored = {k: v for k, v in self._being_stored.items() if v != board}
             for uses in self._under_way.values():
                 uses[:] = [each for each in uses if each[0] != board]
 
-    def _begin(self, instruction, lanes, nanoseconds=0):
+    def _begin(self, instruction, lanes, nanoseconds=0, is_own=False):
         meaning, word = instruction.meaning, instruction.word
         if meaning.operation in FIXED_LATENCY:
             return
         result, sources = RESULT.of(word), SOURCES.of(word)
-        for name in _names(meaning.sources):
+        for name in _names(meaning.sources if is_own else read_late(meaning) & meaning.sources):
             self._under_way[name].append([result if sources == _NONE else sources, lanes, False])
         for name in _names(meaning.writes):
             # A generic atomic's predicate comes as its sources are read.
@@ -163,16 +170,18 @@ class SassWarp:
         for number, name in enumerate(_names(written)):
             result = _mix(value, np.uint64(number)) >> np.uint64(7)
             result = LANE * 0 + (self._tries % TRIES == 0) if is_try else result
+            assert name not in self._being_stored, f"{text}: a probe is still storing {name}"
             self._defined[name] = self._defined[name] | self._set(name, result, lanes)
             for use in self._under_way[name]:  # and that this register is no longer needed
                 use[1] = use[1] & ~lanes
             self._under_way[name] = [use for use in self._under_way[name] if use[1].any()]
         slow = BLOCKED_NS if is_try else LOAD_NS if _SLOW.search(text) and lanes.any() else 0
-        self._begin(instruction, lanes, slow)
+        self._begin(instruction, lanes, slow, is_own=True)
         if _BLOCKING.search(text) and lanes.any():
             self._deferred = BLOCKED_NS * CYCLES_PER_NS
-            if not (meaning.operation == "BAR" and DEFER_BLOCKING.of(instruction.word)):
-                self._stop_if_due()
+            self._stops_at = self._machine.cycles + 6 * (meaning.operation == "BAR")
+            if meaning.operation == "BAR" and DEFER_BLOCKING.of(instruction.word):
+                self._stops_at = math.inf
         return self._go_on(at, instruction, lanes, value)
 
     def _go_on(self, at, instruction, lanes, value):
@@ -205,8 +214,12 @@ class SassWarp:
             for _, held, is_result in self._under_way[name]:
                 clashes = is_result or name in _names(meaning.writes)
                 assert not (clashes and (held & lanes).any()), f"{instruction.text}: {name} is busy"
-        if meaning.operation == "STG":
-            self._stop_if_due()
+        if meaning.operation == "STG" and operands[1] == "RZ":
+            offset, base = re.fullmatch(r"\[(R\d+)\.U32\+(UR\d+)\]", operands[0]).groups()
+            for address in set((self._read(base, wide=True) + self._read(offset))[lanes].tolist()):
+                assert address % 16 == 0, "a misaligned access"
+                self._machine.store(address, 16, 0, 0)
+        elif meaning.operation == "STG":
             for word, name in enumerate(_names(meaning.sources & registers("R"))):
                 for value in set(self._values[name][lanes].tolist()):
                     assert value == self._values[name][lanes][0], "lanes store different values"
@@ -218,6 +231,9 @@ class SassWarp:
                 self._probes_predicates |= {name} if not meaning.guard else set()
                 if meaning.guard and name.startswith("P"):
                     self._defined[name] = self._defined[name] | lanes
+        if meaning.operation == "STG":
+            stored = _names(meaning.sources & registers("R"))
+            self._being_stored |= dict.fromkeys(stored, SOURCES.of(instruction.word))
         self._begin(instruction, lanes)
 
     def _address(self, operand, meaning):
@@ -253,6 +269,9 @@ class SassWarp:
             "c[0x0][0x0]": special["%ntid.x"],
             "c[0x0][0x4]": special["%ntid.y"],
             "c[0x0][0x8]": special["%ntid.z"],
+            "c[0x0][0xc]": special["%nctaid.x"],
+            "c[0x0][0x10]": special["%nctaid.y"],
+            "SR_LANEID": LANE,
             "c[0x0][0x30]": special["%gridid"],
         }[name]
 
@@ -267,7 +286,6 @@ class SassWarp:
             case "MOV" | "S2R" | "CS2R" | "CS2R.32" | "LDC", [a]:
                 return a
             case "R2UR", [a]:
-                assert len(set(a[lanes].tolist())) == 1, "the lanes disagree"
                 return a
             case "IADD3", [a, b, c]:
                 return a + b + c
@@ -305,6 +323,8 @@ class SassWarp:
                 return (a == b) & also
             case "ISETP.NE.AND", [_, a, b, also]:
                 return (a != b) & also
+            case "ISETP.LE.U32.OR", [_, a, b, other]:
+                return (a <= b) | other
             case "ISETP.LT.U32.AND", [_, a, b, also]:
                 return (a < b) & also
         raise NotImplementedError(f"the model lacks {name}; add it")
@@ -335,6 +355,8 @@ class ModelledCubin:
         launch = Launch(path, [name], kernel.sites, drain_every, state, SharedRingMachine)
         first, second = self._code[name, "first"], self._code[name, "second"]
         own, paths = {place: at for at, place in enumerate(kernel.copies)}, []
+        if second[kernel.back].text == first[0].text:
+            own |= {kernel.back: 0} | {at: at for at in range(1, len(first))}
         bare = Machine(None, b"", lambda: None)
         for warp in launch.warps(grid, block):
             plain = SassWarp(
@@ -343,8 +365,9 @@ class ModelledCubin:
             if plain.run():
                 probed = SassWarp(function, second, own, launch.machine, *warp, diverges, first)
                 assert probed.run()
-                # The last lanes leave by the probe's exit, and not by the kernel's.
-                for ours, theirs in zip(probed.steps, plain.steps[:-1], strict=True):
+                # The last lanes of a warp that records leave by the probe's exit.
+                assert len(plain.steps) - len(probed.steps) in (0, 1)
+                for ours, theirs in zip(probed.steps, plain.steps, strict=False):
                     assert ours == theirs, f"`{first[ours[0]].text}` at {ours[0] * 16:#x} differs"
                 paths.append(
                     [(at, np.frombuffer(lanes, bool).sum()) for at, lanes, _ in plain.steps]

@@ -13,6 +13,7 @@ struct module {
     void *copy;            // the same, where the program may free its own
     const char *reason;    // why none of its kernels gets a twin. If empty, there is nothing to say
     int has_options;       // that change what the driver makes of PTX
+    int was_compiled;      // so that its image is now what the driver's linker made of that
     struct handle *handles;
     struct kernel *kernels;
 };

@@ -1,6 +1,7 @@
 // Gets a kernel's twin from `kerntrace run`, ties it to the original's variables, and loads it.
 
 #define _GNU_SOURCE
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,10 +11,7 @@
 
 #include "boundary.h"
 
-// Any difference means that the twin was not made from the code that the driver chose.
-static const CUfunction_attribute FIXED[] = {
-    CU_FUNC_ATTRIBUTE_NUM_REGS, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-    CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK};
+#define HAS_MARKERS "_ZZN16kerntrace_detail8announceEvE7markers"  // in kerntrace.cuh
 
 // A name may hold any bytes, so it travels in hexadecimal.
 static char *hexadecimal(const char *name) {
@@ -53,6 +51,7 @@ static int compile(struct module *module) {
         !CU(cuLinkComplete, linker, &cubin, &bytes) && (copy = malloc(bytes))) {
         free(module->copy);
         module->image = module->copy = memcpy(copy, cubin, bytes), module->bytes = bytes;
+        module->was_compiled = 1;
     }
     CU(cuLinkDestroy, linker);
     return copy != NULL;
@@ -71,14 +70,22 @@ static int fill_blanks(char *file, CUmodule original, CUdeviceptr control) {
     return 1;
 }
 
-static int is_like_the_original(CUfunction function, CUfunction original) {
-    for (size_t i = 0; i < sizeof FIXED / sizeof *FIXED; ++i) {
-        int ours, theirs;
-        if (CU(cuFuncGetAttribute, &ours, FIXED[i], function) ||
-            CU(cuFuncGetAttribute, &theirs, FIXED[i], original) || ours != theirs)
-            return 0;
-    }
-    return 1;
+static int difference(CUfunction function, CUfunction original, CUfunction_attribute which, int unit) {
+    int ours = 0, theirs = 0;
+    if (CU(cuFuncGetAttribute, &ours, which, function) ||
+        CU(cuFuncGetAttribute, &theirs, which, original))
+        return INT_MAX;
+    return (ours + unit - 1) / unit - (theirs + unit - 1) / unit;
+}
+
+// Any difference means that the twin was not made from the code that the driver chose. One that was
+// compiled again may differ, but must fit wherever the original does.
+static int can_stand_in(CUfunction function, CUfunction original, int was_compiled) {
+    const int registers = difference(function, original, CU_FUNC_ATTRIBUTE_NUM_REGS, was_compiled ? 8 : 1);
+    const int local = difference(function, original, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 1);
+    const int threads = difference(original, function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1);
+    if (difference(function, original, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1)) return 0;
+    return was_compiled ? registers <= 0 && threads <= 0 : !registers && !local && !threads;
 }
 
 // Returns why it could not, or nothing.
@@ -92,8 +99,11 @@ static const char *load(struct twin *twin, char *file, CUdeviceptr control) {
     if (CU(cuModuleLoadData, &twin->module, file + header->cubin_at) ||
         CU(cuModuleGetFunction, &function, twin->module, twin->kernel->name))
         return "the driver does not load it with probes";
-    if (!is_like_the_original(function, twin->original))
-        return "the driver runs other code for it than kerntrace has found";
+    const int was_compiled = twin->kernel->module->was_compiled;
+    if (!can_stand_in(function, twin->original, was_compiled))
+        return was_compiled ? "it came as PTX, and needs more when compiled again; build it for sm_90"
+                            : "the driver runs other code for it than kerntrace has found";
+    if (was_compiled) report(twin->kernel, "compiled", "");
     if (header->constants_bytes &&
         (CU(cuModuleGetGlobal, &twin->constants, NULL, original, constants) ||
          CU(cuModuleGetGlobal, &twin->own_constants, NULL, twin->module, constants)))
@@ -125,13 +135,18 @@ static int is_sm_90(void) {
 
 static int is_set(const char *variable) { return getenv(variable) && *getenv(variable) == '1'; }
 
-// Without `--auto`, only a module with markers is of interest, and it has a variable to say so.
-static int is_wanted(const struct twin *twin) {
+static int has_variable(const struct twin *twin, const char *name) {
     CUmodule module;
     CUdeviceptr address;
-    return is_set("KERNTRACE_PROBES_ALL") ||
-           (!twin->kernel->module->reason && !CU(cuFuncGetModule, &module, twin->original) &&
-            !CU(cuModuleGetGlobal, &address, NULL, module, "kerntrace_markers"));
+    return !CU(cuFuncGetModule, &module, twin->original) &&
+           !CU(cuModuleGetGlobal, &address, NULL, module, name);
+}
+
+// Without `--auto`, only a module with markers is. What `kerntrace nvcc` built has its probes.
+static int is_wanted(const struct twin *twin) {
+    const int probes_all = is_set("KERNTRACE_PROBES_ALL");
+    if (twin->kernel->module->reason) return probes_all;
+    return (probes_all || has_variable(twin, HAS_MARKERS)) && !has_variable(twin, "kerntrace_link");
 }
 
 // Returns 0 if this must be tried again at a later launch. A declined kernel gets no function.

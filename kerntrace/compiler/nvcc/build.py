@@ -22,7 +22,7 @@ from kerntrace.compiler.nvcc.device_code import DeviceCode, source_name
 from kerntrace.compiler.nvcc.steps import NvccPlan, Step
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.table import describe_module
-from kerntrace.config import Auto, ProbeConfig
+from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError
 from kerntrace.ring_layout import LAYOUT_VERSION
 
@@ -113,7 +113,7 @@ class _Replay:
         code = self._device_code[path]
         fields: dict[str, Any]
         try:
-            build = cached_build(code.describe(self._plan, assembly, self._config))
+            build = cached_build(code.describe(self._plan, assembly, self._config.by(Route.PTX)))
             fields = describe_module(build, Origin(absolute=True))
             ptx, left_out = build.traced.ptx if build.kernels else code.plain, build.left_out
         except KerntraceError as error:

@@ -88,7 +88,9 @@ def build_untraced(source: Source) -> tuple[str, tools.Cubin]:
     return ptx, ptxas.assemble(ptx, read_ptx(ptx).target, options.for_ptxas(source.options))
 
 
-def build_source(source: Source) -> InstrumentedModule:
+def build_source(
+    source: Source, from_ptx: Callable[[PtxSource], InstrumentedModule] | None = None
+) -> InstrumentedModule:
     """Raise CompileError if the source is at fault, and InstrumentError if tracing is."""
     ptxas = tools.find_ptxas(tools.nvrtc_version())
     if source.config.auto is not Auto.OFF and not _own_headers(source).may_have_markers:
@@ -97,7 +99,7 @@ def build_source(source: Source) -> InstrumentedModule:
         plain, marked = _compile_both(source)
     flags, names = tuple(options.for_ptxas(source.options)), tuple(plain.lowered_names.items())
     settings = source.cooperative, source.config, names
-    build = build_ptx(PtxSource(plain.text, marked.text, "", ptxas, flags, *settings))
+    build = (from_ptx or build_ptx)(PtxSource(plain.text, marked.text, "", ptxas, flags, *settings))
     return dataclasses.replace(build, log=plain.log)
 
 
@@ -184,7 +186,7 @@ class _Builder:
         unchecked = ""
         if attempt.result.kernels:
             try:
-                check = _RoundingCheck(plain, untraced.image, self._marked)
+                check = RoundingCheck(plain, untraced.image, self._marked)
                 attempt, changed = self._keep_rounding(attempt, check)
             except MissingToolError as error:
                 unchecked = str(error)
@@ -244,7 +246,7 @@ class _Builder:
         return attempt if attempt.caps == needed else self._attempt(needed)
 
     def _keep_rounding(
-        self, attempt: _Attempt, check: _RoundingCheck
+        self, attempt: _Attempt, check: RoundingCheck
     ) -> tuple[_Attempt, list[rounding.Line]]:
         changed = check.changed_lines(attempt.cubin.image)
         if repairs := rounding.fuse_again(self._marked, changed):
@@ -255,7 +257,7 @@ class _Builder:
         return attempt, changed
 
 
-class _RoundingCheck:
+class RoundingCheck:
     """Compares PTX where that settles the matter, since disassembling takes most of a second."""
 
     def __init__(self, plain: Module, untraced: bytes, marked: Module) -> None:

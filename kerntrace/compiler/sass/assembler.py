@@ -13,7 +13,13 @@ from typing import NamedTuple
 
 from kerntrace.compiler.sass import encoding
 from kerntrace.compiler.sass.encoding import MAX_STALL, NO_SCOREBOARD, BitField
-from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE, cycles_between, cycles_to_settle
+from kerntrace.compiler.sass.latency import (
+    CYCLES_TO_RAISE,
+    LONGEST_IN_PROBES,
+    cycles_between,
+    cycles_to_settle,
+    read_late,
+)
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, understand
 
 _FIELDS = {
@@ -43,11 +49,14 @@ _FORMS = {
     "IMAD {Rd}, {Ra}, {Rb}, {Rc}": 0x078E0200_00000000_00000224,
     "IMAD {Rd}, {Ra}, {URb}, {Rc}": 0x0F8E0200_00000000_00000C24,
     "IMAD {Rd}, {Ra}, {value}, {Rc}": 0x078E0200_00000000_00000824,
+    "IMAD.WIDE.U32 {Rd}, {Ra}, {URb}, {Rc}": 0x0F8E0000_00000000_00000C25,
     "ISETP.EQ.AND {Pd}, PT, {Ra}, {URb}, {Pa}": 0x08702270_00000000_00000C0C,
+    "ISETP.LE.U32.OR {Pd}, PT, {Ra}, {value}, {Pa}": 0x00703470_00000000_0000080C,
     "ISETP.LT.U32.AND {Pd}, PT, {Ra}, {Rb}, {Pa}": 0x00701070_00000000_0000020C,
     "ISETP.NE.AND {Pd}, PT, {Ra}, {Rb}, {Pa}": 0x00705270_00000000_0000020C,
     "LDG.E {Rd}, [RZ.U32+{URb}{offset}]": 0x081E0900_00000000_FF000981,
     "LDG.E.64 {Rd}, [RZ.U32+{URb}{offset}]": 0x081E0B00_00000000_FF000981,
+    "LOP3.LUT {Rd}, {Ra}, {URb}, {Rc}, {table}, !PT": 0x0F8E0000_00000000_00000C12,
     "LOP3.LUT {Rd}, {Ra}, {value}, {Rc}, {table}, !PT": 0x078E0000_00000000_00000812,
     "MOV {Rd}, {Rb}": 0x00000F00_00000000_00000202,
     "MOV {Rd}, {URb}": 0x08000F00_00000000_00000C02,
@@ -61,6 +70,7 @@ _FORMS = {
     "STG.E [RZ.U32+{URc}{offset}], {Rb}": 0x08100900_00000000_FF000986,
     "STG.E.64 [RZ.U32+{URc}{offset}], {Rb}": 0x08100B00_00000000_FF000986,
     "STG.E.128 [RZ.U32+{URc}{offset}], {Rb}": 0x08100D00_00000000_FF000986,
+    "STG.E.128 [{Ra}.U32+{URc}], {Rb}": 0x08100D00_00000000_00000986,
     "UBMSK {URd}, {URa}, {URb}": 0x08000000_00000000_0000029B,
     "UIADD3 {URd}, {URa}, {URb}, {URc}": 0x0FFFE000_00000000_00000290,
     "UIADD3 {URd}, {URa}, {value}, {URc}": 0x0FFFE000_00000000_00000890,
@@ -79,7 +89,7 @@ _FORMS = {
     "VIMNMX.U32 {Rd}, {Ra}, {value}, PT": 0x03FE0000_00000000_00000848,
     "VOTEU.ANY {URd}, UPT, {Pa}": 0x000E0100_00000000_00000886,
 }
-_SPECIAL = {"VIRTCFG": 2, "VIRTID": 3, "VIRTUALSMID": 0x43, "CLOCKLO": 0x50}
+_SPECIAL = {"LANEID": 0, "VIRTCFG": 2, "VIRTID": 3, "VIRTUALSMID": 0x43, "CLOCKLO": 0x50}
 _SPECIAL |= {"GLOBALTIMERLO": 0x52, "GLOBALTIMERHI": 0x53}
 _SPECIAL |= {f"TID.{axis}": 0x21 + at for at, axis in enumerate("XYZ")}
 _SPECIAL |= {f"CTAID.{axis}": 0x25 + at for at, axis in enumerate("XYZ")}
@@ -143,8 +153,11 @@ def idle(cycles: int, waits: int = 0) -> list[Added]:
     return [Added(stalling(word, stall), "NOP") for stall in stalls or ([1] if waits else [])]
 
 
-def assemble(lines: Iterable[str], scoreboard: int) -> list[Added]:
-    """Schedule a straight run, in order. When it ends, nothing of it is still under way."""
+def assemble(lines: Iterable[str], scoreboard: int, *, leaves_a_store: bool = False) -> list[Added]:
+    """Schedule a straight run, in order. When it ends, at most a store is still under way.
+
+    `NOP <n>` waits for the kernel's scoreboards n.
+    """
     code: list[Added] = []
     issued: list[tuple[int, Meaning]] = []
     now = raised_at = reading = arriving = 0
@@ -158,19 +171,29 @@ def assemble(lines: Iterable[str], scoreboard: int) -> list[Added]:
     for line in lines:
         text, _, blank = line.rstrip(">").partition(" <")
         word, meaning = stalling(encode(text), 1), understand(text)
+        waits, blank = (int(blank), "") if text == "NOP" else (0, blank)
+        issued = [each for each in issued if now - each[0] < LONGEST_IN_PROBES]
         delay_until(max((at + cycles_between(each, meaning) for at, each in issued), default=0))
         if meaning.writes & (reading | arriving) or meaning.reads & arriving:
-            delay_until(raised_at + CYCLES_TO_RAISE)
-            word, reading, arriving = encoding.WAITS.put(word, 1 << scoreboard), 0, 0
-        if meaning.operation in FIXED_LATENCY:
-            issued.append((now, meaning))
-        else:
+            waits |= 1 << scoreboard
+        if waits >> scoreboard & 1:
+            delay_until(raised_at + CYCLES_TO_RAISE if reading | arriving else 0)
+            reading = arriving = 0
+        word = encoding.WAITS.put(word, waits)
+        issued.append(
+            (now, meaning if meaning.operation in FIXED_LATENCY else meaning._replace(writes=0))
+        )
+        if meaning.operation not in FIXED_LATENCY:
             word = (encoding.RESULT if meaning.writes else encoding.SOURCES).put(word, scoreboard)
-            raised_at, reading, arriving = now, reading | meaning.reads, arriving | meaning.writes
+            raised_at, reading, arriving = (
+                now,
+                reading | read_late(meaning),
+                arriving | meaning.writes,
+            )
         code.append(Added(word, text, blank))
         now += 1
     delay_until(max((at + cycles_to_settle(each) for at, each in issued), default=0))
     if reading | arriving:
         delay_until(raised_at + CYCLES_TO_RAISE)
-        code += idle(1, waits=1 << scoreboard)
+        code += [] if leaves_a_store else idle(1, waits=1 << scoreboard)
     return code

@@ -1,6 +1,6 @@
 """Lays out a kernel's second body, after its first, which stays as it is.
 
-    first body | start probe | the copy, with probes in line | detours | exit probes | landing pads
+    first body | start | the copy, with probes in line | detours | exit probes | way back | pads
 
 A detour holds the probes of one jump. Jump tables, function pointers and return addresses are data
 that the kernel adds to its own start. In the copy it adds them to a later base, where each finds a
@@ -16,6 +16,7 @@ from kerntrace.compiler.sass import encoding, probes
 from kerntrace.compiler.sass.assembler import Added, control
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_indirect
+from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.placement import Placement
 from kerntrace.compiler.sass.probes import WarpState
 
@@ -34,6 +35,7 @@ class SecondBody:
     landings: list[int]  # and where a jump to it arrives, which may be at its probes
     steps: list[int]  # and where the instruction before it runs on to
     exits: list[int]  # of those that were added
+    back: int  # where a warp that does not record leaves for the first body, if one can
 
     @property
     def code(self) -> bytes:
@@ -68,9 +70,16 @@ class _Layout:
             self.lines[at] = self.lines[at]._replace(word=word)
 
 
-def lay_out(flow: ControlFlow, placement: Placement, state: WarpState) -> SecondBody:
+def lay_out(
+    flow: ControlFlow, placement: Placement, state: WarpState, entry: Instruction
+) -> SecondBody:
+    """`entry` is the first body's first instruction, which linking overwrites."""
     layout = _Layout(len(flow.code))
-    layout.lines += placement.start
+    for line in placement.start:
+        goes_back = line.blank == probes.TO_FIRST_BODY
+        layout.add(
+            line._replace(blank="") if goes_back else line, "BRA", "back" if goes_back else None
+        )
     detours = _add_copy(layout, flow, placement)
     for at, source in detours:
         layout.mark(("detour", source))
@@ -81,6 +90,11 @@ def lay_out(flow: ControlFlow, placement: Placement, state: WarpState) -> Second
         layout.mark(("finish", pair))
         layout.lines += probes.finish(state, pair)
         exits.append(layout.here - 1)
+    layout.mark("back")
+    if any(each.blank == probes.TO_FIRST_BODY for each in placement.start):
+        layout.places["second instruction"] = 1
+        layout.add(Added(encoding.REUSE.put(entry.word, 0), entry.text))
+        layout.jump("second instruction")
     _add_landing_pads(layout, flow)
     layout.lines += [control("BPT.TRAP 0x1")] * (_TAIL + -layout.here % _LINE)
     layout.aim()
@@ -88,13 +102,14 @@ def lay_out(flow: ControlFlow, placement: Placement, state: WarpState) -> Second
         [layout.places[kind, at] for at in range(len(flow.code))]
         for kind in ("copy", "landing", "step")
     )
-    return SecondBody(layout.first, layout.lines, copies, landings, steps, exits)
+    return SecondBody(
+        layout.first, layout.lines, copies, landings, steps, exits, layout.places["back"]
+    )
 
 
 def _add_copy(layout: _Layout, flow: ControlFlow, placement: Placement) -> list[tuple[int, int]]:
     probed = {at for at, _ in placement.probes}
     before_probes = {at - back - 1 for at in probed for back in range(REUSE_REACH)}
-    timed = {each.at for each in placement.timed}
     detours = []
     for at, instruction in enumerate(flow.code):
         layout.mark(("step", at))
@@ -112,8 +127,11 @@ def _add_copy(layout: _Layout, flow: ControlFlow, placement: Placement) -> list[
         )
         if at in before_probes:
             word = encoding.REUSE.put(word, 0)
-        if at in timed and operation == "BAR":  # or the warp would run on into the next probe
+        if (
+            at in placement.blocking and operation == "BAR"
+        ):  # or the warp would run on into the next probe
             word = encoding.DEFER_BLOCKING.put(word, 0)
+        word = encoding.WAITS.put(word, encoding.WAITS.of(word) | placement.waits.get(at, 0))
         label: Hashable = None
         if is_indirect(instruction):
             label = "base"

@@ -33,6 +33,7 @@ from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
 from kerntrace.compiler.sass.lines import Lines, SiteNamer, read_lines
 from kerntrace.compiler.sass.listing import Instruction, read_code
+from kerntrace.compiler.sass.markers import piece_in, read_descriptions
 from kerntrace.compiler.sass.operands import registers
 from kerntrace.compiler.sass.usage import live_registers
 from kerntrace.compiler.sass.waits import blocking_kind, slow_kind
@@ -61,6 +62,7 @@ class ProbedKernel:
     section: int
     first: int  # the index of its second body's first instruction
     copies: list[int]  # where each of its own instructions is in that body
+    back: int  # where a warp leaves that body for the first
     blanks: dict[int, str]  # the instructions that linking fills in
     banks: frozenset[str]  # each operand that it takes from constant memory
 
@@ -108,15 +110,23 @@ def probe_cubin(image: bytes, config: ProbeConfig) -> ProbedCubin:
 
 
 def probe_kernels(
-    cubin: CubinFile, kernels: Sequence[CodeSection], config: ProbeConfig
+    cubin: CubinFile,
+    kernels: Sequence[CodeSection],
+    config: ProbeConfig,
+    *,
+    one_table: bool = False,
 ) -> tuple[list[ProbedKernel], dict[int, NewCode], dict[str, str]]:
-    """Those that have been probed, their new code by section, and the others with their reasons."""
+    """Those that have been probed, their new code by section, and the others with their reasons.
+
+    With one table, each kernel's sites are numbered after those of the kernels before it.
+    """
     declined = {each.symbol: why for each in kernels if (why := _reason_to_stay_out(each))}
-    probed, changes, has_waits = [], {}, config.auto is Auto.WAITS
+    probed, changes, has_waits = list[ProbedKernel](), {}, config.auto is Auto.WAITS
     for batch in _batches([each for each in kernels if each.symbol not in declined]):
+        earlier = sum(len(each.sites[1:]) for each in probed) if one_table else None
         with ThreadPoolExecutor(1) as pool:
             lines = pool.submit(read_lines, cubin, batch if has_waits else [])
-            for patch, new in _patch(batch, cubin, has_waits, declined):
+            for patch, new in _patch(batch, cubin, config, earlier, declined):
                 changes[patch.function.section] = new
                 own_lines = lines.result().get(patch.function.symbol, [])
                 probed.append(_describe(patch, own_lines, has_waits))
@@ -172,7 +182,7 @@ def _batches(functions: Sequence[CodeSection]) -> Iterator[list[CodeSection]]:
 def _study_callees(cubin: CubinFile) -> Callees:
     """A call may be through a pointer, so any kernel that makes one may reach any function."""
     functions = [each for each in cubin.functions if not each.is_kernel]
-    reads, uniforms, _, has_waits, banks = _DRIVER_CALLS
+    reads, uniforms, _, has_waits, banks, has_markers = _DRIVER_CALLS
     try:
         if reason := next(filter(None, map(_reason_to_stay_out, functions)), ""):
             raise DeclinedError(reason)
@@ -182,6 +192,7 @@ def _study_callees(cubin: CubinFile) -> Callees:
                     raise code
                 reads |= live_registers(ControlFlow(code, function), 0)[0]
                 banks |= _banks(code)
+                has_markers |= any(map(piece_in, code))
                 for meaning in (each.meaning for each in code):
                     uniforms |= (meaning.reads | meaning.writes) & registers("UR")
                     has_waits |= bool(blocking_kind(meaning) or slow_kind(meaning))
@@ -189,20 +200,30 @@ def _study_callees(cubin: CubinFile) -> Callees:
                         raise DeclinedError(f"it has the instruction {meaning.operation}")
     except DeclinedError as error:
         return Callees(0, 0, f"it may call a function that cannot be allowed for, as {error}")
-    return Callees(reads, uniforms, "", has_waits, banks)
+    return Callees(reads, uniforms, "", has_waits, banks, has_markers)
 
 
 def _patch(
-    batch: Sequence[CodeSection], cubin: CubinFile, waits: bool, declined: dict[str, str]
+    batch: Sequence[CodeSection],
+    cubin: CubinFile,
+    config: ProbeConfig,
+    earlier: int | None,
+    declined: dict[str, str],
 ) -> Iterator[tuple[KernelPatch, NewCode]]:
-    patches = []
+    patches = list[KernelPatch]()
     for function, code in zip(batch, read_code([each.code for each in batch]), strict=True):
         try:
             if isinstance(code, DeclinedError):
                 raise code
             calls = any(is_outside_call(each.meaning) for each in code)
             callees = _study_callees(cubin) if calls else _DRIVER_CALLS
-            patches.append(KernelPatch(function, code, callees, waits=waits))
+            described = read_descriptions(cubin)
+            is_marked = described and (callees.has_markers or any(map(piece_in, code)))
+            if config.auto is not Auto.OFF or is_marked:
+                patches.append(
+                    KernelPatch(function, code, callees, config, described, earlier or 0)
+                )
+                earlier = None if earlier is None else earlier + len(patches[-1].plan.sites)
         except DeclinedError as error:
             declined[function.symbol] = str(error)
     for patch, code in zip(patches, read_code([each.body.code for each in patches]), strict=True):
@@ -217,18 +238,22 @@ def _patch(
 def _describe(patch: KernelPatch, lines: Sequence[Lines], has_waits: bool) -> ProbedKernel:
     function, body, namer = patch.function, patch.body, SiteNamer(patch.flow.code, lines)
     used = Resources(function.registers, 0, function.shared_bytes, ())
-    reasons = Counter(reason for _, reason in patch.placement.left_out)
+    reasons = Counter(reason for _, reason in patch.plan.left_out)
     gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]
     if has_waits and patch.callees.has_waits:
         gaps.append("waits in the separately compiled functions that it may call are left out")
+    if patch.callees.has_markers:
+        gaps.append("markers in the separately compiled functions that it may call are left out")
     name = demangle(function.symbol)
+    sites = [each if isinstance(each, Site) else namer.site(each) for each in patch.plan.sites]
     return ProbedKernel(
         KernelReport(function.symbol, name, f"sm_{SM}", None, used, used, gaps=tuple(gaps)),
-        sites=[RESUME, *map(namer.site, patch.placement.timed)] if patch.placement.timed else [],
-        left_out=[(namer.site(wait), reason) for wait, reason in patch.placement.left_out],
+        sites=[RESUME, *sites] if sites else [],
+        left_out=[(namer.site(wait), reason) for wait, reason in patch.plan.left_out],
         section=function.section,
         first=body.first,
         copies=body.copies,
+        back=body.back,
         blanks={body.first + at: each.blank for at, each in enumerate(body.lines) if each.blank},
         banks=patch.callees.banks | _banks(patch.flow.code),
     )

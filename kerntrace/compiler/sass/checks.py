@@ -27,6 +27,7 @@ def _fail(at: int, what: str) -> DeclinedError:
 def _essence(instruction: Instruction) -> int:
     """Its bits, less those that a copy may change."""
     word, operation = encoding.REUSE.put(instruction.word, 0), instruction.meaning.operation
+    word = encoding.WAITS.put(word, 0)
     if instruction.target is not None:
         word = encoding.with_distance(word, operation, 0)
     return encoding.DEFER_BLOCKING.put(word, 0) if operation == "BAR" else word
@@ -56,8 +57,10 @@ class BodyChecker:
             if (at := self._originals.get(place)) is None:
                 if found.text != line.text:
                     raise _fail(self._body.first + place, f"`{line.text}` reads as `{found.text}`")
-            elif _essence(found) != _essence(own := self._flow.code[at]) or encoding.REUSE.of(
-                found.word & ~own.word
+            elif (
+                _essence(found) != _essence(own := self._flow.code[at])
+                or encoding.REUSE.of(found.word & ~own.word)
+                or encoding.WAITS.of(own.word & ~found.word)
             ):
                 raise _fail(at, f"`{own.text}` has changed")
 
@@ -80,7 +83,8 @@ class BodyChecker:
                 raise _fail(goal, "a probe ends the warp")
             if end not in (goal, None):
                 raise _fail(goal, "a jump to here now leads elsewhere")
-            if hazard := find_hazard(path, self._usage, goal, kernels_own, is_last=end is None):
+            ahead = None if end is None else self._ahead(goal)
+            if hazard := find_hazard(path, self._usage, goal, kernels_own, ahead):
                 raise _fail(goal, hazard)
             earlier = self._places[max(source + 1 - REUSE_REACH, 0) : source + 1]
             if (
@@ -90,6 +94,19 @@ class BodyChecker:
             ):
                 raise _fail(source, "an operand is kept for reuse across a probe")
 
+    def _ahead(self, at: int) -> Iterator[tuple[Instruction, bool]]:
+        """What follows a probe in the copy, and whether each is the kernel's own."""
+        for place in range(self._places[at], len(self._read)):
+            yield self._read[place], place in self._originals
+
+    def _is_way_back(self, place: int) -> bool:
+        """The kernel's first instruction, and then a jump to its second, in the first body."""
+        if place != self._body.back - self._body.first or place + 1 >= len(self._read):
+            return False
+        first, jump = self._read[place : place + 2]
+        is_jump = jump.text == "BRA" and jump.target == 1 - self._body.first
+        return is_jump and first.text == self._flow.code[0].text
+
     def _paths(
         self, goal: int, place: int, path: list[Instruction]
     ) -> Iterator[tuple[list[Instruction], int | None]]:
@@ -97,6 +114,9 @@ class BodyChecker:
         while place not in self._originals:
             if not 0 <= place < len(self._read) or len(path) > len(self._read):
                 raise _fail(goal, "a jump to here now leads nowhere")
+            if not goal and self._is_way_back(place):
+                yield path, 0
+                return
             path.append(found := self._read[place])
             if found.meaning.operation == "BPT":
                 raise _fail(goal, "a jump to here now leads to a trap")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kerntrace.compiler.sass.encoding import (
     RESULT,
@@ -17,8 +17,10 @@ from kerntrace.compiler.sass.latency import (
     LONGEST_IN_PROBES,
     cycles_between,
     cycles_to_settle,
+    read_late,
 )
 from kerntrace.compiler.sass.listing import Instruction
+from kerntrace.compiler.sass.loans import TURNS
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, registers, spelled
 from kerntrace.compiler.sass.usage import RegisterUsage
 
@@ -30,13 +32,16 @@ def find_hazard(
     usage: RegisterUsage,
     at: int,
     kernels_own: int,
-    *,
-    is_last: bool,
+    ahead: Iterable[tuple[Instruction, bool]] | None,
 ) -> str | None:
-    """The path leads to the kernel's instruction `at`, unless it is the last that the warp runs."""
+    """The path leads to the kernel's instruction `at`, unless nothing is ahead, and the warp ends.
+
+    `ahead` has what follows in the copy, and whether each is the kernel's own.
+    """
+    is_last = ahead is None
     return (
         _too_soon(path, is_last)
-        or _unawaited(path, is_last)
+        or _unawaited(path, ahead)
         or _in_use(path, usage, at, kernels_own)
         or (None if is_last else _lost_values(path, usage.live[at], usage.code[at].meaning))
     )
@@ -48,15 +53,17 @@ def _too_soon(path: Sequence[Instruction], is_last: bool) -> str | None:
         recent = [(at, earlier) for at, earlier in recent if now - at < LONGEST_IN_PROBES]
         if any(now - at < cycles_between(earlier, each.meaning) for at, earlier in recent):
             return f"`{each.text}` comes too soon"
-        if each.meaning.operation in FIXED_LATENCY:
-            recent.append((now, each.meaning))
+        is_fixed = each.meaning.operation in FIXED_LATENCY
+        recent.append((now, each.meaning if is_fixed else each.meaning._replace(writes=0)))
         now += STALL.of(each.word)
     if not is_last and any(now - at < cycles_to_settle(earlier) for at, earlier in recent):
         return "the kernel goes on too soon"
     return None
 
 
-def _unawaited(path: Sequence[Instruction], is_last: bool) -> str | None:
+def _unawaited(
+    path: Sequence[Instruction], ahead: Iterable[tuple[Instruction, bool]] | None
+) -> str | None:
     now, under_way = 0, list[tuple[int, int, Meaning]]()
     for each in path:
         meaning, waits = each.meaning, WAITS.of(each.word)
@@ -66,13 +73,33 @@ def _unawaited(path: Sequence[Instruction], is_last: bool) -> str | None:
             if not (waits >> board & 1 and now - at >= CYCLES_TO_RAISE)
         ]
         for _, _, earlier in under_way:
-            if earlier.writes & meaning.reads or (earlier.reads | earlier.writes) & meaning.writes:
+            if (
+                earlier.writes & meaning.reads
+                or (read_late(earlier) | earlier.writes) & meaning.writes
+            ):
                 return f"`{each.text}` does not wait for a scoreboard"
         if meaning.operation not in FIXED_LATENCY:
             board = (RESULT if meaning.writes else SOURCES).of(each.word)
             under_way.append((now, min(board, SCOREBOARDS), meaning))
         now += STALL.of(each.word)
-    return "the kernel goes on with a probe under way" if under_way and not is_last else None
+    if ahead is None:
+        return None
+    # A store may go on reading its registers until something writes them, within a straight line.
+    for each, is_own in ahead if under_way else ():
+        waits = WAITS.of(each.word)
+        under_way = [
+            (at, board, earlier)
+            for at, board, earlier in under_way
+            if not (waits >> board & 1 and now - at >= CYCLES_TO_RAISE)
+        ]
+        is_in_the_way = any(
+            earlier.writes or earlier.reads & each.meaning.writes for _, _, earlier in under_way
+        )
+        is_harmless = is_own or each.text == "NOP"
+        if not (under_way and is_harmless) or is_in_the_way or each.meaning.operation in TURNS:
+            break
+        now += STALL.of(each.word)
+    return "the kernel goes on with a probe under way" if under_way else None
 
 
 def _in_use(
@@ -89,7 +116,7 @@ def _in_use(
         is_as_ready = not own_waits & ~awaited
         kernels_guard = own_reads & _PREDICATES & ~meaning.writes if is_as_ready else 0
         touched = (meaning.reads | meaning.writes) & ~_UNIFORMS
-        if (touched or waits) and now < usage.unsettled_cycles(at):
+        if now < usage.unsettled_cycles(at, meaning.reads | meaning.writes, waits):
             return f"`{each.text}` comes before the kernel's results have settled"
         if touched and (clash := touched & usage.held(at, awaited) & ~kernels_guard):
             return f"`{each.text}` touches {spelled(clash)}, which is in use or absent"

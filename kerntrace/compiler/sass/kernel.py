@@ -13,14 +13,19 @@ from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.loans import choose_state, pair_at_exit
-from kerntrace.compiler.sass.operands import registers
+from kerntrace.compiler.sass.markers import Descriptions, find_markers
+from kerntrace.compiler.sass.operands import WARPGROUP_MMA, registers
 from kerntrace.compiler.sass.placement import place_probes
+from kerntrace.compiler.sass.planning import Planner
 from kerntrace.compiler.sass.scoreboards import with_a_pair_awaitable, with_first_load_awaited
 from kerntrace.compiler.sass.usage import RESERVED_REGISTERS, RegisterUsage
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import DeclinedError
 
 # The halves of an address, and a call's target. The loader writes these into an instruction.
 _ABSOLUTE_RELOCATIONS = (0x38, 0x39, 0x4B)
+# The warps of a group must all be at the very same instruction.
+_OF_FOUR_WARPS = WARPGROUP_MMA | {"USETMAXREG", "WARPGROUP"}
 
 
 class Callees(NamedTuple):
@@ -31,12 +36,20 @@ class Callees(NamedTuple):
     problem: str = ""  # why a kernel that calls it cannot be probed
     has_waits: bool = False
     banks: frozenset[str] = frozenset()
+    has_markers: bool = False
 
 
 class KernelPatch:
     def __init__(
-        self, function: CodeSection, code: Sequence[Instruction], callees: Callees, *, waits: bool
+        self,
+        function: CodeSection,
+        code: Sequence[Instruction],
+        callees: Callees,
+        config: ProbeConfig,
+        descriptions: Descriptions | None = None,
+        earlier_sites: int = 0,
     ) -> None:
+        """`earlier_sites` counts those of other kernels that share its table."""
         self.function, self.callees = function, callees
         self.flow = flow = ControlFlow(with_first_load_awaited(code), function)
         self.calls_outside = any(is_outside_call(each.meaning) for each in code)
@@ -52,8 +65,27 @@ class KernelPatch:
             awaitable = with_a_pair_awaitable(flow.code, function.registers)
             self.flow = flow = ControlFlow(awaitable, function)
             self.usage = RegisterUsage(flow, function.registers, callees.reads)
-        self.placement = place_probes(flow, self.usage, state, waits=waits)
-        self.body = lay_out(flow, self.placement, state)
+        markers = list(find_markers(flow, descriptions or {}))
+        planner = Planner(flow, self.usage, state, earlier_sites)
+        self.plan = planner.plan(markers, waits=config.auto is Auto.WAITS)
+        self.placement = place_probes(flow, self.usage, state, self.plan, self._entry(config))
+        self.body = lay_out(flow, self.placement, state, code[0])
+
+    def _entry(self, config: ProbeConfig) -> probes.Entry:
+        flow, operations = self.flow, {each.meaning.operation for each in self.flow.code}
+        is_plain = flow.successors[0] == [1] and flow.code[0].target is None
+        loops = any(
+            each <= at
+            for at, onward in enumerate(flow.successors)
+            if flow.reachable[at]
+            for each in onward
+        )
+        return probes.Entry(
+            ProbeConfig(blocks=config.blocks, sms=config.sms),
+            can_go_back=is_plain and not flow.predecessors[0],
+            keeps_together=self.calls_outside or bool(operations & _OF_FOUR_WARPS),
+            is_brief=not (loops or self.calls_outside),
+        )
 
     def checked(self, read_back: Sequence[Instruction]) -> NewCode:
         """Takes nvdisasm's reading of the second body."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, SCOREBOARDS
-from kerntrace.compiler.sass.operands import numbers_in, registers
+from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, RESULT, SCOREBOARDS, SOURCES
+from kerntrace.compiler.sass.operands import numbers_in, operations, registers
 from kerntrace.compiler.sass.probes import Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.errors import DeclinedError
 
+# After one of these may come another instruction than the next, other lanes, or fewer registers.
+TURNS = operations("BPT BRA BREAK BRX BSYNC CALL EXIT NANOSLEEP RET USETMAXREG WARPSYNC YIELD")
 _EVEN = int("01" * 127, 2)
+_STORE_REACH = 16  # instructions, by when a probe's store has as a rule read its registers
 
 
 def choose_state(taken: int) -> WarpState:
@@ -40,12 +43,19 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     if not boards:
         return None
     # One that holds no register is most likely down already.
-    board = min(boards, key=lambda each: usage.held(at, 1 << each) != usage.held(at))
+    soon_written, soon_raised = 0, set[int]()
+    for instruction in usage.code[at : at + _STORE_REACH]:
+        soon_written |= instruction.meaning.writes
+        soon_raised |= {RESULT.of(instruction.word), SOURCES.of(instruction.word)}
+    held = usage.held(at)
+    board = min(boards, key=lambda each: (usage.held(at, 1 << each) != held, each in soon_raised))
     for waits in (0, ALL_SCOREBOARDS & ~slow):
         still = registers("R") & ~usage.held(at, waits)
         free = still & ~usage.live[at]
-        if (pair := _lowest_pair(free)) is not None:
-            return Loan(pair, board, waits=waits)
+        for among in (free & ~usage.unsettled(at) & ~soon_written, free & ~soon_written, free):
+            if (pair := _lowest_pair(among)) is not None:
+                third = next(numbers_in("R", among & ~registers("R", pair, 2)), None)
+                return Loan(pair, board, waits=waits, third=third)
         # Otherwise, a pair's live values make way, into free registers elsewhere.
         half_free = still & ((free & _EVEN) << 1 | free >> 1 & _EVEN)
         pair = _lowest_pair(free | half_free) if half_free else _lowest_pair(still)

@@ -51,6 +51,8 @@ def _probe(cubin: CubinFile, function: CodeSection, config: ProbeConfig) -> Inst
     probed, changes, declined = probe_kernels(cubin, [function], config)
     if declined:
         raise DeclinedError(declined[function.symbol])
+    if not probed:
+        return InstrumentedModule.without_probes({})
     (kernel,) = probed
     if _ADDRESS_OF_CONSTANTS in kernel.banks:
         raise DeclinedError("it takes the address of a __constant__, which would differ in a copy")

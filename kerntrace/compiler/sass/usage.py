@@ -7,7 +7,9 @@ nor *held*, by an instruction that was issued but may not have read or written i
 from __future__ import annotations
 
 import functools
+import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable
 
 from kerntrace.compiler.sass.encoding import (
@@ -19,7 +21,7 @@ from kerntrace.compiler.sass.encoding import (
     WAITS,
 )
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call, spread
-from kerntrace.compiler.sass.latency import longest_latency
+from kerntrace.compiler.sass.latency import CYCLES_TO_RAISE, LONGEST_MATRIX, busy_cycles
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, REGISTER_BITS, registers
 
@@ -82,7 +84,8 @@ class RegisterUsage:
         live = live_registers(flow, outside_reads)
         self.live = [each & written[at] for at, each in enumerate(live)]
         self._held = forwards(_beyond(register_count), self._held_after)
-        self._unsettled = forwards(0, self._unsettled_after)
+        self._predecessors = flow.predecessors
+        self._busy: dict[int, dict[int, int]] = {}
 
     def held(self, at: int, awaited: int = 0) -> int:
         """Those that are still held after a wait for some scoreboards, or that the warp lacks."""
@@ -91,18 +94,36 @@ class RegisterUsage:
             reasons, held = reasons >> REGISTER_BITS, held | reasons & _EVERY
         return held
 
-    def unsettled_cycles(self, at: int) -> int:
-        """How long until every earlier instruction of fixed latency is done."""
-        return self._unsettled[at].bit_length()
+    def unsettled_cycles(self, at: int, among: int = _EVERY, waits: int = 0) -> int:
+        """How long until earlier instructions of fixed latency are done with these registers."""
+        busy = self._busy_before(at)
+        cycles = max((left for left, used in busy.items() if used & among), default=0)
+        since = min((STALL.of(self.code[each].word) for each in self._predecessors[at]), default=1)
+        return max(cycles, CYCLES_TO_RAISE - since if waits else 0)
+
+    def unsettled(self, at: int) -> int:
+        return functools.reduce(operator.or_, self._busy_before(at).values(), 0)
+
+    def _busy_before(self, at: int) -> dict[int, int]:
+        """The registers that are busy for each number of cycles more."""
+        if at not in self._busy:
+            busy = self._busy[at] = defaultdict(int)
+            soonest, waiting = {at: 0}, [(at, 0)]
+            while waiting:
+                place, later = waiting.pop()
+                for each in self._predecessors[place]:
+                    since = later + max(STALL.of(self.code[each].word), 1)
+                    if since < (soonest.get(each, LONGEST_MATRIX) or LONGEST_MATRIX):
+                        soonest[each] = since
+                        waiting.append((each, since))
+                        for cycles, used in busy_cycles(self._meanings[each]):
+                            if cycles > since:
+                                busy[cycles - since] |= used
+        return self._busy[at]
 
     def _written_after(self, at: int, written: int) -> int:
         meaning = self._meanings[at]
         return _EVERY if is_outside_call(meaning) else written | meaning.writes
-
-    def _unsettled_after(self, at: int, cycles: int) -> int:
-        """The count is in unary, so that a union gives the greater."""
-        cycles |= (1 << longest_latency(self._meanings[at])) - 1
-        return cycles >> max(STALL.of(self.code[at].word), 1)
 
     def _held_after(self, at: int, held: int) -> int:
         instruction, meaning = self.code[at], self._meanings[at]

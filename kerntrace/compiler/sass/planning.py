@@ -1,0 +1,233 @@
+"""Decides which records a kernel writes, and where."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kerntrace.compiler.sass import loans
+from kerntrace.compiler.sass.encoding import STALL, WAITS
+from kerntrace.compiler.sass.flow import ControlFlow, is_indirect, spread
+from kerntrace.compiler.sass.markers import Marker
+from kerntrace.compiler.sass.operands import FIXED_LATENCY, WARPGROUP_MMA
+from kerntrace.compiler.sass.probes import Act, Loan, Step, WarpState
+from kerntrace.compiler.sass.usage import RegisterUsage
+from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder
+from kerntrace.errors import DeclinedError
+from kerntrace.recording.sites import Site
+from kerntrace.ring_layout import FIRST_SITE, MAX_RUN_RECORDS, MAX_SITES, TRAILER_RECORDS, Tag
+
+_RESUME = FIRST_SITE  # a table starts with its one resume
+_NO_ROOM = "no register or scoreboard is free there"
+_FULL = f"a table has room for {MAX_SITES:,} sites"
+_MOST_UNPUBLISHED = MAX_RUN_RECORDS - 1 - TRAILER_RECORDS  # which leaves room for the exit's
+_CYCLES_TO_NEXT_WAIT = 16  # within which a wait needs no resume. That is a quarter of a tick
+
+# The instruction that a probe stands before, and the one that it is reached from, unless from any.
+Way = tuple[int, int | None]
+
+
+@dataclass
+class Plan:
+    steps: dict[Way, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    sites: list[Site | Blocking | Stall] = field(default_factory=list)  # in their numbers' order
+    left_out: list[tuple[Blocking | Stall, str]] = field(default_factory=list)
+
+    @property
+    def timed(self) -> list[Blocking | Stall]:
+        return [each for each in self.sites if not isinstance(each, Site)]
+
+
+class Planner:
+    def __init__(self, flow: ControlFlow, usage: RegisterUsage, state: WarpState, earlier: int):
+        """`earlier` counts the sites of other kernels that share its table."""
+        self._flow, self._usage, self._state, self._earlier = flow, usage, state, earlier
+        self._finder, self._plan = WaitFinder(flow), Plan()
+        self._converged = self._find_converged()
+        self._marked: set[int] = set()
+        # At one place, a wait ends, then the next instruction stalls, and then its wait begins.
+        self._ends, self._stalls, self._beginnings = (dict[Way, list[Step]]() for _ in range(3))
+
+    def plan(self, markers: Sequence[Marker], *, waits: bool) -> Plan:
+        plan = self._plan
+        for marker in markers:
+            self._add_marker(marker)
+        found: list[Blocking | Stall] = [*self._finder.stalls, *self._finder.blocking]
+        for wait in sorted(found if waits else [], key=lambda each: each.at):
+            site = self._number(len(plan.sites))
+            if site >= FIRST_SITE + MAX_SITES:
+                reason = _FULL
+            elif wait.at in self._marked:
+                reason = "it is between a marker and its payload"
+            elif isinstance(wait, Stall):
+                reason = self._add_stall(wait, site)
+            else:
+                reason = self._add_blocking(wait, site)
+            if reason:
+                plan.left_out.append((wait, reason))
+            else:
+                plan.sites.append(wait)
+        for group in self._ends, self._stalls, self._beginnings:
+            for way, steps in group.items():
+                plan.steps[way] += steps
+        self._drop_needless_resumes()
+        self._choose_publishers()
+        return plan
+
+    def _number(self, index: int) -> int:
+        return _RESUME + 1 + self._earlier + index
+
+    def _find_converged(self) -> set[int]:
+        """All 32 lanes are there in a straight line that has a tensor-core instruction."""
+        flow, converged, first, has_matrix = self._flow, set[int](), 0, False
+        for at, meaning in enumerate(each.meaning for each in flow.code):
+            is_matrix = meaning.operation in WARPGROUP_MMA | {"HMMA", "IMMA", "WARPGROUP"}
+            has_matrix |= is_matrix and not meaning.guard
+            # Lanes may leave, or be joined by others.
+            if meaning.operation in loans.TURNS or flow.predecessors[(at + 1) % len(flow.code)] != [
+                at
+            ]:
+                converged.update(range(first, at + 1) if has_matrix else ())
+                first, has_matrix = at + 1, False
+        return converged
+
+    def _borrow(self, at: int, awaited: int = 0) -> Loan | None:
+        loan = loans.borrow(self._usage, at, self._finder.slow_scoreboards(at), awaited)
+        # Without uniform registers to spare, publishing takes both of a pair.
+        return None if loan and loan.is_single and self._state.is_tight else loan
+
+    def _is_in_collective(self, at: int) -> bool:
+        return at in self._finder.collectives and at != self._finder.collectives[at][0]
+
+    def _add_marker(self, marker: Marker) -> None:
+        sites, site = self._plan.sites, marker.site
+        sites += [] if site in sites else [site]
+        if (number := self._number(sites.index(site))) >= FIRST_SITE + MAX_SITES:
+            raise DeclinedError(_FULL)
+        first = marker.carriers[0][0] if marker.carriers else marker.within[0]
+        records = [(first, Act.MARKER, number, "")]
+        tags = Tag.PAYLOAD, Tag.PAYLOAD_HIGH
+        records += (
+            (at, Act.PAYLOAD, tags[word], name) for word, (at, name) in enumerate(marker.carriers)
+        )
+        for index, (at, act, tag, operand) in enumerate(records, 1):
+            awaited = WAITS.of(self._flow.code[at].word) if operand or marker.guard else 0
+            loan = self._borrow(at)
+            if not loan or self._is_in_collective(at):
+                raise DeclinedError(
+                    f"no register is free for its marker at {site.file}:{site.line}"
+                )
+            is_whole = at in self._converged and not marker.guard
+            step = Step(
+                act,
+                loan,
+                tag,
+                marker.guard,
+                is_whole,
+                operand,
+                before=awaited,
+                continues=index < len(records),
+            )
+            self._beginnings.setdefault((at, None), []).append(step)
+        self._marked.update(range(first + 1, records[-1][0] + 1))
+
+    def _add_stall(self, stall: Stall, site: int) -> str:
+        if self._is_in_collective(stall.at):
+            return "it is inside a collective instruction"
+        if not (loan := self._borrow(stall.at, stall.scoreboards)):
+            return _NO_ROOM
+        is_whole = stall.at in self._converged
+        self._stalls[stall.at, None] = [
+            Step(Act.STALL, loan, site, is_whole=is_whole, after=stall.scoreboards),
+            Step(Act.RESUME, loan, _RESUME),
+        ]
+        return ""
+
+    def _add_blocking(self, wait: Blocking, site: int) -> str:
+        flow, within = self._flow, wait.within
+        after = {each for at in within for each in flow.successors[at]} - within
+        ways_in = [way for at in sorted(within) for way in self._ways(at, within, inside=False)]
+        ways_out = [way for at in sorted(after) for way in self._ways(at, within, inside=True)]
+        if not all(self._can_hold_a_probe(*way) for way in (*ways_in, *ways_out)):
+            return "a jump through a register leads into it"
+        beginnings, ends = {}, {}
+        for at, source in ways_in:
+            awaited = WAITS.of(flow.code[at].word)
+            if not (loan := self._borrow(at, awaited)):
+                return _NO_ROOM
+            is_whole, before = at in self._converged and not wait.guard, awaited * bool(wait.guard)
+            beginnings[at, source] = [
+                Step(Act.WAIT, loan, site, wait.guard, is_whole, before=before)
+            ]
+        for at, source in ways_out:
+            if not (loan := self._borrow(at)):
+                return _NO_ROOM
+            ends[at, source] = [Step(Act.RESUME, loan, _RESUME)]
+        self._beginnings |= beginnings
+        self._ends |= ends
+        return ""
+
+    def _ways(self, at: int, within: frozenset[int], *, inside: bool) -> list[Way]:
+        """The ways to an instruction from inside a wait, or from outside it."""
+        sources = self._flow.predecessors[at]
+        chosen = {each for each in sources if (each in within) == inside}
+        if len(chosen) == len(set(sources)):
+            return [(at, None)]
+        # A return comes back just as if its call had been stepped over.
+        direct = (each for each in chosen if self._flow.code[each].meaning.operation != "RET")
+        return [(at, each) for each in sorted(direct)]
+
+    def _can_hold_a_probe(self, at: int, source: int | None) -> bool:
+        return (
+            source is None or at in self._flow.returns or not is_indirect(self._flow.code[source])
+        )
+
+    def _drop_needless_resumes(self) -> None:
+        """A wait lasts until the next record, whatever that is."""
+        for (at, source), steps in self._plan.steps.items():
+            for index in reversed(range(len(steps))):
+                later = steps[index + 1 :] or self._steps_soon_after(at, source)
+                is_needless = later and not (later[0].among or later[0].before)
+                if steps[index].act is Act.RESUME and is_needless:
+                    del steps[index]
+
+    def _steps_soon_after(self, at: int, source: int | None) -> list[Step]:
+        steps, cycles = self._plan.steps, 0
+        if source is not None and steps.get((at, None)):
+            return steps[at, None]
+        awaited = sum(each.after for each in steps[at, source] if each.act is Act.STALL)
+        while True:
+            instruction = self._flow.code[at]
+            operation, cycles = instruction.meaning.operation, cycles + STALL.of(instruction.word)
+            is_quick = operation in FIXED_LATENCY and not operation.endswith("MMA")
+            if not is_quick or operation in loans.TURNS or cycles > _CYCLES_TO_NEXT_WAIT:
+                return []
+            if WAITS.of(instruction.word) & ~awaited or at + 1 == len(self._flow.code):
+                return []
+            at += 1
+            if found := steps.get((at, at - 1)) or steps.get((at, None)):
+                return found
+
+    def _choose_publishers(self) -> None:
+        """As seldom as the drain allows, which finds a stuck warp's last records by their lap tags.
+
+        The most that may be unpublished is in unary, so that a union gives the greatest.
+        """
+        steps, before = self._plan.steps, defaultdict[int, list[Way]](list)
+        for way in sorted(steps, key=lambda each: each[1] is None):
+            before[way[0]].append(way)
+
+        def across(at: int, count: int) -> int:
+            for way in before.get(at, ()):
+                passed = count
+                for index, step in enumerate(steps[way]):
+                    passed = passed << 1 | 1
+                    # A marker and its payload are published together.
+                    is_due = passed.bit_length() >= _MOST_UNPUBLISHED - 2 and not step.continues
+                    if step.publishes or is_due:
+                        steps[way][index], passed = step._replace(publishes=True), 0
+                count = passed if way[1] is None else passed | count
+            return count
+
+        spread({0: 1}, self._flow.successors, across)
