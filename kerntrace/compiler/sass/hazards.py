@@ -24,7 +24,7 @@ from kerntrace.compiler.sass.loans import TURNS
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, registers, spelled
 from kerntrace.compiler.sass.usage import RegisterUsage
 
-_UNIFORMS, _PREDICATES = registers("UR") | registers("UP"), registers("P")
+_UNIFORMS = registers("UR") | registers("UP")
 
 
 def find_hazard(
@@ -112,13 +112,13 @@ def _in_use(
         awaited |= waits
         if clash := meaning.writes & _UNIFORMS & kernels_own:
             return f"`{each.text}` takes the kernel's {spelled(clash)}"
-        # The kernel's instruction reads its own conditions at this very point.
+        # The kernel's instruction reads its own conditions and operands at this very point.
         is_as_ready = not own_waits & ~awaited
-        kernels_guard = own_reads & _PREDICATES & ~meaning.writes if is_as_ready else 0
+        readable = own_reads & ~meaning.writes if is_as_ready else 0
         touched = (meaning.reads | meaning.writes) & ~_UNIFORMS
         if now < usage.unsettled_cycles(at, meaning.reads | meaning.writes, waits):
             return f"`{each.text}` comes before the kernel's results have settled"
-        if touched and (clash := touched & usage.held(at, awaited) & ~kernels_guard):
+        if touched and (clash := touched & usage.held(at, awaited) & ~readable):
             return f"`{each.text}` touches {spelled(clash)}, which is in use or absent"
         now += STALL.of(each.word)
     return None
