@@ -77,6 +77,7 @@ int await_idle(uint64_t context);
 
 // twins.c
 CUfunction choose(CUfunction, CUstream, enum use);
+void note_refusal(CUfunction original);
 void unload(const void *handle);
 
 // making.c. `asking` is held for both.

@@ -14,7 +14,8 @@
 #undef cuGraphKernelNodeSetParams
 #undef cuStreamDestroy
 
-#define LOCKED(...) do { pthread_mutex_lock(&tables); __VA_ARGS__; pthread_mutex_unlock(&tables); } while (0)
+#define LOCKED(...) \
+    do { pthread_mutex_lock(&tables); __VA_ARGS__; pthread_mutex_unlock(&tables); } while (0)
 #define SPREAD(...) __VA_ARGS__
 // Calls the driver and, if that succeeds, takes note.
 #define AFTER(name, parameters, arguments, ...)               \
@@ -34,7 +35,8 @@ static int changes_code(unsigned count, const CUjit_option *options) {
     return 0;
 }
 
-static void loaded(void *handle, uint64_t context, const void *image, const char *path, int options) {
+static void loaded(void *handle, uint64_t context, const void *image, const char *path,
+                   int options) {
     struct module *module = keep_image(image, path);
     if (module) module->has_options = options;
     LOCKED(add_handle((struct handle){handle, NULL, context, module}));
@@ -68,7 +70,10 @@ CUresult cuModuleUnload(CUmodule module) {
     return REAL(cuModuleUnload, module);
 }
 
-CUresult cuLibraryUnload(CUlibrary library) { return unload(library), REAL(cuLibraryUnload, library); }
+CUresult cuLibraryUnload(CUlibrary library) {
+    unload(library);
+    return REAL(cuLibraryUnload, library);
+}
 
 // Handles
 
@@ -86,13 +91,16 @@ static void add_function(CUfunction function, CUmodule module, const char *name)
     LOCKED(found = look_up(module), add_kernel(function, found ? found->context : 1, module, name));
 }
 
-AFTER(cuLibraryGetModule, (CUmodule *out, CUlibrary library), (out, library), add_alias(*out, library))
-AFTER(cuKernelGetFunction, (CUfunction *out, CUkernel kernel), (out, kernel), add_alias(*out, kernel))
-AFTER(cuModuleGetFunction, (CUfunction *out, CUmodule module, const char *name), (out, module, name),
-      add_function(*out, module, name))
-AFTER(cuLibraryGetKernel, (CUkernel *out, CUlibrary library, const char *name), (out, library, name),
-      LOCKED(add_kernel(*out, 0, library, name)))
-AFTER(cuModuleEnumerateFunctions, (CUfunction *out, unsigned room, CUmodule module), (out, room, module),
+AFTER(cuLibraryGetModule, (CUmodule *out, CUlibrary library), (out, library),
+      add_alias(*out, library))
+AFTER(cuKernelGetFunction, (CUfunction *out, CUkernel kernel), (out, kernel),
+      add_alias(*out, kernel))
+AFTER(cuModuleGetFunction, (CUfunction *out, CUmodule module, const char *name),
+      (out, module, name), add_function(*out, module, name))
+AFTER(cuLibraryGetKernel, (CUkernel *out, CUlibrary library, const char *name),
+      (out, library, name), LOCKED(add_kernel(*out, 0, library, name)))
+AFTER(cuModuleEnumerateFunctions, (CUfunction *out, unsigned room, CUmodule module),
+      (out, room, module),
       unsigned count = 0;
       CU(cuModuleGetFunctionCount, &count, module);
       for (unsigned i = 0; i < count && i < room; ++i) {
@@ -100,7 +108,8 @@ AFTER(cuModuleEnumerateFunctions, (CUfunction *out, unsigned room, CUmodule modu
           CU(cuFuncGetName, &name, out[i]);
           add_function(out[i], module, name);
       })
-AFTER(cuLibraryEnumerateKernels, (CUkernel *out, unsigned room, CUlibrary library), (out, room, library),
+AFTER(cuLibraryEnumerateKernels, (CUkernel *out, unsigned room, CUlibrary library),
+      (out, room, library),
       unsigned count = 0;
       CU(cuLibraryGetKernelCount, &count, library);
       for (unsigned i = 0; i < count && i < room; ++i) {
@@ -123,7 +132,8 @@ static void changed(const void *value, int cache_config) {
 
 AFTER(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute which, int value),
       (function, which, value), changed(function, -1))
-AFTER(cuKernelSetAttribute, (CUfunction_attribute which, int value, CUkernel kernel, CUdevice device),
+AFTER(cuKernelSetAttribute,
+      (CUfunction_attribute which, int value, CUkernel kernel, CUdevice device),
       (which, value, kernel, device), changed(kernel, -1))
 AFTER(cuFuncSetCacheConfig, (CUfunction function, CUfunc_cache config), (function, config),
       changed(function, config))
@@ -141,24 +151,30 @@ static CUresult given_work(CUresult status, CUstream stream) {
 #define SHAPE unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, \
               unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments
 #define IN_SHAPE x, y, z, block_x, block_y, block_z, shared_bytes, stream, arguments
-#define LAUNCHES(suffix, fallback)                                                                \
-    CUresult cuLaunchKernel##suffix(CUfunction function, SHAPE, void **extra) {                   \
-        function = choose(function, stream ?: fallback, LAUNCH);                                  \
-        return given_work(REAL(cuLaunchKernel##suffix, function, IN_SHAPE, extra), stream ?: fallback); \
-    }                                                                                             \
-    CUresult cuLaunchCooperativeKernel##suffix(CUfunction function, SHAPE) {                      \
-        function = choose(function, stream ?: fallback, LAUNCH);                                  \
-        return given_work(REAL(cuLaunchCooperativeKernel##suffix, function, IN_SHAPE),            \
-                          stream ?: fallback);                                                    \
-    }                                                                                             \
-    CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction function,          \
-                                      void **arguments, void **extra) {                           \
-        const CUstream stream = config && config->hStream ? config->hStream : fallback;           \
-        function = choose(function, stream, LAUNCH);                                              \
-        return given_work(REAL(cuLaunchKernelEx##suffix, config, function, arguments, extra), stream); \
-    }                                                                                             \
-    CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                          \
-        return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);        \
+// If the driver refuses the original too, the first error counts: that may have ended a capture.
+#define LAUNCH_BY(name, stream, ...)                                                 \
+    const CUfunction original = function;                                            \
+    function = choose(original, stream, LAUNCH);                                     \
+    CUresult status = REAL(name, __VA_ARGS__);                                       \
+    if (status && function != original) {                                            \
+        function = original;                                                         \
+        if (!REAL(name, __VA_ARGS__)) status = CUDA_SUCCESS, note_refusal(original); \
+    }                                                                                \
+    return given_work(status, stream)
+#define LAUNCHES(suffix, fallback)                                                            \
+    CUresult cuLaunchKernel##suffix(CUfunction function, SHAPE, void **extra) {               \
+        LAUNCH_BY(cuLaunchKernel##suffix, stream ?: fallback, function, IN_SHAPE, extra);     \
+    }                                                                                         \
+    CUresult cuLaunchCooperativeKernel##suffix(CUfunction function, SHAPE) {                  \
+        LAUNCH_BY(cuLaunchCooperativeKernel##suffix, stream ?: fallback, function, IN_SHAPE); \
+    }                                                                                         \
+    CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction function,      \
+                                      void **arguments, void **extra) {                       \
+        const CUstream stream = config && config->hStream ? config->hStream : fallback;       \
+        LAUNCH_BY(cuLaunchKernelEx##suffix, stream, config, function, arguments, extra);      \
+    }                                                                                         \
+    CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                      \
+        return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);    \
     }
 LAUNCHES(, CU_STREAM_LEGACY)
 LAUNCHES(_ptsz, CU_STREAM_PER_THREAD)
@@ -198,7 +214,8 @@ static CUgraphNodeParams *probed_any(CUgraphNodeParams *node, CUgraphNodeParams 
 static void put_original(CUfunction *function, CUkernel *kernel) {
     pthread_mutex_lock(&tables);
     const struct handle *found = look_up(*function);
-    if (found && found->twin) *function = found->twin->original, *kernel = found->kernel->in_library;
+    if (found && found->twin)
+        *function = found->twin->original, *kernel = found->kernel->in_library;
     pthread_mutex_unlock(&tables);
 }
 
@@ -225,13 +242,15 @@ AFTER(cuGraphKernelNodeGetParams, (CUgraphNode at, Node *node), (at, node),
 AFTER(cuGraphKernelNodeGetParams_v2, (CUgraphNode at, Node_v2 *node), (at, node),
       put_original(&node->func, &node->kern))
 AFTER(cuGraphNodeGetParams, (CUgraphNode at, CUgraphNodeParams *node), (at, node),
-      if (node->type == CU_GRAPH_NODE_TYPE_KERNEL) put_original(&node->kernel.func, &node->kernel.kern))
+      if (node->type == CU_GRAPH_NODE_TYPE_KERNEL)
+          put_original(&node->kernel.func, &node->kernel.kern))
 
 #define PROBED_NODE probed_any(node, &(CUgraphNodeParams){0})
 CUresult cuGraphAddNode(NEW_NODE, size_t count, CUgraphNodeParams *node) {
     return REAL(cuGraphAddNode, out, graph, before, count, PROBED_NODE);
 }
-CUresult cuGraphAddNode_v2(NEW_NODE, const CUgraphEdgeData *edges, size_t count, CUgraphNodeParams *node) {
+CUresult cuGraphAddNode_v2(NEW_NODE, const CUgraphEdgeData *edges, size_t count,
+                           CUgraphNodeParams *node) {
     return REAL(cuGraphAddNode_v2, out, graph, before, edges, count, PROBED_NODE);
 }
 CUresult cuGraphNodeSetParams(CUgraphNode at, CUgraphNodeParams *node) {
@@ -259,5 +278,6 @@ static void stand_in(void **function, const char *name) {
 AFTER(cuGetProcAddress, (const char *name, void **out, int version, cuuint64_t flags),
       (name, out, version, flags), stand_in(out, name))
 AFTER(cuGetProcAddress_v2,
-      (const char *name, void **out, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *how),
+      (const char *name, void **out, int version, cuuint64_t flags,
+       CUdriverProcAddressQueryResult *how),
       (name, out, version, flags, how), stand_in(out, name))

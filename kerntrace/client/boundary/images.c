@@ -58,7 +58,9 @@ static size_t size_of(const char *image) {
                             header.e_phoff + header.e_phnum * sizeof(Elf64_Phdr));
         for (int i = 0; i < header.e_shnum; ++i) {
             memcpy(&section, image + header.e_shoff + i * sizeof section, sizeof section);
-            if (section.sh_type != SHT_NOBITS) end = larger(end, section.sh_offset + section.sh_size);
+            // One that starts earlier ends earlier, though an unlinked cubin's may claim more.
+            if (section.sh_type != SHT_NOBITS && section.sh_offset > header.e_shoff)
+                end = larger(end, section.sh_offset + section.sh_size);
         }
         return end;
     }
@@ -83,6 +85,7 @@ static void read_memory(struct module *module, const void *image) {
     Dl_info file;
     const int is_wrapped = !memcmp(image, &(uint32_t){WRAPPER_MAGIC}, 4);
     if (is_wrapped) image = ((const struct wrapper *)image)->fatbin;
+    if (is_wrapped && (module->reason = closed_owner(image))) return;
     if ((module->bytes = size_of(image)) > MOST_BYTES) return;
     // The runtime unloads such a one before its file goes.
     if (is_wrapped && dladdr(image, &file)) module->image = image;

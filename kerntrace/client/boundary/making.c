@@ -70,7 +70,8 @@ static int fill_blanks(char *file, CUmodule original, CUdeviceptr control) {
     return 1;
 }
 
-static int difference(CUfunction function, CUfunction original, CUfunction_attribute which, int unit) {
+static int difference(CUfunction function, CUfunction original, CUfunction_attribute which,
+                      int unit) {
     int ours = 0, theirs = 0;
     if (CU(cuFuncGetAttribute, &ours, which, function) ||
         CU(cuFuncGetAttribute, &theirs, which, original))
@@ -81,7 +82,8 @@ static int difference(CUfunction function, CUfunction original, CUfunction_attri
 // Any difference means that the twin was not made from the code that the driver chose. One that was
 // compiled again may differ, but must fit wherever the original does.
 static int can_stand_in(CUfunction function, CUfunction original, int was_compiled) {
-    const int registers = difference(function, original, CU_FUNC_ATTRIBUTE_NUM_REGS, was_compiled ? 8 : 1);
+    const int registers =
+        difference(function, original, CU_FUNC_ATTRIBUTE_NUM_REGS, was_compiled ? 8 : 1);
     const int local = difference(function, original, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 1);
     const int threads = difference(original, function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1);
     if (difference(function, original, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1)) return 0;
@@ -101,8 +103,9 @@ static const char *load(struct twin *twin, char *file, CUdeviceptr control) {
         return "the driver does not load it with probes";
     const int was_compiled = twin->kernel->module->was_compiled;
     if (!can_stand_in(function, twin->original, was_compiled))
-        return was_compiled ? "it came as PTX, and needs more when compiled again; build it for sm_90"
-                            : "the driver runs other code for it than kerntrace has found";
+        return was_compiled
+            ? "it came as PTX, and needs more when compiled again; build it for sm_90"
+            : "the driver runs other code for it than kerntrace has found";
     if (was_compiled) report(twin->kernel, "compiled", "");
     if (header->constants_bytes &&
         (CU(cuModuleGetGlobal, &twin->constants, NULL, original, constants) ||
@@ -167,7 +170,8 @@ int make_twin(struct twin *twin) {
     else {
         struct grant grant = ask_for_twin(kernel, module->image, module->bytes, received);
         if (grant.first_kernel_id == (uint32_t)NEEDS_COMPILING) {
-            if (compile(module)) grant = ask_for_twin(kernel, module->image, module->bytes, received);
+            if (compile(module))
+                grant = ask_for_twin(kernel, module->image, module->bytes, received);
             else obstacle = "it has no machine code for this card that kerntrace can get at";
         }
         // Another thread may have launched something meanwhile.

@@ -6,14 +6,16 @@
 #include "boundary.h"
 
 enum { MOST_TWINS = 64 };  // of one kernel
-enum miss { NONE, BUSY, CONSTANTS_IN_GRAPH, MANY_STREAMS, OTHER_CONTEXT, SETTINGS };
+enum miss { NONE, BUSY, CONSTANTS_IN_GRAPH, MANY_STREAMS, OTHER_CONTEXT, SETTINGS, REFUSED };
 
 static const char *const MISSES[] = {
     [BUSY] = "the GPU was never idle, and loading probes would wait for it",
-    [CONSTANTS_IN_GRAPH] = "it reads __constant__ variables, which cannot be kept in step in a graph",
+    [CONSTANTS_IN_GRAPH] =
+        "it reads __constant__ variables, which cannot be kept in step in a graph",
     [MANY_STREAMS] = "it reads __constant__ variables, on over 64 streams",
     [OTHER_CONTEXT] = "its stream is not of the current context",
-    [SETTINGS] = "the driver does not take its attributes or its constants"};
+    [SETTINGS] = "the driver does not take its attributes or its constants",
+    [REFUSED] = "the driver does not launch it with probes"};
 
 static const CUfunction_attribute SETTABLE[] = {
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -26,7 +28,9 @@ static const CUfunction_attribute SETTABLE[] = {
 
 static volatile int paused;
 
-__attribute__((constructor)) static void start(void) { paused = getenv("KERNTRACE_PAUSED") != NULL; }
+__attribute__((constructor)) static void start(void) {
+    paused = getenv("KERNTRACE_PAUSED") != NULL;
+}
 
 // These two are called from kerntrace/boundary.py.
 void kerntrace_pause(int pause) { paused = pause; }
@@ -45,6 +49,14 @@ static int copy_settings(struct twin *twin) {
         return 0;
     twin->settings = kernel->settings;
     return 1;
+}
+
+// Under the lock, so that a change by another thread is either copied or counted afterwards.
+static int keep_in_step(struct twin *twin) {
+    pthread_mutex_lock(&tables);
+    const int is_in_step = twin->settings == twin->kernel->settings || copy_settings(twin);
+    pthread_mutex_unlock(&tables);
+    return is_in_step;
 }
 
 // Where it has none for this stream, `count` says how many it has for others.
@@ -75,7 +87,8 @@ static struct twin *add_twin(const struct twin *sought, CUfunction launched, int
             struct kernel *kernel = twin->kernel;
             pthread_mutex_lock(&tables);
             twin->next = kernel->twins, kernel->twins = twin;
-            struct handle handle = {twin->function, NULL, twin->context, kernel->module, kernel, twin};
+            struct handle handle = {twin->function, NULL, twin->context, kernel->module, kernel,
+                                    twin};
             if (twin->function) add_handle(handle);
             // A graph's node answers with this handle, which the program may never have asked for.
             handle.value = twin->original, handle.twin = NULL;
@@ -126,7 +139,7 @@ static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use
     if (!twin->function) return launched;
     if (twin->constants_bytes && capture) return miss(kernel, CONSTANTS_IN_GRAPH, launched);
     if (!is_of_current_context(stream, twin)) return miss(kernel, OTHER_CONTEXT, launched);
-    if ((twin->settings != kernel->settings && !copy_settings(twin)) ||
+    if (!keep_in_step(twin) ||
         (twin->constants_bytes && CU(cuMemcpyDtoDAsync, twin->own_constants, twin->constants,
                                      twin->constants_bytes, stream)))
         return miss(kernel, SETTINGS, launched);
@@ -139,6 +152,14 @@ CUfunction choose(CUfunction launched, CUstream stream, enum use use) {
     const struct handle handle = found ? *found : (struct handle){0};
     pthread_mutex_unlock(&tables);
     return handle.kernel && !handle.twin ? twin_of(&handle, stream, use) : launched;
+}
+
+void note_refusal(CUfunction original) {
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(original);
+    struct kernel *kernel = found ? found->kernel : NULL;
+    pthread_mutex_unlock(&tables);
+    if (kernel) miss(kernel, REFUSED, original);
 }
 
 // Just before the driver unloads the original, which waits for its kernels as this does.
