@@ -105,7 +105,7 @@ def trial(number, first, second, result, aim, distance):
 def slowly(lines):
     code = []
     for line in lines:
-        first, *_ = assemble([line], 0)
+        first, *_ = assemble([line], [0])
         code += [first._replace(word=stalling(first.word, 15)), *idle(5, waits=1)]
     return code
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kerntrace.compiler.sass import encoding
@@ -96,6 +96,7 @@ _SPECIAL |= {f"CTAID.{axis}": 0x25 + at for at, axis in enumerate("XYZ")}
 _NAMED = {"RZ": 255, "URZ": 63, "PT": 7, "": 0} | {f"SR_{key}": at for key, at in _SPECIAL.items()}
 _SPELLINGS = {"R": r"R(?:\d+|Z)", "U": r"UR(?:\d+|Z)", "P": r"!?P[\dT]", "S": r"SR_[\w.]+"}
 _NUMBER, _NEGATED = r"-?0x[0-9a-f]+", 8
+_SLOW_KINDS = "STG", "S2R", "LDG"
 
 
 class Added(NamedTuple):
@@ -104,6 +105,16 @@ class Added(NamedTuple):
     word: int
     text: str
     blank: str = ""  # what linking puts in its immediate operand
+
+
+class _Slow(NamedTuple):
+    meaning: Meaning
+    bit: int  # of its scoreboard
+    raised_at: int
+
+    def holds_up(self, later: Meaning) -> bool:
+        reading, arriving = read_late(self.meaning), self.meaning.writes
+        return bool(later.writes & (reading | arriving) or later.reads & arriving)
 
 
 def _pattern(form: str) -> re.Pattern[str]:
@@ -153,18 +164,22 @@ def idle(cycles: int, waits: int = 0) -> list[Added]:
     return [Added(stalling(word, stall), "NOP") for stall in stalls or ([1] if waits else [])]
 
 
-def assemble(lines: Iterable[str], scoreboard: int, *, leaves_a_store: bool = False) -> list[Added]:
+def assemble(
+    lines: Iterable[str], scoreboards: Sequence[int], *, leaves_a_store: bool = False
+) -> list[Added]:
     """Schedule a straight run, in order. When it ends, at most a store is still under way.
 
-    `NOP <n>` waits for the kernel's scoreboards n.
+    Each kind of slow instruction has its own scoreboard, if there are enough. `NOP <n>` waits for
+    the kernel's scoreboards n.
     """
     code: list[Added] = []
     issued: list[tuple[int, Meaning]] = []
-    now = raised_at = reading = arriving = 0
+    under_way: list[_Slow] = []
+    now = 0
 
-    def delay_until(cycle: int) -> None:
+    def delay_until(cycles: Iterable[int]) -> None:
         nonlocal now
-        if cycle > now:
+        if (cycle := max(cycles, default=0)) > now:
             stall = encoding.STALL.of(code[-1].word) + cycle - now
             code[-1], now = code[-1]._replace(word=stalling(code[-1].word, stall)), cycle
 
@@ -173,27 +188,18 @@ def assemble(lines: Iterable[str], scoreboard: int, *, leaves_a_store: bool = Fa
         word, meaning = stalling(encode(text), 1), understand(text)
         waits, blank = (int(blank), "") if text == "NOP" else (0, blank)
         issued = [each for each in issued if now - each[0] < LONGEST_IN_PROBES]
-        delay_until(max((at + cycles_between(each, meaning) for at, each in issued), default=0))
-        if meaning.writes & (reading | arriving) or meaning.reads & arriving:
-            waits |= 1 << scoreboard
-        if waits >> scoreboard & 1:
-            delay_until(raised_at + CYCLES_TO_RAISE if reading | arriving else 0)
-            reading = arriving = 0
-        word = encoding.WAITS.put(word, waits)
-        issued.append(
-            (now, meaning if meaning.operation in FIXED_LATENCY else meaning._replace(writes=0))
-        )
-        if meaning.operation not in FIXED_LATENCY:
-            word = (encoding.RESULT if meaning.writes else encoding.SOURCES).put(word, scoreboard)
-            raised_at, reading, arriving = (
-                now,
-                reading | read_late(meaning),
-                arriving | meaning.writes,
-            )
+        delay_until(at + cycles_between(each, meaning) for at, each in issued)
+        waits |= sum({each.bit for each in under_way if each.holds_up(meaning)})
+        delay_until(each.raised_at for each in under_way if each.bit & waits)
+        under_way = [each for each in under_way if not each.bit & waits]
+        word, is_fixed = encoding.WAITS.put(word, waits), meaning.operation in FIXED_LATENCY
+        issued.append((now, meaning if is_fixed else meaning._replace(writes=0)))
+        if not is_fixed:
+            board = scoreboards[_SLOW_KINDS.index(meaning.operation) % len(scoreboards)]
+            word = (encoding.RESULT if meaning.writes else encoding.SOURCES).put(word, board)
+            under_way.append(_Slow(meaning, 1 << board, now + CYCLES_TO_RAISE))
         code.append(Added(word, text, blank))
         now += 1
-    delay_until(max((at + cycles_to_settle(each) for at, each in issued), default=0))
-    if reading | arriving:
-        delay_until(raised_at + CYCLES_TO_RAISE)
-        code += [] if leaves_a_store else idle(1, waits=1 << scoreboard)
-    return code
+    delay_until(at + cycles_to_settle(each) for at, each in issued)
+    delay_until(each.raised_at for each in under_way)
+    return code + ([] if leaves_a_store else idle(0, sum({each.bit for each in under_way})))

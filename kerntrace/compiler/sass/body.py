@@ -86,9 +86,9 @@ def lay_out(
         layout.lines += placement.probes[at, source]
         layout.jump(("landing", at))
     exits = []
-    for pair in sorted({pair for pair, _ in placement.exits.values()}):
-        layout.mark(("finish", pair))
-        layout.lines += probes.finish(state, pair)
+    for pairs in sorted({pairs for pairs, _ in placement.exits.values()}):
+        layout.mark(("finish", pairs))
+        layout.lines += probes.finish(state, pairs)
         exits.append(layout.here - 1)
     layout.mark("back")
     if any(each.blank == probes.TO_FIRST_BODY for each in placement.start):
@@ -117,8 +117,8 @@ def _add_copy(layout: _Layout, flow: ControlFlow, placement: Placement) -> list[
         layout.mark(("landing", at))
         layout.lines += placement.probes.get((at, None), [])
         if at in placement.exits:
-            pair, branch = placement.exits[at]
-            layout.jump(("finish", pair), branch)
+            pairs, branch = placement.exits[at]
+            layout.jump(("finish", pairs), branch)
         layout.mark(("copy", at))
         word, operation, target = (
             instruction.word,

@@ -12,7 +12,7 @@ from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.loans import choose_state, pair_at_exit
+from kerntrace.compiler.sass.loans import choose_state, pairs_at_exits
 from kerntrace.compiler.sass.markers import Descriptions, find_markers
 from kerntrace.compiler.sass.operands import WARPGROUP_MMA, registers
 from kerntrace.compiler.sass.placement import place_probes
@@ -61,7 +61,7 @@ class KernelPatch:
         state = choose_state(self._named)
         self.usage = RegisterUsage(flow, function.registers, callees.reads)
         exits = (at for at, each in enumerate(code) if each.meaning.operation == "EXIT")
-        if any(pair_at_exit(self.usage, at) is None for at in exits):
+        if not all(pairs_at_exits(self.usage, [at]) for at in exits):
             awaitable = with_a_pair_awaitable(flow.code, function.registers)
             self.flow = flow = ControlFlow(awaitable, function)
             self.usage = RegisterUsage(flow, function.registers, callees.reads)
@@ -71,7 +71,7 @@ class KernelPatch:
         self.placement = place_probes(flow, self.usage, state, self.plan, self._entry(config))
         self.body = lay_out(flow, self.placement, state, code[0])
 
-    def _entry(self, config: ProbeConfig) -> probes.Entry:
+    def _entry(self, config: ProbeConfig) -> probes.Prologue:
         flow, operations = self.flow, {each.meaning.operation for each in self.flow.code}
         is_plain = flow.successors[0] == [1] and flow.code[0].target is None
         loops = any(
@@ -80,11 +80,12 @@ class KernelPatch:
             if flow.reachable[at]
             for each in onward
         )
-        return probes.Entry(
+        return probes.Prologue(
             ProbeConfig(blocks=config.blocks, sms=config.sms),
             can_go_back=is_plain and not flow.predecessors[0],
             keeps_together=self.calls_outside or bool(operations & _OF_FOUR_WARPS),
             is_brief=not (loops or self.calls_outside),
+            has_room=self.function.registers >= probes.AMPLE_ENTRY_REGISTERS + RESERVED_REGISTERS,
         )
 
     def checked(self, read_back: Sequence[Instruction]) -> NewCode:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, RESULT, SCOREBOARDS, SOURCES
 from kerntrace.compiler.sass.operands import numbers_in, operations, registers
-from kerntrace.compiler.sass.probes import Loan, WarpState
+from kerntrace.compiler.sass.probes import AMPLE_EXIT_PAIRS, Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.errors import DeclinedError
 
@@ -68,16 +70,21 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     return None if single is None else Loan(single, board, waits=waits, is_single=True)
 
 
-def pair_at_exit(usage: RegisterUsage, at: int) -> int | None:
+def pairs_at_exits(usage: RegisterUsage, exits: Iterable[int]) -> tuple[int, ...]:
     """The last lanes' values are all dead, and their probe waits for every scoreboard."""
-    return _lowest_pair(registers("R") & ~usage.held(at, ALL_SCOREBOARDS))
+    free = registers("R")
+    for at in exits:
+        free &= ~usage.held(at, ALL_SCOREBOARDS)
+    return tuple(numbers_in("R", free & free >> 1 & _EVEN))[:AMPLE_EXIT_PAIRS]
 
 
-def borrow_at_exit(usage: RegisterUsage, at: int, conditions: list[str]) -> tuple[int, int]:
-    """A pair of registers, and a predicate."""
-    pair = pair_at_exit(usage, at)
+def borrow_at_exit(
+    usage: RegisterUsage, at: int, conditions: list[str], shared: tuple[int, ...]
+) -> tuple[tuple[int, ...], int]:
+    """Pairs of registers, and a predicate. Exits that take the `shared` pairs share one probe."""
+    pairs = shared if len(shared) > AMPLE_EXIT_PAIRS // 2 else pairs_at_exits(usage, [at])
     needed = usage.live[at] if len(conditions) > 1 else usage.code[at].meaning.reads
     predicate = next(numbers_in("P", ~usage.held(at) & ~needed), None)
-    if pair is None or predicate is None:
+    if not pairs or predicate is None:
         raise DeclinedError("no register or predicate is free at one of its exits")
-    return pair, predicate
+    return pairs, predicate

@@ -13,7 +13,7 @@ from kerntrace.compiler.sass.flow import ControlFlow, conditions_of
 from kerntrace.compiler.sass.latency import CYCLES_TO_BLOCK
 from kerntrace.compiler.sass.operands import registers, understand
 from kerntrace.compiler.sass.planning import Plan, Way
-from kerntrace.compiler.sass.probes import Entry, Loan, WarpState
+from kerntrace.compiler.sass.probes import Loan, Prologue, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, blocking_kind
 
@@ -22,14 +22,15 @@ from kerntrace.compiler.sass.waits import Blocking, blocking_kind
 class Placement:
     start: list[Added]
     probes: dict[Way, list[Added]] = field(default_factory=lambda: defaultdict(list))
-    exits: dict[int, tuple[int, str]] = field(default_factory=dict)  # a pair, and the branch to it
+    # Each one's pairs of registers, and the branch to the probe that takes those.
+    exits: dict[int, tuple[tuple[int, ...], str]] = field(default_factory=dict)
     # Scoreboards of probes' stores, for the kernel's own instructions to wait for.
     waits: dict[int, int] = field(default_factory=dict)
     blocking: set[int] = field(default_factory=set)  # the instructions of waits that are timed
 
 
 def place_probes(
-    flow: ControlFlow, usage: RegisterUsage, state: WarpState, plan: Plan, entry: Entry
+    flow: ControlFlow, usage: RegisterUsage, state: WarpState, plan: Plan, entry: Prologue
 ) -> Placement:
     placement = Placement(probes.start(state, entry))
     blocking = (each.within for each in plan.timed if isinstance(each, Blocking))
@@ -53,8 +54,9 @@ def place_probes(
             leaves = is_last and group is groups[-1] and at not in exits and not loan.saved
             placement.probes[at, source] += probes.record(state, group, leaves_a_store=leaves)
             open_stores += [(at, loan)] if leaves else []
+    shared = loans.pairs_at_exits(usage, exits)
     for at in exits:
-        _add_exit(placement, usage, state, at)
+        _add_exit(placement, usage, state, at, shared)
     for at, loan in open_stores:
         _await_store(placement, flow, at, loan)
     for (at, _), code in placement.probes.items():
@@ -62,13 +64,15 @@ def place_probes(
     return placement
 
 
-def _add_exit(placement: Placement, usage: RegisterUsage, state: WarpState, at: int) -> None:
+def _add_exit(
+    placement: Placement, usage: RegisterUsage, state: WarpState, at: int, shared: tuple[int, ...]
+) -> None:
     instruction = usage.code[at]
     conditions = conditions_of(instruction.meaning)
-    pair, predicate = loans.borrow_at_exit(usage, at, conditions)
+    pairs, predicate = loans.borrow_at_exit(usage, at, conditions, shared)
     is_plain = len(conditions) == 1
     placement.exits[at] = (
-        pair,
+        pairs,
         f"@{conditions[0]} BRA P{predicate}" if is_plain else f"@P{predicate} BRA",
     )
     # Its own waits may be for its conditions. Its last lanes may then take any register.

@@ -11,7 +11,7 @@ from kerntrace.compiler.sass.encoding import STALL, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, is_indirect, spread
 from kerntrace.compiler.sass.markers import Marker
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, WARPGROUP_MMA
-from kerntrace.compiler.sass.probes import Act, Loan, Step, WarpState
+from kerntrace.compiler.sass.probes import Act, Emission, Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder
 from kerntrace.errors import DeclinedError
@@ -22,6 +22,7 @@ _RESUME = FIRST_SITE  # a table starts with its one resume
 _NO_ROOM = "no register or scoreboard is free there"
 _FULL = f"a table has room for {MAX_SITES:,} sites"
 _MOST_UNPUBLISHED = MAX_RUN_RECORDS - 1 - TRAILER_RECORDS  # which leaves room for the exit's
+_LONGEST_CHAIN = 3  # of records that are published together
 _CYCLES_TO_NEXT_WAIT = 16  # within which a wait needs no resume. That is a quarter of a tick
 
 # The instruction that a probe stands before, and the one that it is reached from, unless from any.
@@ -30,7 +31,7 @@ Way = tuple[int, int | None]
 
 @dataclass
 class Plan:
-    steps: dict[Way, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    steps: dict[Way, list[Emission]] = field(default_factory=lambda: defaultdict(list))
     sites: list[Site | Blocking | Stall] = field(default_factory=list)  # in their numbers' order
     left_out: list[tuple[Blocking | Stall, str]] = field(default_factory=list)
 
@@ -46,8 +47,10 @@ class Planner:
         self._finder, self._plan = WaitFinder(flow), Plan()
         self._converged = self._find_converged()
         self._marked: set[int] = set()
+        # By the instruction after a marker: where its probe is, which the next marker may share.
+        self._open_ended: dict[int, tuple[int, list[Emission]]] = {}
         # At one place, a wait ends, then the next instruction stalls, and then its wait begins.
-        self._ends, self._stalls, self._beginnings = (dict[Way, list[Step]]() for _ in range(3))
+        self._ends, self._stalls, self._beginnings = (dict[Way, list[Emission]]() for _ in range(3))
 
     def plan(self, markers: Sequence[Marker], *, waits: bool) -> Plan:
         plan = self._plan
@@ -105,6 +108,30 @@ class Planner:
         sites += [] if site in sites else [site]
         if (number := self._number(sites.index(site))) >= FIRST_SITE + MAX_SITES:
             raise DeclinedError(_FULL)
+        if not self._add_repeat(marker, number):
+            self._add_records(marker, number)
+
+    def _add_repeat(self, marker: Marker, number: int) -> bool:
+        """One range's end and the next one's beginning are as a rule the same moment."""
+        flow, own = self._flow, marker.within[0]
+        at, steps = self._open_ended.get(own, (own, []))
+        is_straight = all(
+            flow.code[each - 1].meaning.operation == "PMTRIG"
+            and not WAITS.of(flow.code[each - 1].word)
+            and flow.predecessors[each] == [each - 1]
+            for each in range(at + 1, own + 1)
+        )
+        if marker.guard or marker.carriers or not (is_straight and 0 < len(steps) < _LONGEST_CHAIN):
+            return False
+        steps[-1:] = (
+            steps[-1]._replace(continues=True),
+            Emission(Act.REPEAT, steps[-1].loan, number),
+        )
+        self._open_ended[marker.within.stop] = at, steps
+        return True
+
+    def _add_records(self, marker: Marker, number: int) -> None:
+        site = marker.site
         first = marker.carriers[0][0] if marker.carriers else marker.within[0]
         records = [(first, Act.MARKER, number, "")]
         tags = Tag.PAYLOAD, Tag.PAYLOAD_HIGH
@@ -119,7 +146,7 @@ class Planner:
                     f"no register is free for its marker at {site.file}:{site.line}"
                 )
             is_whole = at in self._converged and not marker.guard
-            step = Step(
+            step = Emission(
                 act,
                 loan,
                 tag,
@@ -131,6 +158,8 @@ class Planner:
             )
             self._beginnings.setdefault((at, None), []).append(step)
         self._marked.update(range(first + 1, records[-1][0] + 1))
+        if not (marker.guard or marker.carriers or step.loan.is_single):
+            self._open_ended[marker.within.stop] = first, self._beginnings[first, None]
 
     def _add_stall(self, stall: Stall, site: int) -> str:
         if self._is_in_collective(stall.at):
@@ -139,8 +168,8 @@ class Planner:
             return _NO_ROOM
         is_whole = stall.at in self._converged
         self._stalls[stall.at, None] = [
-            Step(Act.STALL, loan, site, is_whole=is_whole, after=stall.scoreboards),
-            Step(Act.RESUME, loan, _RESUME),
+            Emission(Act.STALL, loan, site, is_whole=is_whole, after=stall.scoreboards),
+            Emission(Act.RESUME, loan, _RESUME),
         ]
         return ""
 
@@ -158,12 +187,12 @@ class Planner:
                 return _NO_ROOM
             is_whole, before = at in self._converged and not wait.guard, awaited * bool(wait.guard)
             beginnings[at, source] = [
-                Step(Act.WAIT, loan, site, wait.guard, is_whole, before=before)
+                Emission(Act.WAIT, loan, site, wait.guard, is_whole, before=before)
             ]
         for at, source in ways_out:
             if not (loan := self._borrow(at)):
                 return _NO_ROOM
-            ends[at, source] = [Step(Act.RESUME, loan, _RESUME)]
+            ends[at, source] = [Emission(Act.RESUME, loan, _RESUME)]
         self._beginnings |= beginnings
         self._ends |= ends
         return ""
@@ -192,7 +221,7 @@ class Planner:
                 if steps[index].act is Act.RESUME and is_needless:
                     del steps[index]
 
-    def _steps_soon_after(self, at: int, source: int | None) -> list[Step]:
+    def _steps_soon_after(self, at: int, source: int | None) -> list[Emission]:
         steps, cycles = self._plan.steps, 0
         if source is not None and steps.get((at, None)):
             return steps[at, None]
@@ -201,6 +230,7 @@ class Planner:
             instruction = self._flow.code[at]
             operation, cycles = instruction.meaning.operation, cycles + STALL.of(instruction.word)
             is_quick = operation in FIXED_LATENCY and not operation.endswith("MMA")
+            is_quick |= operation in ("STG", "STS")  # a resume's own store would queue likewise
             if not is_quick or operation in loans.TURNS or cycles > _CYCLES_TO_NEXT_WAIT:
                 return []
             if WAITS.of(instruction.word) & ~awaited or at + 1 == len(self._flow.code):
@@ -223,8 +253,8 @@ class Planner:
                 passed = count
                 for index, step in enumerate(steps[way]):
                     passed = passed << 1 | 1
-                    # A marker and its payload are published together.
-                    is_due = passed.bit_length() >= _MOST_UNPUBLISHED - 2 and not step.continues
+                    is_due = passed.bit_length() > _MOST_UNPUBLISHED - _LONGEST_CHAIN
+                    is_due &= not step.continues
                     if step.publishes or is_due:
                         steps[way][index], passed = step._replace(publishes=True), 0
                 count = passed if way[1] is None else passed | count

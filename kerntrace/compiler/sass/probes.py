@@ -10,12 +10,14 @@ from typing import NamedTuple
 from kerntrace import ring_layout
 from kerntrace.common.spans import Spans
 from kerntrace.compiler.sass.assembler import Added, assemble, control, idle
-from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, to_code
+from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, SCOREBOARDS, to_code
+from kerntrace.compiler.sass.operands import understand
 from kerntrace.compiler.sequences import read_sequences
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.ring_layout import CONTROL_BYTES, IDENTITY_BYTES, LANES, RECORD_BYTES, Tag
 
-ENTRY_REGISTERS = 4
+ENTRY_REGISTERS, AMPLE_ENTRY_REGISTERS = 4, 10
+AMPLE_EXIT_PAIRS = 5
 TO_FIRST_BODY = "first body"  # in place of a blank, on a branch that the layout aims
 
 _PADDING = CONTROL_BYTES + IDENTITY_BYTES + 4 * LANES
@@ -63,10 +65,11 @@ class Act(Enum):
     STALL = auto()  # which reads it first, as its load is already under way
     RESUME = auto()
     MARKER = auto()
+    REPEAT = auto()  # a marker that directly follows another, and shares its time
     PAYLOAD = auto()
 
 
-class Step(NamedTuple):
+class Emission(NamedTuple):
     """One record."""
 
     act: Act
@@ -77,22 +80,26 @@ class Step(NamedTuple):
     operand: str = ""  # a payload's register
     before: int = 0  # the kernel's scoreboards that it waits for first
     after: int = 0  # and those that it waits for in the end
-    continues: bool = False  # a word of its payload is yet to come
+    continues: bool = False  # a word of its payload, or a repeat, is yet to come
     publishes: bool = False
 
 
-class Entry(NamedTuple):
+class Prologue(NamedTuple):
     config: ProbeConfig = DEFAULT_CONFIG
     can_go_back: bool = False  # to the first body
     keeps_together: bool = True  # a block's warps must all be in one body
     is_brief: bool = False
+    has_room: bool = False  # for AMPLE_ENTRY_REGISTERS
 
 
 class _ProbeText:
     """The text of a probe, as it is put together."""
 
-    def __init__(self, state: WarpState, loan: Loan) -> None:
-        self._loan, self._suffix = loan, "_tight" if state.is_tight else ""
+    def __init__(self, state: WarpState, loan: Loan | None = None) -> None:
+        """Without a loan, it has every scoreboard to itself."""
+        self._scoreboards = [loan.scoreboard] if loan else range(SCOREBOARDS)
+        self._loan = loan = loan or Loan(pair=0, scoreboard=0)
+        self._suffix, self._last_site = "_tight" if state.is_tight else "", 0
         self._lines: list[str] = []
         self._names = {name: f"UR{getattr(state, name)}" for name in state._fields[:-1]}
         self._names |= {name: hex(value) for name, value in _CONSTANTS.items()}
@@ -105,7 +112,7 @@ class _ProbeText:
             text = known.get(name + self._suffix, known[name]).substitute(self._names, **parameters)
             self._lines += map(str.strip, text.splitlines())
 
-    def step(self, step: Step) -> None:
+    def step(self, step: Emission) -> None:
         guard, is_single = step.among and f"@{step.among}", self._loan.is_single
         # Each part is made as early as it can be, so that the uniform unit works beside the others.
         is_counted = step.act in (Act.WAIT, Act.STALL, Act.MARKER) and not step.is_whole
@@ -115,7 +122,11 @@ class _ProbeText:
         tag = ["tag"] if step.among else ["tag", "advance"]
         if self._suffix:  # aiming then takes the scratch register
             first, then = ["aim", *first], then[1:]
-        if is_single:
+        fields = _fields(step.site, rest)
+        if step.act is Act.REPEAT:
+            parts = ["aim", "advance", "repeat", "store"]
+            fields = _fields(step.site - self._last_site, RECORD_BYTES * ring_layout.LAP_FACTOR)
+        elif is_single:
             low = ["take_payload", "store_low"] if step.operand else ["time_alone", "store_low"]
             high = ["cycles", "add_cycles"] if step.act is Act.MARKER else ["no_cycles"]
             parts = ["aim", *low, *first, *then[1:], *tag, *high, "store_high"]
@@ -134,7 +145,7 @@ class _ProbeText:
         self._await(step.before)
         self.add(
             *parts,
-            fields=_fields(step.site, rest),
+            fields=fields,
             among=step.among or "PT",
             guard=guard,
             operand=moved.get(step.operand, step.operand),
@@ -144,6 +155,7 @@ class _ProbeText:
         elif step.publishes:
             self.add("publish")
         self._await(step.after)
+        self._last_site = step.site
 
     def _await(self, scoreboards: int) -> None:
         self._lines += [f"NOP <{scoreboards}>"] if scoreboards else []
@@ -155,24 +167,40 @@ class _ProbeText:
                 "choose_span", number=number, less=hex(-first), length=hex(_signed(last - first))
             )
 
-    def data(self, tag: Tag, *sequences: str) -> None:
-        self.add(
-            *sequences,
-            "aim",
-            "no_lanes",
-            "tag",
-            "advance",
-            "add_extra",
-            "store",
-            fields=_fields(tag, 1),
-        )
+    def data(self, tag: Tag, pair: int, *sequences: str) -> None:
+        parts = *sequences, "aim", "no_lanes", "tag", "advance", "add_extra", "store"
+        self.add(*parts, fields=_fields(tag, 1), **_halves(pair))
+
+    def identify(self, first: int, scratch: int) -> None:
+        x, yz, grid, warp = (f"R{first + each}" for each in range(4))
+        self.add("number_warp", low=warp, high=grid, scratch=f"R{scratch}")
+        self.add("number_block", low=yz, high=x)
+        self.add("identify", x=x, yz=yz, grid=grid, warp=warp)
+
+    def ask_early(self) -> None:
+        """A special register comes through the queue that the kernel's own stores fill."""
+        lines = self._lines
+        for at in (at for at, line in enumerate(lines) if line.startswith("S2R")):
+            place, taken = at, understand(lines[at]).writes
+            while place and not _named_in(lines[place - 1]) & taken:
+                place -= 1
+            lines.insert(place, lines.pop(at))
 
     def assembled(self, *, leaves_a_store: bool = False) -> list[Added]:
         saves = [f"MOV R{spare}, R{live}" for live, spare in self._loan.saved]
         restores = [f"MOV R{live}, R{spare}" for live, spare in self._loan.saved]
         lines, self._lines = [*saves, *self._lines, *restores], []
-        code = assemble(lines, self._loan.scoreboard, leaves_a_store=leaves_a_store)
+        code = assemble(lines, self._scoreboards, leaves_a_store=leaves_a_store)
         return idle(0, self._loan.waits) + code
+
+
+def _named_in(line: str) -> int:
+    meaning = understand(line.partition(" <")[0])
+    return meaning.reads | meaning.writes
+
+
+def _halves(pair: int) -> dict[str, str]:
+    return {"low": f"R{pair}", "high": f"R{pair + 1}"}
 
 
 def _signed(word: int) -> int:
@@ -180,12 +208,12 @@ def _signed(word: int) -> int:
 
 
 def _fields(site: int, rest: int = -1 << ring_layout.LANES_SHIFT) -> str:
-    return hex((site << ring_layout.SITE_SHIFT) + rest)
+    return hex(_signed((site << ring_layout.SITE_SHIFT) + rest))
 
 
 @functools.lru_cache(maxsize=1 << 6)
-def start(state: WarpState, entry: Entry) -> list[Added]:
-    script = _ProbeText(state._replace(is_tight=False), Loan(pair=0, scoreboard=0))
+def start(state: WarpState, entry: Prologue) -> list[Added]:
+    script = _ProbeText(state._replace(is_tight=False))
     config, code = entry.config, list[Added]()
     may_part = entry.can_go_back and not entry.keeps_together
 
@@ -209,14 +237,19 @@ def start(state: WarpState, entry: Entry) -> list[Added]:
             go_back_unless("P1")
         script.add("both", spare="P0", first="P0", second="P1")
     script.add("read_table")
+    lane, identity = ("R8", "R4") if entry.has_room else ("R0", "R0")
+    if entry.has_room:  # while the table is on its way
+        script.add("number_lane", lane=lane)
+        script.identify(4, scratch=9)
+    script.add("is_on")
     if may_part:
         go_back_unless("P0")
-    script.add("attach" if may_part else "attach_or_spare", "pack", "clear_ahead")
-    script.add("number_warp", low="R3", high="R2")
-    script.add("number_block", low="R1", high="R0")
-    script.add(
-        "announce", "aim", "vote", "count_lanes", "tag", "advance", fields=_fields(Tag.START)
-    )
+    script.add("attach" if may_part else "attach_or_spare", "pack")
+    script.add(*[] if entry.has_room else ["number_lane"], "clear_ahead", lane=lane)
+    if not entry.has_room:
+        script.identify(0, scratch=2)
+    script.add("announce", x=identity)
+    script.add("aim", "vote", "count_lanes", "tag", "advance", fields=_fields(Tag.START))
     script.add("timer", "ticks", "cycles", "add_cycles", "store")
     if not entry.is_brief:
         script.add("publish", low="R2")
@@ -225,10 +258,10 @@ def start(state: WarpState, entry: Entry) -> list[Added]:
 
 def signature() -> bytes:
     """How every second body begins, whichever registers it uses."""
-    return to_code(each.word for each in start(WarpState(0, 2, 3, 4, 6, 8, False), Entry())[:3])
+    return to_code(each.word for each in start(WarpState(0, 2, 3, 4, 6, 8, False), Prologue())[:3])
 
 
-def record(state: WarpState, steps: Sequence[Step], *, leaves_a_store: bool) -> list[Added]:
+def record(state: WarpState, steps: Sequence[Emission], *, leaves_a_store: bool) -> list[Added]:
     """The steps all have one loan. If a store is left under way, its scoreboard must be awaited."""
     script = _ProbeText(state, steps[0].loan)
     for step in steps:
@@ -241,7 +274,7 @@ def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
 
     Under one condition, only those lanes' predicate changes, so it need not be dead.
     """
-    script, predicate = _ProbeText(state, Loan(pair=0, scoreboard=0)), f"P{spare}"
+    script, predicate = _ProbeText(state), f"P{spare}"
     if len(conditions) == 1:
         script.add("leave", spare=predicate, among=conditions[0], guard=f"@{conditions[0]}")
     elif conditions:
@@ -253,14 +286,24 @@ def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def finish(state: WarpState, pair: int) -> list[Added]:
-    script = _ProbeText(state, Loan(pair, scoreboard=0))
-    script.add("number_warp", "aim", "count_all_lanes", fields=_fields(Tag.EXIT))
-    script.add("timer", "tag", "advance", "ticks", "cycles", "add_cycles", "store")
-    script.data(Tag.BLOCK_X, "block_x")
-    script.data(Tag.BLOCK_YZ, "number_block", "kernel_id")
-    script.data(Tag.GRID, "grid")
-    script.add("publish")
+def finish(state: WarpState, pairs: tuple[int, ...]) -> list[Added]:
+    """The more pairs it has, the less it waits for its own stores."""
+    script = _ProbeText(state)
+    own, for_x, for_yz, for_grid, for_cursor = (
+        pairs[at % len(pairs)] for at in range(AMPLE_EXIT_PAIRS)
+    )
+    script.add(
+        *("number_warp", "aim", "count_all_lanes"),
+        *("timer", "tag", "advance", "ticks", "cycles", "add_cycles", "store"),
+        scratch=f"R{pairs[-1] + 1}",
+        fields=_fields(Tag.EXIT),
+        **_halves(own),
+    )
+    script.data(Tag.BLOCK_X, for_x, "block_x")
+    script.data(Tag.BLOCK_YZ, for_yz, "number_block", "kernel_id")
+    script.data(Tag.GRID, for_grid, "grid")
+    script.add("publish", **_halves(for_cursor))
+    script.ask_early()
     return [
         *idle(1, waits=ALL_SCOREBOARDS),
         *script.assembled(leaves_a_store=True),
