@@ -33,7 +33,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     seen, real = [], cache.build_source
-    monkeypatch.setattr(cache, "build_source", lambda source: seen.append(source) or real(source))
+    monkeypatch.setattr(cache, "build_source", lambda *given: seen.append(given[0]) or real(*given))
     return seen
 
 

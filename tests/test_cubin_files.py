@@ -50,8 +50,17 @@ def test_it_lists_the_sites_and_writes_the_probed_cubin(tmp_path):
     (kernel,) = probed(image).kernels
     assert ["reverse", str(kernel.report.untraced.registers), "2", "0"] in words(done.stdout)
     assert "nothing is left untouched: it has too few registers" in done.stderr
-    assert "not proven on a GPU" in done.stderr
     assert (tmp_path / "out.cubin").read_bytes() == probed(image).image != image
+
+
+def test_without_auto_it_takes_a_cubins_markers(tmp_path):
+    text = '#include <kerntrace.cuh>\n__global__ void k(int* out) { KT_RANGE("all"); *out += 1; }'
+    (tmp_path / "marked.cubin").write_bytes(by_nvrtc(text, "-DKERNTRACE_MARKERS"))
+    (tmp_path / "plain.cubin").write_bytes(by_nvrtc(SOURCE, "-lineinfo"))
+    listed = cli_in_process("compile", "marked.cubin", cwd=tmp_path).stdout
+    assert [row[0] for row in words(listed) if row[-1:] == ["k.cu:2"]] == ["begin", "end"]
+    refusal = cli_in_process("compile", "plain.cubin", cwd=tmp_path, status=1).stderr
+    assert "has no markers; add --auto" in refusal
 
 
 @pytest.mark.parametrize(
@@ -113,7 +122,6 @@ def test_a_file_that_cannot_be_probed_is_refused_with_the_remedy(name, tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "has no markers; add --auto"),
         (["--auto", "-DA"], "compiled already; leave out"),
         (["--auto", "--arch", "sm_80"], "compiled already; leave out"),
         (["--auto", "-o", "k.ptx"], "ends in .cubin, unlike k.ptx"),

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from examples import triton_gemm
 from kerntrace.compiler.ptx import build
+from kerntrace.compiler.sass.build import has_probes
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends import cupy as cupy_front_end
@@ -60,7 +61,7 @@ class StandInDriver:
 
     def load(self, cubin, device):
         handle = next(self._handles)
-        self.loaded[handle] = ("traced" if b"kerntrace_link" in cubin else "plain"), device
+        self.loaded[handle] = ("traced" if has_probes(cubin) else "plain"), device
         return handle
 
     def launch(self, function):

@@ -12,7 +12,6 @@ import click
 
 from kerntrace.cli import options
 from kerntrace.common.files import check_output, write_file
-from kerntrace.common.messages import print_warning
 from kerntrace.common.text import decode, encode
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
 from kerntrace.config import Auto, ProbeConfig
@@ -54,7 +53,7 @@ def compile_command(
 ) -> None:
     """Instrument a FILE, and report its sites and resources. Needs no GPU.
 
-    FILE is a .cu or a .ptx or, with --auto, a .cubin or a .fatbin for sm_90.
+    FILE is a .cu or a .ptx, or a .cubin or a .fatbin for sm_90.
     """
     kind = file.suffix.lower()
     if output:
@@ -94,18 +93,14 @@ def _probe_machine_code(file: Path, output: Path | None, auto: Auto) -> None:
     from kerntrace.cli import compile_report
     from kerntrace.compiler.sass.files import probe_file
 
-    if auto is Auto.OFF:
-        raise KerntraceError(f"{file} is machine code, which has no markers; add --auto")
     probed = probe_file(file, ProbeConfig(auto=auto))
+    if auto is Auto.OFF and not any(each.kernels or each.declined for each in probed.cubins):
+        raise KerntraceError(f"{file} is machine code, and has no markers; add --auto")
     compile_report.show_probed(probed)
     if output:
         write_file(output, probed.data)
         has_probes = any(each.kernels for each in probed.cubins)
         click.echo(f"Wrote {output}, {'with probes' if has_probes else 'untraced'}.")
-        if has_probes:
-            print_warning(
-                "probes in machine code are not proven on a GPU yet; do not ship this file"
-            )
 
 
 def _is_ptx(file: Path) -> bool:

@@ -13,7 +13,7 @@ from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.origin import Origin
 from kerntrace.compiler.resources import Resources
 from kerntrace.decode.places import callers_of, place_of, with_caller, with_telling_callers
-from kerntrace.recording.sites import RESUME
+from kerntrace.recording.sites import RESUME, Kind
 from kerntrace.reports.terminal import Table, new_console, say
 
 if TYPE_CHECKING:
@@ -73,11 +73,13 @@ def show_probed(file: ProbedFile) -> None:
         left_out = [(site, "left out") for site, _ in kernel.left_out]
         counts = kernel.report.untraced.registers, len(timed), len(left_out)
         kernels.add_row(kernel.report.name, *map(str, counts))
-        sites = Table([f"waits in {kernel.report.name}", "offset", "place", "load", ""])
+        sites = Table([f"sites in {kernel.report.name}", "offset", "place", "load", ""])
         for site, note in sorted(timed + left_out, key=lambda each: each[0].offset or 0):
             place = place_of(site) if site.line else ""
             load = place_of(site.load) if site.load else ""
-            sites.add_row(site.name, hex(site.offset or 0), place, load, note)
+            name = site.name if site.kind is Kind.WAIT else f"{site.kind.value} {site.name}"
+            offset = "" if site.offset is None else hex(site.offset)
+            sites.add_row(name, offset, place, load, note)
         if timed or left_out:
             sites.show(console)
             console.print()

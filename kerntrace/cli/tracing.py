@@ -96,7 +96,8 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
         return status or 1, False
 
     if not writer.has_records and not writer.failure:
-        reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else _why_no_warps(run, status)
+        reason = _why_no_warps(run, status, has_boundary=not no_boundary)
+        reason = f"there is no GPU to trace ({no_gpu})" if no_gpu else reason
         what = "the trace has no warps" if has_data else "no trace was written"
         earlier = f". {output} is from an earlier run" if output.exists() and not has_data else ""
         tell(f"{what}: {reason}{earlier}")
@@ -134,7 +135,7 @@ def _stand_at_the_boundary(settings: RunSettings, folder: Path, variables: dict[
     return ""
 
 
-def _why_no_warps(run: RunState, status: int) -> str:
+def _why_no_warps(run: RunState, status: int, *, has_boundary: bool) -> str:
     config = run.settings.config
     if run.settings.paused and not run.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
@@ -151,6 +152,11 @@ def _why_no_warps(run: RunState, status: int) -> str:
     if run.left_out:
         names, asked = ", ".join(sorted(run.left_out)[:10]), ProbeConfig(config.kernels)
         return f"no kernel fits {asked}; those that could be traced include {names}"
+    if run.untouched and not (run.has_python or run.has_built_files):
+        return (
+            "no kernel could be traced, for the reasons above. For the PTX route, build your own "
+            "with `kerntrace nvcc --auto` in place of nvcc"
+        )
     if has_refusals or run.untouched:
         return "no kernel could be traced, for the reasons above"
     if run.has_built_files:
@@ -160,7 +166,7 @@ def _why_no_warps(run: RunState, status: int) -> str:
             "it ran no kernel with markers. Try --auto, or add `#include <kerntrace.cuh>` and a "
             'KT_RANGE("name") to a kernel'
         )
-    if config.route is not Route.PTX and not run.settings.in_process:
+    if has_boundary:
         return "it launched no kernel in a way that kerntrace sees; `kerntrace doctor` may say why"
     if not run.has_python:
         return (

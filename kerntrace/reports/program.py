@@ -14,6 +14,7 @@ from kerntrace.analysis.details import Analysis
 from kerntrace.analysis.findings import Finding
 from kerntrace.analysis.gpu_time import IDLE, KERNEL, Consumer
 from kerntrace.common.units import format_time
+from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.reports.terminal import Table, say, show_title, without_middle
 
 _WAIT_COLUMNS = 34
@@ -23,7 +24,7 @@ def show_gpu_time(console: Console, analysis: Analysis, most: int | None = None)
     ranked = analysis.gpu_time.ranked
     work = [each for each in ranked if each.kind != IDLE]
     shown, rest = work[:most], work[most:] if most else []
-    waits = [without_middle(_largest_wait(analysis, each), _WAIT_COLUMNS) for each in shown]
+    waits = [without_middle(_remark(analysis, each), _WAIT_COLUMNS) for each in shown]
     numbers, remark = ["launches", "total", "mean", "share", "seen"], "largest wait" * any(waits)
     table = Table(["GPU time"], numbers, remark, gap=2, elides=bool(most))
     for each, wait in zip(shown, waits, strict=True):
@@ -69,6 +70,7 @@ def gpu_time_as_json(analysis: Analysis) -> list[dict[str, Any]]:
         dataclasses.asdict(each)
         | {
             "largest_wait": _largest_wait(analysis, each),
+            "untouched": analysis.gpu_time.untouched.get(each.name),
             "builds": [analysis.figures.of(build).label for build in each.builds],
         }
         for each in analysis.gpu_time.ranked
@@ -97,6 +99,13 @@ def _cells(row: Consumer) -> list[str]:
         "" if row.share is None else f"{row.share:.1%}",
         seen,
     ]
+
+
+def _remark(analysis: Analysis, consumer: Consumer) -> str:
+    reason = analysis.gpu_time.untouched.get(consumer.name, "")
+    if reason.startswith(CLOSED_PREFIX):
+        return f"({reason.removeprefix(CLOSED_PREFIX)}, only timed)"
+    return _largest_wait(analysis, consumer)
 
 
 def _largest_wait(analysis: Analysis, consumer: Consumer) -> str:
