@@ -20,7 +20,10 @@ def main() -> None:
         while True:
             key, image, symbol, config = pickle.load(sys.stdin.buffer)
             try:
-                cache.keep(key, twin := make_twin(image, symbol, config))
+                twin = make_twin(image, symbol, config)
+                # Another nvdisasm may read it, and which one is used is not part of the key.
+                if not any("nvdisasm" in reason for reason in twin.declined.values()):
+                    cache.keep(key, twin)
             except (KerntraceError, OSError, MemoryError) as error:  # which may not happen again
                 twin = InstrumentedModule.without_probes({demangle(symbol): explain(error)})
             pickle.dump(twin, sys.stdout.buffer)

@@ -23,7 +23,7 @@ from kerntrace.compiler.sass.cubin import (
     Relocation,
     Symbol,
 )
-from kerntrace.compiler.sass.elf import RELOCATIONS, RELOCATIONS_WITH_ADDENDS, ElfImage
+from kerntrace.compiler.sass.elf import RELOCATIONS, RELOCATIONS_WITH_ADDENDS, ElfImage, damaged
 from kerntrace.errors import DeclinedError
 
 _ZEROED, _INITIALISED, _CONSTANTS = ".nv.global", ".nv.global.init", ".nv.constant3"
@@ -53,6 +53,8 @@ def constants_of(cubin: CubinFile) -> tuple[str, int]:
     if Counter(variables.values())[variables[first]] > 1:
         raise DeclinedError(f"its module has two variables named {variables[first]}")
     end = max(each.value + each.size for each in symbols)
+    if end > cubin.elf.section(symbols[0].section).size:
+        raise damaged("a constant's size")
     return variables[first], end - cubin.symbols[first].value
 
 
