@@ -8,6 +8,7 @@ import pytest
 
 import kerntrace
 from kerntrace.common.labels import short_labels
+from kerntrace.compiler.sass.closed import label_of
 from kerntrace.recording.format import (
     PAUSED_RANGE,
     ActivityKind,
@@ -15,6 +16,7 @@ from kerntrace.recording.format import (
     ModuleInfo,
     OwnWork,
 )
+from kerntrace.recording.writer import RecordingWriter
 from tests.support.commands import DATA, cli_in_process
 from tests.support.synthetic import SITES, Rings
 
@@ -41,6 +43,22 @@ def library_run(path, ns=10_000, kernels=("gemm",), launches=10):
             at += ns + 1000
     rings.save(path)
     return path
+
+
+def test_a_closed_librarys_kernel_is_labelled(tmp_path, monkeypatch):
+    close = RecordingWriter.close
+
+    def close_with_reasons(writer):
+        writer.add_untouched_kernel("gemm", label_of("cuBLAS"))
+        writer.add_untouched_kernel("odd", "it is odd")
+        close(writer)
+
+    monkeypatch.setattr(RecordingWriter, "close", close_with_reasons)
+    path = library_run(tmp_path / "k.ktrace", kernels=("gemm", "odd", "other"))
+    text = cli_in_process("summary", path, cwd=tmp_path).stdout
+    assert re.findall(r"(\w+) .* \((\w+), only timed\)", text) == [("gemm", "cuBLAS")]
+    reasons = [by_name(path)[name]["untouched"] for name in ("gemm", "odd", "other")]
+    assert reasons == ["closed: cuBLAS", "it is odd", None]
 
 
 @pytest.mark.parametrize("name", ["steps.v1", "variety.v3", "streams.v1", "workers.v1"])

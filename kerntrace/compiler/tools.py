@@ -27,6 +27,7 @@ from kerntrace.errors import (
 
 _FILE_NAME = re.compile(r'^\s*\.file\s.*(?="$)', re.MULTILINE)
 _PTX_VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
+_BARE_SM90 = "--binary", "SM90a", "--no-dataflow"
 
 
 @dataclass(frozen=True)
@@ -190,10 +191,15 @@ def find_ptxas(match: tuple[int, int] | None = None) -> Ptxas:
     return found[0]
 
 
-def _run_nvdisasm(image: bytes, options: Sequence[str]) -> tuple[str | None, str]:
-    """Return the output of the first nvdisasm that succeeds, or else the last that was tried."""
+def _nvdisasms() -> list[str]:
     if not (paths := _candidates("nvdisasm")):
         raise MissingToolError(f"nvdisasm was not found; {INSTALL_HINT}")
+    return paths
+
+
+def _run_nvdisasm(image: bytes, options: Sequence[str]) -> tuple[str | None, str]:
+    """Return the output of the first nvdisasm that succeeds, or else the last that was tried."""
+    paths = _nvdisasms()
     with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
         write_file(file := Path(folder, "module.cubin"), image)
         for path in paths:
@@ -213,4 +219,8 @@ def disassemble(cubin: bytes, options: Sequence[str] = ("--print-line-info",)) -
 
 def disassemble_sm90(code: bytes) -> str:
     """Read bare instructions. If any is not valid, the answer is empty."""
-    return _run_nvdisasm(code, ["--binary", "SM90a", "--no-dataflow"])[0] or ""
+    return _run_nvdisasm(code, _BARE_SM90)[0] or ""
+
+
+def command_for_sm90(file: str) -> list[str]:
+    return [_nvdisasms()[0], *_BARE_SM90, file]

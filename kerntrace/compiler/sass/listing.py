@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kerntrace.compiler import tools
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, to_words
 from kerntrace.compiler.sass.operands import Meaning, understand
+from kerntrace.compiler.sass.standby import standby
 from kerntrace.errors import DeclinedError
 
 _LINE = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", re.MULTILINE)
@@ -30,7 +31,10 @@ class Instruction(NamedTuple):
 def read_code(functions: Sequence[bytes]) -> list[list[Instruction] | DeclinedError]:
     """One run of nvdisasm serves them all, as starting it takes longer than a small kernel does."""
     code = b"".join(functions)
-    texts = _LINE.findall(tools.disassemble_sm90(code)) if code else []
+    texts: list[str] = []
+    for read in (standby.read, tools.disassemble_sm90):
+        if len(texts) * INSTRUCTION_BYTES != len(code):
+            texts = _LINE.findall(read(code))
     if len(texts) * INSTRUCTION_BYTES != len(code):
         if len(functions) == 1:
             return [DeclinedError("nvdisasm cannot read its machine code")]
