@@ -36,11 +36,14 @@ _CALLEES_OWN = registers("R", 3, 13) | registers("UR", 4, 32)
 
 
 class SharedRingMachine(Machine):
-    """Every lane writes where lane 0 would, or in the row's padding if its warp is switched off."""
+    """Every lane writes where lane 0 would, or in the row's padding if its warp is switched off.
+
+    A warp that --sms leaves out has no slot of its own, and takes the first row's padding.
+    """
 
     def store(self, address, size, value, lane):
-        padding = self.rings.table_address + (self.slot + 1) * ring_layout.ROW_BYTES - 16
-        if not padding <= address <= padding + 16 - size:
+        row, offset = divmod(address - self.rings.table_address, ring_layout.ROW_BYTES)
+        if row not in (0, self.slot) or not size <= ring_layout.ROW_BYTES - offset <= 16:
             super().store(address, size, value, 0)
 
 
