@@ -3,8 +3,8 @@
 The boundary, the supervisor and the twins are real. The driver and the rings are stand-ins.
 """
 
+import ast
 import contextlib
-import json
 import os
 import shutil
 import socket
@@ -166,7 +166,8 @@ def run(folder, asked, tmp_path, monkeypatch):
                 supervisor.stop(0)
                 os.unlink("socket")
         assert (done.returncode, done.stderr) == (0, "")
-        return list(map(json.loads, done.stdout.splitlines())), kerntrace.load(writer.path).notes
+        said = list(map(ast.literal_eval, done.stdout.splitlines()))
+        return said, kerntrace.load(writer.path).notes
 
     return run
 
@@ -248,10 +249,10 @@ def test_a_function_that_is_asked_for_by_name_is_the_boundarys_if_it_has_one(run
 def test_the_twin_is_tied_to_the_rings_and_to_the_originals_variables(run, folder):
     (_, image, bias), _ = run("""
         launch(function_in(name=b"scaled"))
-        say(launch(function := function_in()), image_of(launched()).hex())
+        say(launch(function := function_in()), image_of(launched()))
         say(get("cuModuleGetGlobal_v2", 0, module_of(function), b"bias"))
     """)
-    twin = CubinFile(bytes.fromhex(image))
+    twin = CubinFile(image)
     whole = probe_cubin((folder / "k.cubin").read_bytes(), replace(AUTO, kernels=("twice",)))
     whole = whole.linked(CONTROL, SLOTS, {"twice": 2})
     (expected,) = (each for each in CubinFile(whole).functions if each.symbol == "twice")

@@ -29,16 +29,18 @@ from tests.support.damaging import damage
 pytestmark = pytest.mark.usefixtures("remembered_tools")
 
 AUTO = ProbeConfig(auto=Auto.WARPS)
+# `simple` and `constants` have the code of other files' kernels, so nvdisasm's answers are shared.
 SOURCE = """\
 #define KERNEL extern "C" __global__ void
 extern "C" __device__ int printf(const char*, ...);
 __device__ int table[64], bias = 100;
 __device__ int* last = table + 63;
-__constant__ int first[3] = {1, 2, 3}, other[5];
+__constant__ int first[4] = {1, 2, 3, 4}, other[4];
 extern "C" __device__ __noinline__ int inner(int at) { return table[at % 64]; }
 extern "C" __device__ __noinline__ int outer(int at) { return inner(at) * inner(at + 1); }
 KERNEL variables(int* out) { out[threadIdx.x] = table[*out] + bias + *last; }
-KERNEL constants(int* out) { out[threadIdx.x] = first[*out] + other[*out]; }
+KERNEL simple(int* out) { out[threadIdx.x] *= *out; }
+KERNEL constants(int* out) { out[threadIdx.x] *= first[*out & 3]; }
 KERNEL calls(int* out) { out[threadIdx.x] = outer(*out); }
 KERNEL speaks(int* out) { printf("%d", *out); }
 KERNEL address(const int** out, int at) { out[threadIdx.x] = first + at; }
@@ -65,8 +67,8 @@ def separate():
 
 @pytest.fixture(scope="module")
 def fatbin():
-    cards = "arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,compute_90]"
-    return by_nvcc(SOURCE, "-fatbin", "-Xfatbin=-compress-all", *(f"-gencode={c}" for c in cards))
+    cards = "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"
+    return by_nvcc(SOURCE, "-fatbin", "-Xfatbin=-compress-all", cards)
 
 
 def function_in(cubin, symbol):
@@ -102,15 +104,13 @@ def with_rows(image, section, layout, change):
 
 
 def test_a_twin_is_one_kernel_as_it_would_be_probed_in_its_own_cubin(whole):
-    twin = make_twin(whole, "variables", AUTO)
-    assert ([each.symbol for each in twin.kernels], twin.declined) == (["variables"], {})
+    twin = make_twin(whole, "simple", AUTO)
+    assert ([each.symbol for each in twin.kernels], twin.declined) == (["simple"], {})
     values = link_values(0x7F12 << 32, 64, 9)
     assert {each.name for each in twin.blanks} > {CONTROL, SLOTS, FIRST_KERNEL, ZERO}
     image = fill(twin.traced.cubin, (b for b in twin.blanks if b.name in {*values, ZERO}), values)
-    together = probe_cubin(whole, dataclasses.replace(AUTO, kernels=("variables",)))
-    expected = function_in(
-        CubinFile(together.linked(0x7F12 << 32, 64, {"variables": 9})), "variables"
-    )
+    together = probe_cubin(whole, dataclasses.replace(AUTO, kernels=("simple",)))
+    expected = function_in(CubinFile(together.linked(0x7F12 << 32, 64, {"simple": 9})), "simple")
     (function,) = CubinFile(image).functions
     for field in "symbol", "code", "attributes", "registers":
         assert getattr(function, field) == getattr(expected, field)
@@ -191,26 +191,26 @@ def test_strings_that_share_a_name_cannot_be_looked_up_and_so_come_along(separat
 
 def test_only_a_kernel_that_reads_constants_has_them_copied(whole):
     assert make_twin(whole, "constants", AUTO).constants == ("first", 32)
-    assert make_twin(whole, "variables", AUTO).constants == ("", 0)
+    assert make_twin(whole, "simple", AUTO).constants == ("", 0)
 
 
 def test_a_fatbin_gives_the_twin_of_its_sm_90_cubin_or_rather_of_its_sm_90a(fatbin):
     entries = list(read_fatbin(fatbin))
     (entry,) = (each for each in entries if each.label == "sm_90")
-    twin = make_twin(fatbin, "variables", AUTO)
+    twin = make_twin(fatbin, "simple", AUTO)
     assert twin.kernels
-    assert twin == make_twin(entry.image(), "variables", AUTO)
+    assert twin == make_twin(entry.image(), "simple", AUTO)
     header = bytearray(entry.header)
     header[42] |= 0x10  # for one card only
     special = dataclasses.replace(entry, header=bytes(header))
     special = special.with_image(entry.image().replace(b"\0bias\0", b"\0BIAS\0"))
-    twin = make_twin(write_fatbin([*entries, special]), "variables", AUTO)
+    twin = make_twin(write_fatbin([*entries, special]), "simple", AUTO)
     assert "BIAS" in {each.name for each in twin.blanks}
 
 
 def test_nothing_is_said_of_a_kernel_that_needs_no_probes_or_has_them(whole):
-    probed = make_twin(whole, "variables", AUTO).traced.cubin
-    for twin in make_twin(whole, "variables", ProbeConfig()), make_twin(probed, "variables", AUTO):
+    probed = make_twin(whole, "simple", AUTO).traced.cubin
+    for twin in make_twin(whole, "simple", ProbeConfig()), make_twin(probed, "simple", AUTO):
         assert (twin.kernels, twin.declined) == ([], {})
 
 
@@ -222,13 +222,13 @@ def test_nothing_is_said_of_a_kernel_that_needs_no_probes_or_has_them(whole):
     [
         (lambda image: image, "absent", "its machine code is not in the module"),
         (lambda image: image, "address", "takes the address of a __constant__"),
-        (lambda image: image[:-200], "variables", "damaged or cut short"),
-        (lambda _: b"", "variables", "neither a cubin nor a fatbin"),
-        (lambda _: nvrtc_cubin(source(SOURCE, "sm_80")), "variables", "for sm_80, and only sm_90"),
-        (lambda _: by_nvrtc(SOURCE, "-rdc=true"), "variables", "not linked yet"),
+        (lambda image: image[:-200], "simple", "damaged or cut short"),
+        (lambda _: b"", "simple", "neither a cubin nor a fatbin"),
+        (lambda _: nvrtc_cubin(source(SOURCE, "sm_80")), "simple", "for sm_80, and only sm_90"),
+        (lambda _: by_nvrtc(SOURCE, "-rdc=true"), "simple", "not linked yet"),
         (
             lambda image: image.replace(b"\0last\0", b"\0bias\0"),
-            "variables",
+            "simple",
             "two variables named bias",
         ),
         (
@@ -290,7 +290,7 @@ def test_a_cubin_with_a_closed_librarys_name_in_it_is_not_read(whole, monkeypatc
 
 @pytest.mark.parametrize(
     ("build", "symbol"),
-    [("plain", "constants"), ("separate", "variables"), ("fatbin", "variables")],
+    [("plain", "constants"), ("separate", "variables"), ("fatbin", "simple")],
 )
 def test_any_damage_gives_a_twin_or_a_reason(build, symbol, request, monkeypatch):
     image, answers, ask = request.getfixturevalue(build), {}, tools.disassemble_sm90

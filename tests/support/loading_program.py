@@ -1,12 +1,11 @@
 """A program that calls libcuda.so.1 by hand, with stand_in_loader.c behind the boundary.
 
-Its argument is the rest of its text, which may use every name here.
+Its argument is the rest of its text, which may use every name here. It imports little, as each
+test starts it afresh.
 """
 
 import ctypes
-import json
 import sys
-from pathlib import Path
 
 NOT_READY, REFUSED = 600, 999
 REGISTERS, DYNAMIC_SHARED, CACHE_CONFIG = 4, 8, 16
@@ -55,7 +54,8 @@ def get(function, *arguments):
 
 
 def read(name):
-    return Path(name).read_bytes()
+    with open(name, "rb") as file:
+        return file.read()
 
 
 def module_of(handle):
@@ -116,7 +116,7 @@ def fail(name, status=REFUSED):
 
 def say(*values):
     for each in values:
-        print(json.dumps(each), flush=True)
+        print(repr(each), flush=True)
 
 
 if __name__ == "__main__":
