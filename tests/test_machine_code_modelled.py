@@ -10,7 +10,7 @@ from tests.support import modelled_run
 from tests.support.cubins import BUILDS, built, probed, small, squeezed
 from tests.support.modelled_run import GRID_ID
 from tests.support.rows import count, rows
-from tests.support.sass_model import LOAD_NS, TRIES, ModelledCubin
+from tests.support.sass_model import LOAD_NS, TRIES, ModelledCubin, SassWarp
 from tests.support.warp_model import BLOCKED_NS
 
 pytestmark = pytest.mark.usefixtures("remembered_tools")
@@ -97,6 +97,36 @@ def test_a_warp_that_is_switched_off_writes_only_padding(how, path, monkeypatch)
     model = ModelledCubin(squeezed(small(TIMED), how, monkeypatch))
     trace, paths, stores = model.run(path, "k", (2, 1, 1), (64, 1, 1), state="off")
     assert (len(paths), stores, trace.kept, trace.lost) == (4, 0, 0, 0)
+
+
+@pytest.mark.parametrize("others_record", [False, True])
+def test_a_wgmma_kernel_that_is_off_changes_body_only_with_its_whole_block(
+    others_record, path, monkeypatch
+):
+    model, ran = ModelledCubin(probed(built("triton_attention"))), set()
+    step = SassWarp._step
+    monkeypatch.setattr(SassWarp, "others_record", others_record)
+    monkeypatch.setattr(
+        SassWarp, "_step", lambda warp, at, lanes: ran.add(at) or step(warp, at, lanes)
+    )
+    _, paths, stores = model.run(path, "attention", (8, 1, 1), WARP, state="off")
+    assert (bool(paths), stores) == (True, 0)
+    assert (model.kernels["attention"].copies[1] in ran) == others_record
+
+
+@pytest.mark.parametrize("last", [0, 2, 3, 4, 31])
+def test_whichever_lanes_exit_last_name_their_warp(last, path):
+    """With the first four, one store writes all of its last records."""
+    source = "KERNEL(k) { unsigned held[12]; for (int i = 0; i < 12; ++i) held[i] = in[I + i * n];"
+    source += "__syncthreads(); for (int i = 0; i < 12; ++i) out[I + i * n] = held[i] * held[0]; __syncthreads(); }"
+    model = ModelledCubin(probed(small(source), "warps"))
+    assert any("@!P" in each.text and "STG" in each.text for each in model._code["k", "second"])
+    trace, _, _ = model.run(path, "k", (3, 2, 2), (33 + last, 1, 1), drain_every=61)
+    expected = itertools.product(range(3), range(2), range(2), range(2), ["complete"])
+    assert count(trace.warps, "block_x", "block_y", "block_z", "warp", "status") == Counter(
+        expected
+    )
+    assert trace.lost == 0
 
 
 def test_the_timer_may_wrap_between_the_reads_of_its_halves(path, monkeypatch):

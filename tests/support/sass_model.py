@@ -41,10 +41,20 @@ class SharedRingMachine(Machine):
     A warp that --sms leaves out has no slot of its own, and takes the first row's padding.
     """
 
-    def store(self, address, size, value, lane):
+    def _is_padding(self, address, size):
         row, offset = divmod(address - self.rings.table_address, ring_layout.ROW_BYTES)
-        if row not in (0, self.slot) or not size <= ring_layout.ROW_BYTES - offset <= 16:
+        return row in (0, self.slot) and size <= ring_layout.ROW_BYTES - offset <= 16
+
+    def store(self, address, size, value, lane):
+        if not self._is_padding(address, size):
             super().store(address, size, value, 0)
+
+    def store_by_lanes(self, records):
+        kept = [each for each in records if not self._is_padding(each[0], 8)]
+        assert len(dict(kept)) == len(kept), "lanes store different values"
+        for address, value in kept:
+            assert address % 8 == 0, "a misaligned access"
+            self.store(address, 8, value, 0)
 
 
 @functools.cache
@@ -59,6 +69,8 @@ def _mix(one, other):
 
 class SassWarp:
     """`own` gives, for each place in the code that is the kernel's, its index in the first body."""
+
+    others_record = False  # what the rest of its block says at a probe's barrier
 
     def __init__(self, function, code, own, machine, special, threads, diverges, first=None):
         self._function, self._code, self._own = function, code, own
@@ -217,11 +229,14 @@ class SassWarp:
             for _, held, is_result in self._under_way[name]:
                 clashes = is_result or name in _names(meaning.writes)
                 assert not (clashes and (held & lanes).any()), f"{instruction.text}: {name} is busy"
-        if meaning.operation == "STG" and operands[1] == "RZ":
+        if meaning.operation == "BAR":
+            self._votes = self._holds(operands[1]) | self.others_record
+            return
+        if meaning.operation == "STG" and not operands[0].startswith("[RZ"):
             offset, base = re.fullmatch(r"\[(R\d+)\.U32\+(UR\d+)\]", operands[0]).groups()
-            for address in set((self._read(base, wide=True) + self._read(offset))[lanes].tolist()):
-                assert address % 16 == 0, "a misaligned access"
-                self._machine.store(address, 16, 0, 0)
+            addresses = (self._read(base, wide=True) + self._read(offset))[lanes].tolist()
+            values = self._read(operands[1], wide=True)[lanes].tolist()
+            self._machine.store_by_lanes(set(zip(addresses, values, strict=True)))
         elif meaning.operation == "STG":
             for word, name in enumerate(_names(meaning.sources & registers("R"))):
                 for value in set(self._values[name][lanes].tolist()):
@@ -284,6 +299,8 @@ class SassWarp:
             size = 4 * len(_names(meaning.writes))
             address = self._address(meaning.operands[1], meaning)
             return self._machine.load(address, size) if lanes.any() else 0
+        if meaning.operation == "B2R":
+            return self._votes
         inputs = list(map(self._read, meaning.operands[1:]))
         match name, inputs:
             case "MOV" | "S2R" | "CS2R" | "CS2R.32" | "LDC", [a]:

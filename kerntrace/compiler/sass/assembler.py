@@ -18,9 +18,10 @@ from kerntrace.compiler.sass.latency import (
     LONGEST_IN_PROBES,
     cycles_between,
     cycles_to_settle,
+    needs_scoreboard,
     read_late,
 )
-from kerntrace.compiler.sass.operands import FIXED_LATENCY, Meaning, understand
+from kerntrace.compiler.sass.operands import Meaning, understand
 
 _FIELDS = {
     **{f"R{name}": BitField(at, 8) for name, at in zip("dabc", (16, 24, 32, 64), strict=True)},
@@ -36,6 +37,8 @@ _FIELDS = {
     "constant": BitField(38, 16),
 }
 _FORMS = {
+    "B2R.RESULT RZ, {Pd}": 0x00004000_00000000_00FF031C,
+    "BAR.RED.OR.DEFER_BLOCKING 0x0, {Pa}": 0x00014800_00000000_00000B1D,
     "BPT.TRAP 0x1": 0x00300000_00000004_0000095C,
     "BRA": 0x03800000_00000000_00000947,
     "BRA {Pa}": 0x00000947,
@@ -70,7 +73,7 @@ _FORMS = {
     "STG.E [RZ.U32+{URc}{offset}], {Rb}": 0x08100900_00000000_FF000986,
     "STG.E.64 [RZ.U32+{URc}{offset}], {Rb}": 0x08100B00_00000000_FF000986,
     "STG.E.128 [RZ.U32+{URc}{offset}], {Rb}": 0x08100D00_00000000_FF000986,
-    "STG.E.128 [{Ra}.U32+{URc}], {Rb}": 0x08100D00_00000000_00000986,
+    "STG.E.64 [{Ra}.U32+{URc}], {Rb}": 0x08100B00_00000000_00000986,
     "UBMSK {URd}, {URa}, {URb}": 0x08000000_00000000_0000029B,
     "UIADD3 {URd}, {URa}, {URb}, {URc}": 0x0FFFE000_00000000_00000290,
     "UIADD3 {URd}, {URa}, {value}, {URc}": 0x0FFFE000_00000000_00000890,
@@ -96,7 +99,7 @@ _SPECIAL |= {f"CTAID.{axis}": 0x25 + at for at, axis in enumerate("XYZ")}
 _NAMED = {"RZ": 255, "URZ": 63, "PT": 7, "": 0} | {f"SR_{key}": at for key, at in _SPECIAL.items()}
 _SPELLINGS = {"R": r"R(?:\d+|Z)", "U": r"UR(?:\d+|Z)", "P": r"!?P[\dT]", "S": r"SR_[\w.]+"}
 _NUMBER, _NEGATED = r"-?0x[0-9a-f]+", 8
-_SLOW_KINDS = "STG", "S2R", "LDG"
+_SLOW_KINDS = "STG", "S2R", "LDG", "B2R"
 
 
 class Added(NamedTuple):
@@ -192,7 +195,7 @@ def assemble(
         waits |= sum({each.bit for each in under_way if each.holds_up(meaning)})
         delay_until(each.raised_at for each in under_way if each.bit & waits)
         under_way = [each for each in under_way if not each.bit & waits]
-        word, is_fixed = encoding.WAITS.put(word, waits), meaning.operation in FIXED_LATENCY
+        word, is_fixed = encoding.WAITS.put(word, waits), not needs_scoreboard(meaning)
         issued.append((now, meaning if is_fixed else meaning._replace(writes=0)))
         if not is_fixed:
             board = scoreboards[_SLOW_KINDS.index(meaning.operation) % len(scoreboards)]

@@ -86,9 +86,9 @@ def lay_out(
         layout.lines += placement.probes[at, source]
         layout.jump(("landing", at))
     exits = []
-    for pairs in sorted({pairs for pairs, _ in placement.exits.values()}):
-        layout.mark(("finish", pairs))
-        layout.lines += probes.finish(state, pairs)
+    for loan in sorted({loan for loan, _ in placement.exits.values()}):
+        layout.mark(("finish", loan))
+        layout.lines += probes.finish(state, loan)
         exits.append(layout.here - 1)
     layout.mark("back")
     if any(each.blank == probes.TO_FIRST_BODY for each in placement.start):
@@ -117,8 +117,8 @@ def _add_copy(layout: _Layout, flow: ControlFlow, placement: Placement) -> list[
         layout.mark(("landing", at))
         layout.lines += placement.probes.get((at, None), [])
         if at in placement.exits:
-            pairs, branch = placement.exits[at]
-            layout.jump(("finish", pairs), branch)
+            loan, branch = placement.exits[at]
+            layout.jump(("finish", loan), branch)
         layout.mark(("copy", at))
         word, operation, target = (
             instruction.word,

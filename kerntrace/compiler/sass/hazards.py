@@ -17,6 +17,7 @@ from kerntrace.compiler.sass.latency import (
     LONGEST_IN_PROBES,
     cycles_between,
     cycles_to_settle,
+    needs_scoreboard,
     read_late,
 )
 from kerntrace.compiler.sass.listing import Instruction
@@ -78,7 +79,7 @@ def _unawaited(
                 or (read_late(earlier) | earlier.writes) & meaning.writes
             ):
                 return f"`{each.text}` does not wait for a scoreboard"
-        if meaning.operation not in FIXED_LATENCY:
+        if needs_scoreboard(meaning):
             board = (RESULT if meaning.writes else SOURCES).of(each.word)
             under_way.append((now, min(board, SCOREBOARDS), meaning))
         now += STALL.of(each.word)

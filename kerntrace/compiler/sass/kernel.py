@@ -12,7 +12,7 @@ from kerntrace.compiler.sass.cubin import CodeSection, NewCode, Relocation
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.loans import choose_state, pairs_at_exits
+from kerntrace.compiler.sass.loans import choose_state, free_at_exits
 from kerntrace.compiler.sass.markers import Descriptions, find_markers
 from kerntrace.compiler.sass.operands import WARPGROUP_MMA, registers
 from kerntrace.compiler.sass.placement import place_probes
@@ -61,7 +61,7 @@ class KernelPatch:
         state = choose_state(self._named)
         self.usage = RegisterUsage(flow, function.registers, callees.reads)
         exits = (at for at, each in enumerate(code) if each.meaning.operation == "EXIT")
-        if not all(pairs_at_exits(self.usage, [at]) for at in exits):
+        if not all(free_at_exits(self.usage, [at]).pairs for at in exits):
             awaitable = with_a_pair_awaitable(flow.code, function.registers)
             self.flow = flow = ControlFlow(awaitable, function)
             self.usage = RegisterUsage(flow, function.registers, callees.reads)
@@ -84,6 +84,7 @@ class KernelPatch:
             ProbeConfig(blocks=config.blocks, sms=config.sms),
             can_go_back=is_plain and not flow.predecessors[0],
             keeps_together=self.calls_outside or bool(operations & _OF_FOUR_WARPS),
+            has_barrier="BAR" in operations,
             is_brief=not (loops or self.calls_outside),
             has_room=self.function.registers >= probes.AMPLE_ENTRY_REGISTERS + RESERVED_REGISTERS,
         )

@@ -24,6 +24,8 @@ _PREDICATES, _UNIFORMS = registers("P") | registers("UP"), registers("UR")
 
 def cycles_between(earlier: Meaning, later: Meaning) -> int:
     """For a probe's instruction, and any that follows it."""
+    if earlier.operation == "BAR":
+        return CYCLES_TO_BLOCK
     is_early = later.operation in _EARLY_WRITERS
     if not earlier.writes & (later.reads | later.writes):
         if not earlier.reads & later.writes:
@@ -47,6 +49,11 @@ def cycles_to_settle(meaning: Meaning) -> int:
     if meaning.writes & _UNIFORMS:
         return _TO_MEMORY
     return _CLOCK if meaning.operation == "CS2R" else _ORDINARY + 1 if meaning.writes else 0
+
+
+def needs_scoreboard(meaning: Meaning) -> bool:
+    """For a probe's instruction. As in ptxas's code, a barrier has none."""
+    return meaning.operation not in FIXED_LATENCY and meaning.operation != "BAR"
 
 
 def read_late(meaning: Meaning) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, RESULT, SCOREBOARDS, SOURCES
 from kerntrace.compiler.sass.operands import numbers_in, operations, registers
-from kerntrace.compiler.sass.probes import AMPLE_EXIT_PAIRS, Loan, WarpState
+from kerntrace.compiler.sass.probes import AMPLE_EXIT_PAIRS, ExitLoan, Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.errors import DeclinedError
 
@@ -70,21 +70,22 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     return None if single is None else Loan(single, board, waits=waits, is_single=True)
 
 
-def pairs_at_exits(usage: RegisterUsage, exits: Iterable[int]) -> tuple[int, ...]:
+def free_at_exits(usage: RegisterUsage, exits: Iterable[int]) -> ExitLoan:
     """The last lanes' values are all dead, and their probe waits for every scoreboard."""
-    free = registers("R")
+    free = registers("R") | registers("P")
     for at in exits:
         free &= ~usage.held(at, ALL_SCOREBOARDS)
-    return tuple(numbers_in("R", free & free >> 1 & _EVEN))[:AMPLE_EXIT_PAIRS]
+    pairs = tuple(numbers_in("R", free & free >> 1 & _EVEN))
+    return ExitLoan(pairs[:AMPLE_EXIT_PAIRS], tuple(numbers_in("P", free))[:2])
 
 
 def borrow_at_exit(
-    usage: RegisterUsage, at: int, conditions: list[str], shared: tuple[int, ...]
-) -> tuple[tuple[int, ...], int]:
-    """Pairs of registers, and a predicate. Exits that take the `shared` pairs share one probe."""
-    pairs = shared if len(shared) > AMPLE_EXIT_PAIRS // 2 else pairs_at_exits(usage, [at])
+    usage: RegisterUsage, at: int, conditions: list[str], shared: ExitLoan
+) -> tuple[ExitLoan, int]:
+    """And a predicate to branch by. Exits that take the `shared` loan share one probe."""
+    loan = shared if shared.is_ample else free_at_exits(usage, [at])
     needed = usage.live[at] if len(conditions) > 1 else usage.code[at].meaning.reads
     predicate = next(numbers_in("P", ~usage.held(at) & ~needed), None)
-    if not pairs or predicate is None:
+    if not loan.pairs or predicate is None:
         raise DeclinedError("no register or predicate is free at one of its exits")
-    return pairs, predicate
+    return loan, predicate

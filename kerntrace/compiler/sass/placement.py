@@ -13,7 +13,7 @@ from kerntrace.compiler.sass.flow import ControlFlow, conditions_of
 from kerntrace.compiler.sass.latency import CYCLES_TO_BLOCK
 from kerntrace.compiler.sass.operands import registers, understand
 from kerntrace.compiler.sass.planning import Plan, Way
-from kerntrace.compiler.sass.probes import Loan, Prologue, WarpState
+from kerntrace.compiler.sass.probes import ExitLoan, Loan, Prologue, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, blocking_kind
 
@@ -22,8 +22,7 @@ from kerntrace.compiler.sass.waits import Blocking, blocking_kind
 class Placement:
     start: list[Added]
     probes: dict[Way, list[Added]] = field(default_factory=lambda: defaultdict(list))
-    # Each one's pairs of registers, and the branch to the probe that takes those.
-    exits: dict[int, tuple[tuple[int, ...], str]] = field(default_factory=dict)
+    exits: dict[int, tuple[ExitLoan, str]] = field(default_factory=dict)  # and the branch to it
     # Scoreboards of probes' stores, for the kernel's own instructions to wait for.
     waits: dict[int, int] = field(default_factory=dict)
     blocking: set[int] = field(default_factory=set)  # the instructions of waits that are timed
@@ -54,7 +53,7 @@ def place_probes(
             leaves = is_last and group is groups[-1] and at not in exits and not loan.saved
             placement.probes[at, source] += probes.record(state, group, leaves_a_store=leaves)
             open_stores += [(at, loan)] if leaves else []
-    shared = loans.pairs_at_exits(usage, exits)
+    shared = loans.free_at_exits(usage, exits)
     for at in exits:
         _add_exit(placement, usage, state, at, shared)
     for at, loan in open_stores:
@@ -65,14 +64,14 @@ def place_probes(
 
 
 def _add_exit(
-    placement: Placement, usage: RegisterUsage, state: WarpState, at: int, shared: tuple[int, ...]
+    placement: Placement, usage: RegisterUsage, state: WarpState, at: int, shared: ExitLoan
 ) -> None:
     instruction = usage.code[at]
     conditions = conditions_of(instruction.meaning)
-    pairs, predicate = loans.borrow_at_exit(usage, at, conditions, shared)
+    loan, predicate = loans.borrow_at_exit(usage, at, conditions, shared)
     is_plain = len(conditions) == 1
     placement.exits[at] = (
-        pairs,
+        loan,
         f"@{conditions[0]} BRA P{predicate}" if is_plain else f"@P{predicate} BRA",
     )
     # Its own waits may be for its conditions. Its last lanes may then take any register.

@@ -35,6 +35,11 @@ _CONSTANTS = {
     "TICKS_PER_WRAP": 1 << 32 - ring_layout.TICK_SHIFT,
     "WARPS": 1 << ring_layout.WARP_BITS,
 }
+_TRAILER = {
+    Tag.BLOCK_X: ["block_x"],
+    Tag.BLOCK_YZ: ["number_block", "kernel_id"],
+    Tag.GRID: ["grid"],
+}
 
 
 class WarpState(NamedTuple):
@@ -58,6 +63,17 @@ class Loan(NamedTuple):
     waits: int = 0  # the scoreboards that must be down first
     is_single: bool = False  # so that `pair` is one register, which need not be even
     third: int | None = None  # with which publishing need not wait for the record's store
+
+
+class ExitLoan(NamedTuple):
+    """What the last lanes of a warp may take."""
+
+    pairs: tuple[int, ...]
+    predicates: tuple[int, ...]
+
+    @property
+    def is_ample(self) -> bool:
+        return len(self.pairs) == AMPLE_EXIT_PAIRS and len(self.predicates) == 2
 
 
 class Act(Enum):
@@ -88,6 +104,7 @@ class Prologue(NamedTuple):
     config: ProbeConfig = DEFAULT_CONFIG
     can_go_back: bool = False  # to the first body
     keeps_together: bool = True  # a block's warps must all be in one body
+    has_barrier: bool = False  # at which they can agree on one
     is_brief: bool = False
     has_room: bool = False  # for AMPLE_ENTRY_REGISTERS
 
@@ -167,10 +184,6 @@ class _ProbeText:
                 "choose_span", number=number, less=hex(-first), length=hex(_signed(last - first))
             )
 
-    def data(self, tag: Tag, pair: int, *sequences: str) -> None:
-        parts = *sequences, "aim", "no_lanes", "tag", "advance", "add_extra", "store"
-        self.add(*parts, fields=_fields(tag, 1), **_halves(pair))
-
     def identify(self, first: int, scratch: int) -> None:
         x, yz, grid, warp = (f"R{first + each}" for each in range(4))
         self.add("number_warp", low=warp, high=grid, scratch=f"R{scratch}")
@@ -237,22 +250,24 @@ def start(state: WarpState, entry: Prologue) -> list[Added]:
             go_back_unless("P1")
         script.add("both", spare="P0", first="P0", second="P1")
     script.add("read_table")
-    lane, identity = ("R8", "R4") if entry.has_room else ("R0", "R0")
+    lane, identity = ("R8", "R4") if entry.has_room else ("R2", "R0")
     if entry.has_room:  # while the table is on its way
         script.add("number_lane", lane=lane)
         script.identify(4, scratch=9)
     script.add("is_on")
     if may_part:
         go_back_unless("P0")
+    elif entry.can_go_back and entry.has_barrier:
+        script.add("ask_block")
+        go_back_unless("P1")
     script.add("attach" if may_part else "attach_or_spare", "pack")
-    script.add(*[] if entry.has_room else ["number_lane"], "clear_ahead", lane=lane)
     if not entry.has_room:
         script.identify(0, scratch=2)
-    script.add("announce", x=identity)
-    script.add("aim", "vote", "count_lanes", "tag", "advance", fields=_fields(Tag.START))
-    script.add("timer", "ticks", "cycles", "add_cycles", "store")
+    script.add("announce", *[] if entry.has_room else ["number_lane"], x=identity, lane=lane)
+    script.add("timer", "vote", "count_lanes", "ticks", "cycles", "tag", fields=_fields(Tag.START))
+    script.add("add_cycles", "store_and_clear", "advance", lane=lane)
     if not entry.is_brief:
-        script.add("publish", low="R2")
+        script.add("publish", low="R3")
     return code + script.assembled()
 
 
@@ -286,23 +301,33 @@ def leave(state: WarpState, conditions: list[str], spare: int) -> list[Added]:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def finish(state: WarpState, pairs: tuple[int, ...]) -> list[Added]:
+def finish(state: WarpState, loan: ExitLoan) -> list[Added]:
     """The more pairs it has, the less it waits for its own stores."""
-    script = _ProbeText(state)
-    own, for_x, for_yz, for_grid, for_cursor = (
-        pairs[at % len(pairs)] for at in range(AMPLE_EXIT_PAIRS)
+    script, shares = _ProbeText(state), loan.is_ample and not state.is_tight
+    own, *others, last = (
+        _halves(loan.pairs[at % len(loan.pairs)]) for at in range(AMPLE_EXIT_PAIRS)
     )
+    names = {"own_low": own["low"], "own_high": own["high"], "lane": last["low"]}
+    if shares:
+        is_shared, spare = (f"P{each}" for each in loan.predicates)
+        names |= {"is_shared": is_shared, "spare": spare, "guard": f"@!{is_shared}"}
+        script.add("share_out", **names)
     script.add(
-        *("number_warp", "aim", "count_all_lanes"),
-        *("timer", "tag", "advance", "ticks", "cycles", "add_cycles", "store"),
-        scratch=f"R{pairs[-1] + 1}",
+        "number_warp",
+        "aim",
+        "count_all_lanes",
+        scratch=f"R{loan.pairs[-1] + 1}",
         fields=_fields(Tag.EXIT),
-        **_halves(own),
+        **own,
     )
-    script.data(Tag.BLOCK_X, for_x, "block_x")
-    script.data(Tag.BLOCK_YZ, for_yz, "number_block", "kernel_id")
-    script.data(Tag.GRID, for_grid, "grid")
-    script.add("publish", **_halves(for_cursor))
+    script.add("timer", "tag", "advance", "ticks", "cycles", "add_cycles", **own)
+    script.add(*[] if shares else ["store"], **own)
+    for earlier, (tag, sequences) in enumerate(_TRAILER.items()):
+        parts = [*sequences, "aim", "no_lanes", "tag", "advance", "add_extra", "store"]
+        parts = ["deal", *parts, "take_share"] if shares else parts
+        script.add(*parts, fields=_fields(tag, 1), earlier=hex(earlier), **names, **others[earlier])
+    script.add(*["store_shares"] if shares else [], **names, **own)
+    script.add("publish", **last | ({"low": last["high"]} if shares else {}))
     script.ask_early()
     return [
         *idle(1, waits=ALL_SCOREBOARDS),
