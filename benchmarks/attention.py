@@ -10,6 +10,7 @@ from benchmarks.slowdown import percent
 from kerntrace.testing import measure_overhead
 
 HEADS, LENGTH, WIDTH, TILE = 32, 4096, 128, 128
+STEP = tl.constexpr(64)  # with these, it is at its fastest
 
 
 @triton.jit
@@ -19,8 +20,8 @@ def attention(q, k, v, out, length, tile: tl.constexpr, width: tl.constexpr, mar
     queries = tl.load(q + head + rows[:, None] * width + across[None, :])
     peak, weight = tl.full((tile,), -1e30, tl.float32), tl.zeros((tile,), tl.float32)
     total = tl.zeros((tile, width), tl.float32)
-    for first in range(0, (tl.program_id(0) + 1) * tile, tile):
-        columns = first + tl.arange(0, tile)
+    for first in range(0, (tl.program_id(0) + 1) * tile, STEP):
+        columns = first + tl.arange(0, STEP)
         at = head + columns[:, None] * width + across[None, :]
         if marked:
             kt.begin("scores")
@@ -52,7 +53,7 @@ def measure():
         ("--auto", False, "<= 6%"),
         ("four ranges a step", True, "<= 8%"),
     ):
-        how = {"kwargs": {"marked": marked, "num_warps": 8, "num_stages": 2}, "auto": not marked}
+        how = {"kwargs": {"marked": marked, "num_warps": 8, "num_stages": 3}, "auto": not marked}
         ours, by_ptx = by_both_routes(
             lambda _, how=how: measure_overhead(*launch, max_percent=100, **how)
         )

@@ -18,13 +18,13 @@ from types import SimpleNamespace
 import pytest
 
 import kerntrace
-from kerntrace import boundary, protocol
+from kerntrace import protocol
 from kerntrace.compiler import cache
 from kerntrace.compiler.sass.build import probe_cubin
 from kerntrace.compiler.sass.cubin import CubinFile
 from kerntrace.compiler.sass.twin import make_twin
 from kerntrace.config import Auto, ProbeConfig, RunSettings
-from kerntrace.device import driver
+from kerntrace.device import boundary, driver
 from kerntrace.errors import DeviceError, InstrumentError
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor.run_state import RunState
@@ -72,7 +72,7 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
     return status;
 }
 """
-SET_UP = "import pathlib, sys, kerntrace.boundary as b; b.set_up(pathlib.Path(sys.argv[1]))"
+SET_UP = "import pathlib, sys, kerntrace.device.boundary as b; b.set_up(pathlib.Path(sys.argv[1]))"
 
 
 @pytest.fixture(scope="module")
@@ -321,7 +321,7 @@ def test_a_kernel_that_the_filter_leaves_out_is_not_remarked_on(run):
 def test_a_front_end_keeps_its_own_launches_and_modules_from_the_boundary(run):
     said, notes = run("""
         import threading
-        from kerntrace import boundary
+        from kerntrace.frontends import boundary
         with boundary.hands_off(boundary.MODULES):
             kept = function_in()
         function = function_in()
@@ -441,7 +441,7 @@ def test_so_does_one_that_was_given_a_librarys_kernel(run):
 
 def test_a_pause_launches_originals_but_graphs_still_get_twins(run):
     text = """
-        from kerntrace import boundary
+        from kerntrace.frontends import boundary
         say(launch(function := function_in()), calls.count("cuModuleLoadData"))
         boundary.set_paused(False)
         say(launch(function))
@@ -587,6 +587,49 @@ def test_a_twin_is_loaded_only_once_the_gpu_is_idle(run):
         say(launch(function))
     """)
     assert (said, notes) == ([0, "twin"], [])
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "launch(running, 77); call('cuStreamDestroy_v2', 77)",
+        "(other := Thread(target=launch, args=(running, 0, 'cuLaunchKernel_ptsz'))).start(); "
+        "other.join()",
+    ],
+    ids=["destroyed", "another thread's"],
+)
+def test_work_on_a_stream_that_cannot_be_asked_is_waited_for_too(run, work):
+    said, notes = run(f"""
+        from threading import Thread
+        running, function, answers = function_in(), function_in(), [NOT_READY] * 3
+        {work}
+        hooks["cuEventQuery"] = lambda: answers and answers.pop()
+        hooks["cuModuleLoadData"] = lambda: say(len(answers))
+        say(launch(function), calls.count("cuEventDestroy_v2"))
+    """)
+    assert (said, notes) == ([0, "twin", 1], [])
+
+
+def test_a_librarys_module_may_be_found_from_one_of_its_functions(run):
+    said, _ = run("""
+        module = get("cuFuncGetModule", get("cuKernelGetFunction", kernel_in()))
+        say(launch(get("cuModuleGetFunction", module, b"twice")))
+    """)
+    assert said == ["twin"]
+
+
+def test_a_descriptor_that_the_program_has_taken_over_is_left_alone(run):
+    said, _ = run("""
+        import os, socket
+        launch(function_in())
+        os.closerange(3, 64)
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        pairs = [socket.socketpair(type=kind) for _ in range(8)]
+        say(launch(function_in()))
+        import select
+        say(select.select([each for pair in pairs for each in pair], [], [], 0)[0])
+    """)
+    assert said == ["twin", []]
 
 
 def test_a_gpu_that_is_never_idle_is_waited_for_once_and_tried_again_later(run):

@@ -53,6 +53,13 @@ def test_it_lists_the_sites_and_writes_the_probed_cubin(tmp_path):
     assert (tmp_path / "out.cubin").read_bytes() == probed(image).image != image
 
 
+def test_an_unlinked_cubin_with_large_variables_is_not_called_damaged(tmp_path):
+    text = f"{SOURCE} __device__ char roomy[1 << 20];".replace("tile[128]", "tile[8192]")
+    (tmp_path / "k.cubin").write_bytes(by_nvrtc(text, "-rdc=true"))
+    done = cli_in_process("compile", "--auto", "k.cubin", cwd=tmp_path, status=1)
+    assert "it is not linked yet" in done.stderr
+
+
 def test_without_auto_it_takes_a_cubins_markers(tmp_path):
     text = '#include <kerntrace.cuh>\n__global__ void k(int* out) { KT_RANGE("all"); *out += 1; }'
     (tmp_path / "marked.cubin").write_bytes(by_nvrtc(text, "-DKERNTRACE_MARKERS"))

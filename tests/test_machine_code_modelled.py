@@ -117,8 +117,13 @@ def test_a_wgmma_kernel_that_is_off_changes_body_only_with_its_whole_block(
 @pytest.mark.parametrize("last", [0, 2, 3, 4, 31])
 def test_whichever_lanes_exit_last_name_their_warp(last, path):
     """With the first four, one store writes all of its last records."""
-    source = "KERNEL(k) { unsigned held[12]; for (int i = 0; i < 12; ++i) held[i] = in[I + i * n];"
-    source += "__syncthreads(); for (int i = 0; i < 12; ++i) out[I + i * n] = held[i] * held[0]; __syncthreads(); }"
+    source = """KERNEL(k) {
+        unsigned held[12];
+        for (int i = 0; i < 12; ++i) held[i] = in[I + i * n];
+        __syncthreads();
+        for (int i = 0; i < 12; ++i) out[I + i * n] = held[i] * held[0];
+        __syncthreads();
+    }"""
     model = ModelledCubin(probed(small(source), "warps"))
     assert any("@!P" in each.text and "STG" in each.text for each in model._code["k", "second"])
     trace, _, _ = model.run(path, "k", (3, 2, 2), (33 + last, 1, 1), drain_every=61)

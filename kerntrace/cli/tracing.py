@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kerntrace import boundary, protocol
+from kerntrace import protocol
 from kerntrace.cli.export import export_and_report
 from kerntrace.common.files import check_output, native_library
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.messages import tell
 from kerntrace.config import Auto, ProbeConfig, Route, RunSettings, Selection
-from kerntrace.device import cupti
+from kerntrace.device import boundary, cupti
 from kerntrace.errors import KerntraceError, explain
 from kerntrace.supervisor.script import running_script
 

@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kerntrace import boundary, protocol
+from kerntrace import protocol
 from kerntrace.client import cupti, state
 from kerntrace.client.host_log import HostLog
 from kerntrace.client.remote import RemoteRecorder
 from kerntrace.device import driver
 from kerntrace.errors import INSTALL_HINT, InstrumentError, MissingToolError
-from kerntrace.frontends import cupy
+from kerntrace.frontends import boundary, cupy
 from kerntrace.frontends.streams import current_streams
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kerntrace import boundary
 from kerntrace.common.files import get_include
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.compiler.cache import cached_build
@@ -22,6 +21,7 @@ from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.compiler.ptx.build import Source
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError, explain
+from kerntrace.frontends import boundary
 from kerntrace.frontends.linking import Recorder, link_build, report_omissions, warn_untraced
 from kerntrace.recording.format import OwnWork
 

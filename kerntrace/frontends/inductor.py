@@ -10,11 +10,11 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from kerntrace import boundary
 from kerntrace.common.files import write_file
 from kerntrace.common.text import decode
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
+from kerntrace.frontends import boundary
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.triton import describe
 from kerntrace.frontends.twins import Twins, keep_untraced, require, unloaded_copy

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any, Protocol
 
-from kerntrace import boundary
 from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
 from kerntrace.compiler.module import InstrumentedModule, fill, link, link_values
@@ -14,6 +13,7 @@ from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import unquote
 from kerntrace.compiler.table import describe_module
 from kerntrace.config import ProbeConfig
+from kerntrace.frontends import boundary
 from kerntrace.recording.format import OwnWork
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
-from kerntrace import boundary
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import InstrumentError, KerntraceError
+from kerntrace.frontends import boundary
 from kerntrace.frontends.linking import Recorder, warn_untraced
 from kerntrace.recording.format import OwnWork
 

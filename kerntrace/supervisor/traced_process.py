@@ -158,6 +158,8 @@ class TracedProcess:
             run.left_out.add(demangle(symbol))
             return {}
         try:
+            if not self._received:
+                raise KerntraceError("kerntrace has run out of file descriptors; raise ulimit -n")
             twin = self._twins.make(self._received[0], symbol)
             if twin is None:
                 return {"sizes": [0, 0], "slots": 0, "first_id": NEEDS_COMPILING}

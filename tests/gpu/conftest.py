@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import kerntrace
+from kerntrace.client.recorders import recorder
+from kerntrace.config import Route
 from tests.support.commands import cli, write
 
 
@@ -18,12 +20,23 @@ def sm_90(cupy):
         pytest.skip("needs an sm_90 card")
 
 
+@pytest.fixture(params=["ptx", "machine-code"])
+def route(request, monkeypatch):
+    """Forces each in turn, for captures and for `kerntrace run`."""
+    if request.param == "machine-code":
+        request.getfixturevalue("sm_90")
+    monkeypatch.setenv("KERNTRACE_ROUTE", request.param)
+    monkeypatch.setattr(recorder, "config", recorder.config.by(Route(request.param)))
+    return request.param
+
+
 @pytest.fixture
 def both_ways(cupy):
     """Launch a kernel untraced, then traced, check that its outputs agree, and give the trace."""
 
     def launch(source, name, grid, block, *args, **capture_options):
-        kernel, outputs = kerntrace.Kernel(source, name), []
+        # CuPy keeps its builds by their source.
+        kernel, outputs = kerntrace.Kernel(f"{source}\n// {recorder.config.route}", name), []
         for build in ("untraced", "traced"):
             on_gpu = [cupy.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
             with kerntrace.capture(**capture_options) as capture:

@@ -8,12 +8,15 @@ import pyarrow.compute as pc
 import pytest
 
 import kerntrace
+from kerntrace.compiler.sass.build import has_probes
 from kerntrace.testing import measure_overhead
 from tests.support import kernels, waiting
 from tests.support.commands import ROOT, cli, python
 from tests.support.rows import count, rows
 
 pytestmark = pytest.mark.requires_gpu
+
+UNTOUCHED = {"ptx": "only as machine code", "machine-code": "could only be timed"}
 
 
 def run_unedited(script, tmp_path, *arguments, mode="--auto", same_as=None):
@@ -39,22 +42,25 @@ def run_unedited(script, tmp_path, *arguments, mode="--auto", same_as=None):
         ("numba_sums", ["block_sums"], {"barrier"}),
     ],
 )
-def test_unedited_kernels(tmp_path, name, kernels, kinds):
+def test_unedited_kernels(tmp_path, name, kernels, kinds, route):
     script = ROOT / "tests" / "unedited" / f"{name}.py"
     trace = run_unedited(script, tmp_path)
-    assert trace.launches["kernel"].to_pylist() == kernels
-    assert kinds <= set(count(trace.waits, "kind"))
-    assert set(count(trace.waits, "file")) == {str(script)}
+    launches, own = trace.launches, pc.field("kernel").isin(kernels)
+    if route == "machine-code":  # which also takes PyTorch's kernels, that come without lines
+        launches = launches.filter(own)
+    assert launches["kernel"].to_pylist() == kernels
+    assert kinds <= set(count(trace.waits.filter(own), "kind"))
+    assert set(count(trace.waits.filter(own), "file")) == {str(script)}
 
 
-def test_unedited_cupy_arrays(tmp_path):
+def test_unedited_cupy_arrays(tmp_path, route):
     trace = run_unedited(ROOT / "tests" / "unedited" / "cupy_arrays.py", tmp_path)
     assert {"length", "cupy_sum"} <= {name[:8] for name in count(trace.waits, "kernel")}
     assert any(name.startswith("blend") for name in count(trace.warps, "kernel"))
-    assert re.search("only as machine code.*gemm", " ".join(trace.notes))
+    assert re.search(f"{UNTOUCHED[route]}.*gemm", " ".join(trace.notes))
 
 
-def test_unedited_torch_compile_with_cold_and_warm_caches(tmp_path, monkeypatch):
+def test_unedited_torch_compile_with_cold_and_warm_caches(tmp_path, monkeypatch, route):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
     monkeypatch.delenv("TRITON_CACHE_DIR")
@@ -65,27 +71,27 @@ def test_unedited_torch_compile_with_cold_and_warm_caches(tmp_path, monkeypatch)
     launched = count(warm.launches, "kernel")
     assert launched == count(kerntrace.load(tmp_path / "cold.ktrace").launches, "kernel")
     assert any("layer_norm" in name for name in count(warm.waits, "kernel"))
-    (note,) = warm.notes
-    assert "only as machine code" in note
-    assert "triton_" not in note
-    assert not any(b"kerntrace_link" in file.read_bytes() for file in tmp_path.rglob("*.cubin"))
+    assert warm.notes
+    assert all(UNTOUCHED[route] in note and "triton_" not in note for note in warm.notes)
+    assert not any(has_probes(file.read_bytes()) for file in tmp_path.rglob("*.cubin"))
 
 
-def test_the_warp_specialised_gemm_with_its_markers_compiled_out(tmp_path):
+def test_the_warp_specialised_gemm_with_its_markers_compiled_out(tmp_path, route):
     trace = run_unedited(ROOT / "examples" / "hopper_gemm.py", tmp_path, "--no-markers")
     assert len(trace.ranges) == 0
-    assert sorted(count(trace.waits, "kind", "line", "lanes").values()) == [
+    waits = trace.waits.filter(pc.field("kernel") == "hopper_gemm")
+    assert sorted(count(waits, "kind", "line", "lanes").values()) == [
         128 * 8,  # for the last wgmma
         128 * 12,  # at the barrier
         128 * 32,  # for a free stage
         128 * 8 * 32,  # for a full one
         128 * 8 * 32,  # for the step before
     ]
-    last = trace.waits.filter(pc.field("line") == pc.max(trace.waits["line"]))
+    last = waits.filter(pc.field("line") == pc.max(waits["line"]))
     assert pc.mean(last["duration_ns"]).as_py() > 40  # the wait is not left out of its slice
 
 
-def test_waits_nest_inside_the_users_ranges(tmp_path):
+def test_waits_nest_inside_the_users_ranges(tmp_path, route):
     trace = run_unedited(ROOT / "examples" / "hopper_gemm.py", tmp_path)
     spans = (
         rows(table.filter(pc.field("role") == "producer"), "start_ns", "duration_ns")
@@ -96,13 +102,13 @@ def test_waits_nest_inside_the_users_ranges(tmp_path):
     assert all(at <= start <= start + ns <= at + length for (at, length), (start, ns) in pairs)
 
 
-def test_warps_alone(tmp_path):
+def test_warps_alone(tmp_path, route):
     trace = run_unedited(ROOT / "tests/unedited/numba_sums.py", tmp_path, mode="--auto=warps")
     assert (len(trace.warps), len(trace.waits)) == (196 * 8, 0)
 
 
 @pytest.mark.alone
-def test_a_planted_imbalance_is_ranked_first(run):
+def test_a_planted_imbalance_is_ranked_first(run, route):
     done, trace = run(
         f"""
         out = cupy.zeros(5 * 256, "i4")
@@ -118,7 +124,7 @@ def test_a_planted_imbalance_is_ranked_first(run):
 
 
 @pytest.mark.alone
-def test_every_kind_of_wait_is_as_long_as_planted(both_ways):
+def test_every_kind_of_wait_is_as_long_as_planted(both_ways, route):
     arrays = np.zeros(512, "i4"), np.zeros((65 * 4096, 4), "i4")
     launch = (2,), (64,), *arrays, np.int32(waiting.LATE_NS)
     waiting.check_every_kind(both_ways(waiting.EVERY_KIND, "kinds", *launch, auto=True))
@@ -136,7 +142,7 @@ def check_words(trace):
     assert count(trace.marks, "name", "payload") == dict.fromkeys(marks.items(), 2)
 
 
-def test_triton_markers_in_and_out_of_captures():
+def test_triton_markers_in_and_out_of_captures(route):
     import torch
 
     from tests.support.marked_triton import words
@@ -163,7 +169,7 @@ def test_a_triton_autotuner_times_untraced_builds_and_its_choice_is_traced():
 
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")
-def test_numba_markers_in_and_out_of_captures():
+def test_numba_markers_in_and_out_of_captures(route):
     from numba import cuda
 
     from tests.support.marked_numba import words
@@ -177,7 +183,7 @@ def test_numba_markers_in_and_out_of_captures():
     assert out.copy_to_host().tolist() == [6**4] * 64
 
 
-def test_triton_markers_under_run(tmp_path):
+def test_triton_markers_under_run(tmp_path, route):
     script = ROOT / "examples" / "triton_gemm.py"
     trace = run_unedited(script, tmp_path, "--marked", mode="--kernel=gemm")
     assert count(trace.ranges, "name", "lanes", "status") == {

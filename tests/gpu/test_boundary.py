@@ -118,21 +118,65 @@ def test_a_grid_that_just_fills_the_gpu(launch, cupy, tmp_path):
     assert (text, rows(trace.launches, "blocks")) == ("0\n", [(blocks,)])
 
 
-def test_a_kernel_that_waits_for_the_next_launch_is_not_left_waiting(tmp_path):
-    waiting = """__device__ volatile int flag;
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "waiter<<<1, 1, 0, a>>>((int*)data);",
+        "waiter<<<1, 1, 0, a>>>((int*)data); cudaStreamDestroy(a);",
+        """static std::atomic<bool> is_launched;
+        std::thread([=] {
+            waiter<<<1, 1, 0, cudaStreamPerThread>>>((int*)data); is_launched = true; pause();
+        }).detach();
+        while (!is_launched) {}""",
+    ],
+    ids=["stream", "destroyed", "thread"],
+)
+def test_a_kernel_that_waits_for_the_next_launch_is_not_left_waiting(launch, tmp_path):
+    waiting = """#include <atomic>
+        #include <thread>
+        #include <unistd.h>
+        __device__ volatile int flag;
         __global__ void waiter(int* out) {
             for (int tries = 0; tries < 15000 && !flag; ++tries) __nanosleep(1000000);
             *out = flag;
         }
         __global__ void setter(int* out) { flag = 1 + out[1]; }"""
-    body = """cudaFuncAttributes loaded; cudaFuncGetAttributes(&loaded, setter);
+    body = f"""cudaFuncAttributes loaded; cudaFuncGetAttributes(&loaded, setter);
         cudaStream_t a, b; cudaStreamCreate(&a); cudaStreamCreate(&b); cudaMemset(data, 0, 8);
-        waiter<<<1, 1, 0, a>>>((int*)data); setter<<<1, 1, 0, b>>>((int*)data);
+        {launch} setter<<<1, 1, 0, b>>>((int*)data);
         cudaDeviceSynchronize(); setter<<<1, 1, 0, b>>>((int*)data);"""
     file = write(tmp_path / "k.cu", native.program(body, waiting))
     text, trace = build_and_compare(tmp_path, [file], "-arch=sm_90")
     assert (text, count(trace.launches, "kernel")) == ("1\n", {"waiter": 1, "setter": 1})
     assert any("setter ran without probes: the GPU was never idle" in each for each in trace.notes)
+
+
+LATE = """__global__ void late(int* out) {
+    for (int tries = 0; threadIdx.x < 32 && tries < 3000; ++tries) __nanosleep(1000000);
+    __syncthreads();
+    out[threadIdx.x] = 1;
+}"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "report"),
+    [
+        ("late<<<2, 96>>>(data);", 0, r"warps 1-2: in barrier wait \(k.cu:3\)"),
+        (
+            "mirror<<<1, 64>>>(nullptr);",
+            1,
+            r"faulted with CUDA_ERROR_ILLEGAL_ADDRESS, with 2 warps",
+        ),
+    ],
+    ids=["hang", "fault"],
+)
+def test_a_bad_end_is_reported(body, status, report, tmp_path):
+    write(tmp_path / "k.cu", native.program(body, LATE + native.MIRROR))
+    subprocess.run(
+        ["nvcc", "-arch=sm_90", "-lineinfo", "k.cu", "-o", "k"], cwd=tmp_path, check=True
+    )
+    done = cli("run", "--auto", "--hang-after=1", "./k", cwd=tmp_path, status=status)
+    assert re.search(report, done.stderr), done.stderr
 
 
 @pytest.mark.parametrize("flags", ["", "-rdc=true", "-rdc=true -dlto"])

@@ -77,7 +77,7 @@ def test_a_pytorch_extension(tmp_path):
     for name, waits in (("extension", 0), ("a", 32)):
         trace = kerntrace.load(tmp_path / f"{name}.ktrace")
         assert count(trace.ranges, "name", "kernel") == {("mirror", "mirror"): 32}, marked.stderr
-        assert len(trace.waits) == waits
+        assert count(trace.waits, "kernel")["mirror"] == waits
     assert not cache.exists()
 
 
@@ -100,7 +100,7 @@ def test_cupys_nvcc_backend_shares_rings_with_a_built_library(run, tmp_path):
     assert "warning" not in done.stderr
     expected.check_divergent(trace)
     assert count(trace.marks, "kernel")["ticks"] == 10
-    assert count(trace.waits, "kernel") == {"divergent": 4}
+    assert count(trace.waits, "kernel")["divergent"] == 4
 
 
 @pytest.mark.parametrize("how", ["whole", "kill"])

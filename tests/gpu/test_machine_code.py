@@ -1,4 +1,4 @@
-"""Probed cubins on an sm_90 GPU. The tests load them, as no command does."""
+"""Probed cubins on an sm_90 GPU. The tests load them by themselves, to choose the loans."""
 
 import ctypes
 

@@ -9,7 +9,11 @@ from tests.support import expected, kernels
 from tests.support.kernels import HEAD
 from tests.support.rows import count, rows
 
-pytestmark = [pytest.mark.requires_gpu, pytest.mark.filterwarnings("error")]
+pytestmark = [
+    pytest.mark.requires_gpu,
+    pytest.mark.filterwarnings("error"),
+    pytest.mark.usefixtures("route"),
+]
 ZEROS = np.zeros(128, np.int32)
 WORK = f"""{HEAD} extern "C" __global__ void work(float* out, int n) {{
     KT_RANGE("work");
@@ -106,6 +110,7 @@ def test_a_range_around_a_barrier_includes_the_wait(both_ways, cupy):
     assert waits == pytest.approx(dict.fromkeys(barriers, 50_000), rel=0.05)
 
 
+@pytest.mark.parametrize("route", ["ptx"], indirect=True)  # the other declines most of these
 @pytest.mark.parametrize("case", kernels.FUSIONS)
 def test_a_marker_between_multiply_and_add_changes_no_bit(both_ways, case):
     values = np.random.default_rng(0).standard_normal(1024, np.float32)
@@ -122,8 +127,8 @@ def test_a_kernel_at_its_register_ceiling_still_launches(both_ways):
 
 
 @pytest.mark.alone
-def test_a_millisecond_agrees_with_cuda_events(cupy):
-    kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)
+def test_a_millisecond_agrees_with_cuda_events(cupy, route):
+    kernel, out = kerntrace.Kernel(f"{WORK}// {route}", "work"), cupy.zeros(1, np.float32)
     events = [cupy.cuda.Event() for _ in range(11)]
     with kerntrace.capture() as capture:
         for event in events:
@@ -135,6 +140,7 @@ def test_a_millisecond_agrees_with_cuda_events(cupy):
 
 
 @pytest.mark.alone
+@pytest.mark.parametrize("route", ["ptx"], indirect=True)
 def test_a_millisecond_agrees_with_cuda_events_on_a_hot_gpu(cupy):
     """Each follows matrix products, which draw enough power to move the GPU's clock."""
     kernel, out = kerntrace.Kernel(WORK, "work"), cupy.zeros(1, np.float32)

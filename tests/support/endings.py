@@ -65,20 +65,23 @@ def check_trace(trace):
         ("stuck", "producer", "no_end"): 4,
         ("meet", "consumer", "no_end"): 4 * 2,
     }
-    assert count(trace.waits, "kind", "status") == {("barrier", "no_end"): 4 * 2}
+    waits = count(trace.waits, "kind", "status")
+    del waits["load", "complete"]  # which only the machine-code route sees
+    assert waits == {("barrier", "no_end"): 4 * 2}
     assert count(trace.warps, "unfinished") == {True: 12, False: 4}
 
 
-def check_report(text, how):
+def check_report(text, how, *, sees_loads=False):
     is_fault = how in FAULTS
     ending = f"faulted with CUDA_ERROR_({FAULTS[how]})\\w*" if is_fault else "had not finished"
     time, unsure = ("", " or just past") if is_fault else (r", for [\d.]+ m?s", "")
     place = r"\(ending\.py:\d+\)"
     waiting = f"in{unsure} barrier wait {place}"
+    stuck = f"after load wait {place}, " * sees_loads + f"in `stuck` {place}"
     expected = [
         rf"Launch 0 \(doomed\) {ending}, with 12 warps left:",
-        rf"  block 2, warp 1 \(producer\): in `stuck` {place}, payload 16{time}",
-        rf"  blocks 0, 1 and 3, warp 1 \(producer\): in `stuck` {place}, payload 17{time}",
+        rf"  block 2, warp 1 \(producer\): {stuck}, payload 16{time}",
+        rf"  blocks 0, 1 and 3, warp 1 \(producer\): {stuck}, payload 17{time}",
         r"  4 blocks, warp 0 \(helper\): exited",
         rf"  4 blocks, warps 2-3 \(consumer\): {waiting}, in `meet` {place}{time}",
     ]

@@ -167,6 +167,10 @@ CALL(cuStreamIsCapturing, (void *stream, int *out), *out = capturing && stream =
 CALL(cuStreamGetId, (long stream, long *out), *out = stream)
 CALL(cuStreamGetCtx, (void *stream, long *out), *out = stream == foreign_stream ? -1 : context)
 CALL(cuStreamQuery, (void))
+CALL(cuEventCreate, (long *out), *out = 1)
+CALL(cuEventRecord, (void))
+CALL(cuEventQuery, (void))
+CALL(cuEventDestroy_v2, (void))
 CALL(cuStreamDestroy_v2, (void))
 CALL(cuThreadExchangeStreamCaptureMode, (void))
 

@@ -123,9 +123,13 @@ def _names_in(waits, source):
     return {line + shift: name for line, name in lines.items()}
 
 
+def _without_loads(trace, kernel):
+    return trace.waits.filter((pc.field("kernel") == kernel) & (pc.field("kind") != "load"))
+
+
 def check_imbalance(trace):
     """Launched with 4 blocks of 256 threads. Return the planted wait's error, as a share."""
-    waits = trace.waits.filter(pc.field("kernel") == "imbalance")
+    waits = _without_loads(trace, "imbalance")
     assert set(count(waits, "line", "status").values()) == {4 * 8 * 4}
     totals = rows(
         waits.group_by("line").aggregate([("duration_ns", "sum")]), "line", "duration_ns_sum"
@@ -139,7 +143,7 @@ def check_imbalance(trace):
 
 def check_every_kind(trace):
     """Launched with 2 blocks of 64 threads."""
-    waits = trace.waits.filter(pc.field("kernel") == "kinds")
+    waits = _without_loads(trace, "kinds")
     names = _names_in(waits, EVERY_KIND)
     waits = waits.filter((pc.field("warp") == 1) & (pc.field("block_x") == 0))
     columns = "line", "kind", "status", "lanes", "duration_ns"

@@ -86,6 +86,15 @@ static void add_alias(const void *value, const void *of) {
     pthread_mutex_unlock(&tables);
 }
 
+// Only a library's module can be new to the program.
+static void add_module_of(CUmodule module, CUfunction function) {
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(function), *known = look_up(module);
+    if (found && !found->twin && !(known && known->module == found->module))
+        add_handle((struct handle){module, NULL, found->context, found->module, .is_alias = 1});
+    pthread_mutex_unlock(&tables);
+}
+
 static void add_function(CUfunction function, CUmodule module, const char *name) {
     const struct handle *found;
     LOCKED(found = look_up(module), add_kernel(function, found ? found->context : 1, module, name));
@@ -93,6 +102,8 @@ static void add_function(CUfunction function, CUmodule module, const char *name)
 
 AFTER(cuLibraryGetModule, (CUmodule *out, CUlibrary library), (out, library),
       add_alias(*out, library))
+AFTER(cuFuncGetModule, (CUmodule *out, CUfunction function), (out, function),
+      add_module_of(*out, function))
 AFTER(cuKernelGetFunction, (CUfunction *out, CUkernel kernel), (out, kernel),
       add_alias(*out, kernel))
 AFTER(cuModuleGetFunction, (CUfunction *out, CUmodule module, const char *name),

@@ -32,7 +32,7 @@ __attribute__((constructor)) static void start(void) {
     paused = getenv("KERNTRACE_PAUSED") != NULL;
 }
 
-// These two are called from kerntrace/boundary.py.
+// These two are called from kerntrace/frontends/boundary.py.
 void kerntrace_pause(int pause) { paused = pause; }
 int kerntrace_hands_off(int what) { const int old = hands_off; return hands_off = what, old; }
 

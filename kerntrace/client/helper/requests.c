@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,6 +19,7 @@ void *driver;
 
 static void *known;
 static int channel = -1;
+static ino_t channel_inode;
 static pid_t linked_in;  // the process that has mapped rings, if one has
 
 static int compare(const void *a, const void *b) { return memcmp(a, b, 2 * sizeof(uint64_t)); }
@@ -31,6 +33,14 @@ void remember(uint64_t context, const void *thing, const void *value) {
     struct known *entry = malloc(sizeof *entry);
     if (entry) *entry = (struct known){context, thing, value}, tsearch(entry, &known, compare);
 }
+
+static ino_t inode_of(int file) {
+    struct stat status;
+    return fstat(file, &status) ? 0 : status.st_ino;
+}
+
+// A program may close every descriptor, and then open its own under the same number.
+static int is_connected(void) { return channel >= 0 && inode_of(channel) == channel_inode; }
 
 static void send_with(int file, const char *byte) {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof file)] = {0};
@@ -54,7 +64,7 @@ struct grant ask(int file, int *received, const char *verb, const char *format, 
     const int size = vasprintf(&fields, format, values);
     va_end(values);
     if (size < 0) return refusal;
-    if (channel < 0) channel = connect_to_supervisor();
+    if (!is_connected()) channel_inode = inode_of(channel = connect_to_supervisor());
     send_with(file, "{");
     send_all(channel, head,
              sprintf(head, "\"do\":\"%s\",\"pid\":%d,\"native\":true,", verb, getpid()));
@@ -74,7 +84,7 @@ struct grant ask(int file, int *received, const char *verb, const char *format, 
 }
 
 void ask_in_passing(const char *verb, const char *field, const char *json) {
-    const int was_connected = channel >= 0;
+    const int was_connected = is_connected();
     ask(-1, NULL, verb, "\"%s\":%s", field, json);
     if (!was_connected && channel >= 0) close(channel), channel = -1;
 }
@@ -149,7 +159,7 @@ CUdeviceptr rings_in(uint64_t context, const struct grant *grant, const int *rec
 }
 
 static void forget_the_parent(void) {
-    if (channel >= 0) close(channel);
+    if (is_connected()) close(channel);
     channel = -1;
     pthread_mutex_init(&asking, NULL);
 }

@@ -17,6 +17,7 @@ MAX_IMAGE_BYTES = 1 << 30
 
 SYMBOL_TABLE, RELOCATIONS_WITH_ADDENDS, RELOCATIONS = 2, 4, 9
 _NO_BITS, _EXECUTABLE, _CUDA = 8, 2, 190
+_WITHOUT_BYTES = _NO_BITS, 0x70000007, 0x7000000A  # until linking, variables have the last two
 _MAX_ALIGNMENT = 1 << 12
 _WRITTEN, _LOADED, _INFO_IS_LINK, _SEGMENT_WRITTEN = 0x1, 0x2, 0x40, 0x2
 _HEADER = struct.Struct("<4sBBBBB7xHHIQQQIHHHHHH")
@@ -60,7 +61,7 @@ class ElfSection(NamedTuple):
 
     @property
     def file_bytes(self) -> int:
-        return 0 if self.type == _NO_BITS else self.size
+        return 0 if self.type in _WITHOUT_BYTES else self.size
 
     @property
     def is_about_a_section(self) -> bool:
@@ -193,7 +194,7 @@ class ElfImage:
             moved[index] = each._replace(
                 name_at=names_at[index],
                 offset=len(out),
-                size=each.size if each.type == _NO_BITS else len(data),
+                size=each.size if each.type in _WITHOUT_BYTES else len(data),
                 link=numbers.get(each.link, 0),
                 info=numbers.get(each.info, 0) if each.is_about_a_section else each.info,
             )

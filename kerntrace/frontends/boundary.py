@@ -1,0 +1,44 @@
+"""Talks to client/boundary/ from within a traced process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from kerntrace.protocol import BOUNDARY_VARIABLE, DRIVER_NAME, PROBES_ALL_VARIABLE
+
+LAUNCHES, MODULES = 1, 2
+
+
+@functools.cache
+def _boundary() -> Any:
+    if folder := os.environ.get(BOUNDARY_VARIABLE):
+        with contextlib.suppress(OSError):  # the run may have ended
+            return ctypes.CDLL(os.path.join(folder, DRIVER_NAME))
+    return None
+
+
+def probes_all() -> bool:
+    """Whether it takes each kernel that no front end has probed."""
+    return PROBES_ALL_VARIABLE in os.environ
+
+
+def set_paused(paused: bool) -> None:
+    if boundary := _boundary():
+        boundary.kerntrace_pause(paused)
+
+
+@contextlib.contextmanager
+def hands_off(what: int) -> Iterator[None]:
+    """This thread's LAUNCHES get no twins meanwhile, or the MODULES that it loads never do."""
+    boundary = _boundary()
+    before = boundary and boundary.kerntrace_hands_off(what)
+    try:
+        yield
+    finally:
+        if boundary:
+            boundary.kerntrace_hands_off(before)
