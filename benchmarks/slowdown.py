@@ -27,7 +27,8 @@ def rows(figure, target, other, source, name, launch, options=(), shared_mem=0):
     def kernel(*more):
         built = kerntrace.Kernel(source, name, (*options, *more))
         if shared_mem:
-            built.max_dynamic_shared_size_bytes = shared_mem
+            with forced(Auto.WAITS if "-DKERNTRACE_DISABLE" in more else Auto.OFF):  # it compiles
+                built.max_dynamic_shared_size_bytes = shared_mem
         return built
 
     def slowdown(built, **how):

@@ -175,14 +175,18 @@ KT_INLINE_ void keep(float value) { keep_word(__float_as_uint(value)); }
 KT_INLINE_ void keep(double value) { keep_word(__double2hiint(value) ^ __double2loint(value)); }
 template <typename T> KT_INLINE_ void keep(T value) { keep_word((unsigned long long)value >> 32 ^ value); }
 
+// Link-time optimisation drops a variable that no code mentions, even one that is marked as used.
+KT_INLINE_ void mention(const char* variable) { asm volatile("" ::"l"(variable)); }
+
 // Its variable tells the driver's boundary that a module has markers.
-inline __device__ void announce() { static char markers __attribute__((used)); }
+inline __device__ void announce() { static char markers __attribute__((used)); mention(&markers); }
 
 }  // namespace kerntrace_detail
 
 #define KT_TEXT_(kind, name) "\1kerntrace " kind " " KT_STRING_(__LINE__) "\0" name "\0" __FILE__
 #define KT_DESCRIBED_(text)                                                  \
     static __device__ const char kerntrace_site[] __attribute__((used)) = text; \
+    ::kerntrace_detail::mention(kerntrace_site);                             \
     ::kerntrace_detail::announce();                                          \
     ::kerntrace_detail::Marker<::kerntrace_detail::digest(text, sizeof(text))>
 #define KT_COMMENT_(kind, name) KT_DESCRIBED_(KT_TEXT_(kind, name))::plain()

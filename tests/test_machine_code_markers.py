@@ -102,7 +102,7 @@ def optimised_at_link_time(text):
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"k.cu", 0, [], [])
     assert nvrtc.nvrtcCompileProgram(program, len(options), list(map(str.encode, options))) == (0,)
     nvrtc.nvrtcGetLTOIR(program, code := bytearray(nvrtc.nvrtcGetLTOIRSize(program)[1]))
-    linker = nvjitlink.create(2, ["-arch=sm_90", "-lto"])
+    linker = nvjitlink.create(3, ["-arch=sm_90", "-lto", "-optimize-unused-variables"])
     nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, bytes(code), len(code), "k")
     nvjitlink.complete(linker)
     nvjitlink.get_linked_cubin(linker, image := bytearray(nvjitlink.get_linked_cubin_size(linker)))

@@ -127,7 +127,9 @@ def test_a_planted_imbalance_is_ranked_first(run, route):
 def test_every_kind_of_wait_is_as_long_as_planted(both_ways, route):
     arrays = np.zeros(512, "i4"), np.zeros((65 * 4096, 4), "i4")
     launch = (2,), (64,), *arrays, np.int32(waiting.LATE_NS)
-    waiting.check_every_kind(both_ways(waiting.EVERY_KIND, "kinds", *launch, auto=True))
+    trace = both_ways(waiting.EVERY_KIND, "kinds", *launch, auto=True)
+    # Nothing uses that try's answer, so the kernel's own machine code does not wait for it.
+    waiting.check_every_kind(trace, awaits_lone_try=route == "ptx")
 
 
 def check_words(trace):

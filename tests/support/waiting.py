@@ -141,7 +141,7 @@ def check_imbalance(trace):
     return error
 
 
-def check_every_kind(trace):
+def check_every_kind(trace, *, awaits_lone_try=True):
     """Launched with 2 blocks of 64 threads."""
     waits = _without_loads(trace, "kinds")
     names = _names_in(waits, EVERY_KIND)
@@ -157,7 +157,7 @@ def check_every_kind(trace):
         "grid": (0, 500),
         "copy": (150, 50_000),
         "bulk": (0, 50_000),
-        "guarded": (5_000, 1.05 * LATE_NS),  # a lone try may give up early
+        "guarded": (5_000, 1.05 * LATE_NS) if awaits_lone_try else (0, 500),  # it may give up early
         "library": (0.95 * LATE_NS, 3 * LATE_NS),  # plus what that try left; it sleeps
         "called": (0, 1.05 * LATE_NS),  # less what those sleeps overshot
     }
