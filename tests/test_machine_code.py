@@ -10,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 
 from kerntrace.compiler import tools
 from kerntrace.compiler.sass import build, encoding
+from kerntrace.compiler.sass.assembler import assemble
 from kerntrace.compiler.sass.closed import closed_library
 from kerntrace.compiler.sass.cubin import CubinFile, NewCode
 from kerntrace.compiler.sass.latency import cycles_between
@@ -103,7 +104,18 @@ def test_probes_leave_the_distances_that_were_measured():
         if at >= kernel.first and at not in set(kernel.copies) | {kernel.back}
     }
     tried = {understand(text).operation for row in measured for text in row[:2]}
-    assert used - tried <= {"BPT", "BRA", "EXIT", "LDG", "NOP", "PLOP3", "S2R"}
+    assert used - tried <= {"B2R", "BAR", "BPT", "BRA", "EXIT", "LDG", "NOP", "PLOP3", "S2R"}
+
+
+def test_a_probes_vote_at_a_barrier_is_no_hastier_than_ptxass():
+    ((_, code),) = listings(small("KERNEL(k) { if (__syncthreads_or(in[I] > 3)) out[I] = 1; }"))
+    at = next(at for at, each in enumerate(code) if each.meaning.operation == "BAR")
+    theirs = code[at : at + 2]
+    ours = assemble([each.text for each in theirs], [0])
+    for field in (encoding.STALL, encoding.RESULT, encoding.SOURCES):
+        assert [field.of(each.word) for each in ours[:2]] == [
+            field.of(each.word) for each in theirs
+        ]
 
 
 def test_each_wait_has_its_kind_and_the_users_own_line():

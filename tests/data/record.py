@@ -28,6 +28,7 @@ COMMANDS = {
     "before": ["--auto", "examples/normalise.py"],
     "after": ["--auto", "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
+    "eager": ["--auto", "tests/unedited/eager_layer.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
 

@@ -16,7 +16,7 @@ from tests.support.rows import count, rows
 
 pytestmark = pytest.mark.requires_gpu
 
-UNTOUCHED = {"ptx": "only as machine code", "machine-code": "could only be timed"}
+UNTOUCHED = {"ptx": "as machine code", "machine-code": "could only be timed"}
 
 
 def run_unedited(script, tmp_path, *arguments, mode="--auto", same_as=None):

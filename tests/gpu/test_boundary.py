@@ -255,21 +255,22 @@ def test_a_framework(script, library, tmp_path):
 def test_a_thousand_of_pytorchs_kernels(tmp_path):
     pytest.importorskip("torch")
     shards = len(os.sched_getaffinity(0))
+    differing, missed, probed, declined = set(), set(), set(), {}
 
     def compare(shard):
         words = ROOT / "tests" / "unedited" / "operators.py", shard, shards
         options = "--auto", "--ring-size=256M", "--max-slices=100", "-o", f"{shard}.pftrace"
         traced = cli("run", *options, *words, cwd=tmp_path, timeout=3000 / shards + 60)
-        assert traced.stdout.splitlines() == python(*words, cwd=tmp_path).stdout.splitlines()
-        trace = kerntrace.load(tmp_path / f"{shard}.ktrace")
-        assert not [each for each in trace.notes if "without probes" in each or "left no" in each]
-        return set(count(trace.launches, "kernel")), trace._survey.recording.untouched
+        plain, trace = python(*words, cwd=tmp_path), kerntrace.load(tmp_path / f"{shard}.ktrace")
+        differing.update(set(traced.stdout.splitlines()) ^ set(plain.stdout.splitlines()))
+        missed.update(each for each in trace.notes if "without probes" in each or "left no" in each)
+        probed.update(count(trace.launches, "kernel"))
+        declined.update(trace._survey.recording.untouched)
 
     with ThreadPoolExecutor(shards) as pool:
-        results = list(pool.map(compare, range(shards)))
-    probed = set().union(*(names for names, _ in results))
-    declined = {name: why for _, reasons in results for name, why in reasons.items()}
+        list(pool.map(compare, range(shards)))
     print(f"{len(probed)} probed; declined: {Counter(declined.values())}", file=sys.stderr)
+    assert not differing | missed, "\n".join(sorted(differing | missed))
     assert len(probed) >= 1000
     assert len(declined) <= len(probed) / 100
 

@@ -16,7 +16,8 @@ OTHERS = {
     "flip0": lambda x: x.flip(0),
     "roll0": lambda x: x.roll(3, 0),
     "norm": lambda x, along: x.norm(dim=along),
-    "kthvalue": lambda x, along: x.kthvalue(3, along),
+    "kthvalue": lambda x, along: whichever_index(x, along, *x.kthvalue(3, along, True)),
+    "median": lambda x, along: whichever_index(x, along, *x.median(along, True)),
 }
 LAYERS = {
     **{
@@ -37,6 +38,11 @@ LAYERS = {
 }
 TYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 TYPES += torch.int32, torch.int64, torch.uint8, torch.int16
+
+
+def whichever_index(x, along, values, indices):
+    """Threads with equal values race to write their index, so PyTorch promises only one of them."""
+    return values, x.cpu().gather(along, indices.cpu())
 
 
 def cases(x):
