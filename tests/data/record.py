@@ -24,9 +24,9 @@ COMMANDS = {
     "reduction": ["--no-cupti", "examples/reduction.py"],
     "pipeline": ["--blocks=0-15", "examples/hopper_gemm.py", "--pipeline"],
     "steps": ["examples/steps.py"],
-    "waits": ["--auto", "--no-cupti", "--kernel=imbalance", "--kernel=kinds", SCENES, "waits"],
-    "before": ["--auto", "examples/normalise.py"],
-    "after": ["--auto", "examples/normalise.py", "--fixed"],
+    "waits": ["--auto", "--route=ptx", "--no-cupti", "--kernel=imbalance", "--kernel=kinds", SCENES, "waits"],
+    "before": ["--auto", "--route=ptx", "examples/normalise.py"],
+    "after": ["--auto", "--route=ptx", "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
