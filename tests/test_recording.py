@@ -71,6 +71,18 @@ def test_a_program_that_nvcc_built():
     scene_checks.check_smooth(kerntrace.load(DATA / "smooth.v2.ktrace"), auto=True)
 
 
+def test_eager_pytorch_through_the_boundary():
+    trace = kerntrace.load(DATA / "eager.v3.ktrace")
+    assert sorted(count(trace.warps, "kernel").values()) == [128, 256, 512]
+    assert (trace.lost, set(count(trace.warps, "status"))) == (0, {"complete"})
+    assert set(count(trace.waits, "kind", "status")) == {
+        ("load", "complete"),
+        ("barrier", "complete"),
+    }
+    (note,) = trace.notes
+    assert note.startswith("2 kernels of cuBLAS could only be timed")
+
+
 def test_reduction():
     expected.check_reduction(kerntrace.load(DATA / "reduction.v1.ktrace"))
 

@@ -6,12 +6,14 @@ import sys
 import torch
 from torch.nn import functional as nn
 
-UNARY = """abs acos asinh atan ceil cos cosh erf exp expm1 floor frac log log1p neg reciprocal round
-rsqrt sigmoid sign sin sqrt tan tanh bitwise_not logical_not isnan nonzero flip0 roll0 tril"""
-BINARY = """add mul div atan2 maximum fmin remainder floor_divide pow eq lt logical_xor bitwise_and
-copysign hypot logaddexp"""
-ALONG = """sum mean amax amin argmax argmin std norm any all cumsum cummax sort median mode softmax
-log_softmax logsumexp kthvalue"""
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor frac log log10
+log1p log2 neg reciprocal round rsqrt sigmoid sign signbit sin sinh sqrt tan tanh trunc bitwise_not
+logical_not isnan nan_to_num nonzero flip0 roll0 tril triu"""
+BINARY = """add mul div atan2 maximum minimum fmax fmin fmod remainder floor_divide pow eq lt
+logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift copysign
+heaviside hypot logaddexp logaddexp2 nextafter"""
+ALONG = """sum nansum mean amax amin max min argmax argmin std norm any all cumsum cummax cummin
+sort median mode softmax log_softmax logsumexp kthvalue"""
 OTHERS = {
     "flip0": lambda x: x.flip(0),
     "roll0": lambda x: x.roll(3, 0),
