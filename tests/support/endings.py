@@ -77,7 +77,8 @@ def check_report(text, how, *, sees_loads=False):
     time, unsure = ("", " or just past") if is_fault else (r", for [\d.]+ m?s", "")
     place = r"\(ending\.py:\d+\)"
     waiting = f"in{unsure} barrier wait {place}"
-    stuck = f"after load wait {place}, " * sees_loads + f"in `stuck` {place}"
+    after = f"after load wait {place}, " if sees_loads else ""
+    stuck = f"{after}in `stuck` {place}"
     expected = [
         rf"Launch 0 \(doomed\) {ending}, with 12 warps left:",
         rf"  block 2, warp 1 \(producer\): {stuck}, payload 16{time}",

@@ -18,7 +18,7 @@ from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES
 from kerntrace.compiler.sass.flow import ControlFlow, is_indirect
 from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.placement import Placement
-from kerntrace.compiler.sass.probes import WarpState
+from kerntrace.compiler.sass.probe_text import WarpState
 
 REUSE_REACH = 4  # how many instructions back an operand may have been kept for later
 # Instructions are fetched ahead, so ptxas ends a kernel with padding too.

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, RESULT, SCOREBOARDS, SOURCES
 from kerntrace.compiler.sass.operands import numbers_in, operations, registers
-from kerntrace.compiler.sass.probes import AMPLE_EXIT_PAIRS, ExitLoan, Loan, WarpState
+from kerntrace.compiler.sass.probe_text import Loan, WarpState
+from kerntrace.compiler.sass.probes import AMPLE_EXIT_PAIRS, ExitLoan
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.errors import DeclinedError
 

@@ -13,7 +13,8 @@ from kerntrace.compiler.sass.flow import ControlFlow, conditions_of
 from kerntrace.compiler.sass.latency import CYCLES_TO_BLOCK
 from kerntrace.compiler.sass.operands import registers, understand
 from kerntrace.compiler.sass.planning import Plan, Way
-from kerntrace.compiler.sass.probes import ExitLoan, Loan, Prologue, WarpState
+from kerntrace.compiler.sass.probe_text import Loan, WarpState
+from kerntrace.compiler.sass.probes import ExitLoan, Prologue
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, blocking_kind
 

@@ -11,7 +11,7 @@ from kerntrace.compiler.sass.encoding import STALL, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, is_indirect, spread
 from kerntrace.compiler.sass.markers import Marker
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, WARPGROUP_MMA
-from kerntrace.compiler.sass.probes import Act, Emission, Loan, WarpState
+from kerntrace.compiler.sass.probe_text import Act, Emission, Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
 from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder
 from kerntrace.errors import DeclinedError
