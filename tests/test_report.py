@@ -8,12 +8,18 @@ import pytest
 
 import kerntrace
 from kerntrace.cli import embedding
+from kerntrace.compiler.origin import Origin
+from kerntrace.compiler.sass.twin import make_twin
+from kerntrace.compiler.table import describe_module
+from kerntrace.config import Auto, ProbeConfig
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
+from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.sites import RESUME, CodePlace, Kind, Site
-from kerntrace.recording.snippets import Snippet, SourceFile
+from kerntrace.recording.snippets import Snippet, SnippetKeeper, SourceFile
 from kerntrace.reports.page import contents, picture
 from tests.support import browser
 from tests.support.commands import DATA, ROOT, cli_in_process, write
+from tests.support.cubins import small
 from tests.support.rows import rows
 from tests.support.synthetic import Rings
 
@@ -55,9 +61,9 @@ def cells(page, selector="main table:visible tbody tr"):
     return page.locator(selector).evaluate_all(script)
 
 
-def save_waits(path, sites, files=(), name="k"):
+def save_waits(path, sites, files=(), name="k", code=()):
     """One warp, which waits at each site in turn: for 1 µs, for 2 µs, and so on."""
-    module = ModuleInfo(1, [KernelInfo(name, 1, 1, [])], [*sites, RESUME], list(files))
+    module = ModuleInfo(1, [KernelInfo(name, 1, 1, [])], [*sites, RESUME], list(files), list(code))
     warp, now = (rings := Rings(step=32, modules=[module])).warp(0), 0
     for number, site in enumerate(sites, 1):
         warp.wait(site.name, now := now + 32, now := now + 1024 * number)
@@ -216,6 +222,25 @@ def test_lines_get_their_own_waits_and_those_that_they_lead_to(tmp_path, chromiu
     ]
     assert "No source: it had changed since the kernel was built" in text
     assert "no line numbers here" in text
+
+
+def test_a_kernel_with_no_lines_shows_its_machine_code(tmp_path, chromium, remembered_tools):
+    twin = make_twin(small("KERNEL(k) { out[I] = in[I] * n; }"), "k", ProbeConfig(auto=Auto.WAITS))
+    modules = ModuleTable(SnippetKeeper(1 << 20))
+    modules.add(json.loads(json.dumps(describe_module(twin, Origin()))), None)
+    ((module,), (_, site)) = modules.modules(), twin.sites
+    recording = save_waits(tmp_path / "k.ktrace", [site], code=module.code)
+    with browser.open_report(chromium, report(tmp_path, recording)) as page:
+        open_kernel(page, "k")
+        shown = {at: " ".join(text.split()) for _, at, text in cells(page, ".listing tr")}
+    assert re.fullmatch(r"IMAD .* load: 1.02 µs .*", shown[hex(site.offset)])
+    assert re.fullmatch(
+        rf"LDG.* leads to the load wait at offset {site.offset:#x}: .*",
+        shown[hex(site.load.offset)],
+    )
+    assert "" not in shown
+    assert "LDG.E" in report(tmp_path, recording).read_text()
+    assert "LDG.E" not in report(tmp_path, recording, "--no-source").read_text()
 
 
 def test_a_hangs_lines_say_how_many_waits_had_not_ended(tmp_path, chromium):

@@ -102,6 +102,15 @@ def test_callers_and_loads_are_kept_too_until_the_room_is_used(tmp_path):
     assert "used up" in second.why_none
 
 
+def test_machine_code_leaves_the_room_for_source_alone():
+    keeper, code = SnippetKeeper(100), [{"first_line": 3, "lines": ["NOP"] * 10}]
+    first, second = keeper.keep_code("k", code), keeper.keep_code("k", code)
+    assert (first.snippets, second.snippets) == ([Snippet(3, ["NOP"] * 10)], [])
+    assert "for machine code were used up" in second.why_none
+    (source,) = keeper.keep([Site(Kind.WAIT, "load", "k.cu", 1)], {"k.cu": {"text": "x" * 90}})
+    assert source.snippets
+
+
 def test_awkward_text_keeps_its_line_numbers():
     data = b"\xef\xbb\xbfone\r\ntwo \xff\x0c\xe2\x80\xa8.\r\n" + b"x" * 1000
     lines = ["one", "two \ufffd\x0c\u2028.", "x" * 297 + "..."]

@@ -23,6 +23,7 @@ class LineUse:
     place: str
     relation: str
     what: str
+    offset: int = -1  # in the machine code, where it has that and no line
 
 
 @dataclass
@@ -54,9 +55,13 @@ def _uses(site: Site) -> Iterator[LineUse]:
         yield LineUse(site.file, site.line, place, BEGINS_RANGE, site.name)
     if site.kind is not Kind.WAIT:
         return
-    yield LineUse(site.file, site.line, place, WAITS, site.name)
+    offset = -1 if site.line or site.offset is None else site.offset
+    yield LineUse(site.file, site.line, place, WAITS, site.name, offset)
+    wait = f"{site.name} wait at {place}"
+    if site.load and not site.load.line:
+        yield LineUse("", 0, place_of(site.load), LEADS_TO_WAIT, wait, site.load.offset)
     causes = {*site.callers, *([site.load[:2]] if site.load else [])} - {(site.file, site.line)}
     for file, line in causes:
         if line:
             where = name_line(file, line)
-            yield LineUse(file, line, where, LEADS_TO_WAIT, f"{site.name} wait at {place}")
+            yield LineUse(file, line, where, LEADS_TO_WAIT, wait)

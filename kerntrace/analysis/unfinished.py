@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -64,7 +65,17 @@ class _Standing(NamedTuple):
     ns: int
 
 
-def unfinished_launches(survey: Survey) -> Iterator[Unfinished]:
+_found: WeakKeyDictionary[Survey, list[Unfinished]] = WeakKeyDictionary()
+
+
+def unfinished_launches(survey: Survey) -> list[Unfinished]:
+    """The summary, the trace and the page each ask, and a full GPU has thousands of live warps."""
+    if survey not in _found:
+        _found[survey] = list(_find(survey))
+    return _found[survey]
+
+
+def _find(survey: Survey) -> Iterator[Unfinished]:
     warps, states = survey.remains, dict(_states(survey))
     was_stopped = survey.recording.exit_status in _STOPPED
     for launch in distinct(survey.launch_of_remains[warps["is_live"]]).tolist():

@@ -26,6 +26,7 @@ from kerntrace.compiler.ptx.build import PtxSource, Source, build_source
 from kerntrace.compiler.resources import KernelReport, Resources
 from kerntrace.config import ProbeConfig
 from kerntrace.recording.sites import Site
+from kerntrace.recording.snippets import Snippet
 
 DEFAULT_SIZE = "512M"
 _SUFFIX = ".build"
@@ -88,7 +89,8 @@ def _key(source: Source | PtxSource) -> str | None:
 def own_digest() -> str:
     files = [*INSTRUMENT_DIR.glob("*.*"), *PACKAGE_DIR.glob("compiler/**/*.py")]
     files += [*PACKAGE_DIR.glob("*.py"), *PACKAGE_DIR.glob("common/*.py")]
-    files += [PACKAGE_DIR / "recording" / "sites.py", *PACKAGE_DIR.glob("compiler/*.so")]
+    files += [PACKAGE_DIR / "recording" / name for name in ("sites.py", "snippets.py")]
+    files += PACKAGE_DIR.glob("compiler/*.so")
     contents = (file.read_bytes() for file in sorted(files))
     return hashlib.sha256(b"".join(contents)).hexdigest()
 
@@ -127,9 +129,10 @@ def _restore(fields: dict[str, Any]) -> InstrumentedModule:
         for kernel in fields["kernels"]:
             kernel[side] = Resources(**{**kernel[side], "notes": tuple(kernel[side]["notes"])})
     fields["sites"] = [Site.from_fields(site) for site in fields["sites"]]
-    fields["kernels"] = [
-        KernelReport(**{**kernel, "gaps": tuple(kernel["gaps"])}) for kernel in fields["kernels"]
-    ]
+    for kernel in fields["kernels"]:
+        kernel["gaps"] = tuple(kernel["gaps"])
+        kernel["code"] = tuple(map(Snippet.from_fields, kernel["code"]))
+    fields["kernels"] = [KernelReport(**kernel) for kernel in fields["kernels"]]
     fields["blanks"] = [Blank(*each) for each in fields["blanks"]]
     fields["constants"] = tuple(fields["constants"])
     fields["rounding_changes"] = [RoundingChange(**each) for each in fields["rounding_changes"]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kerntrace.common.units import counted
 from kerntrace.compiler.occupancy import resident_blocks
+from kerntrace.recording.snippets import Snippet
 from kerntrace.ring_layout import LANES
 
 MAX_BLOCK_THREADS = 1024
@@ -61,6 +62,7 @@ class KernelReport:
     dynamic_shared: int = 0  # where the front end knows it
     must_stay_resident: bool = False  # as when its blocks may wait for each other
     gaps: tuple[str, ...] = ()  # what it does not record, and why
+    code: tuple[Snippet, ...] = ()  # the instructions round sites that have no line
 
     @property
     def block_sizes(self) -> Sequence[int]:

@@ -29,5 +29,6 @@ def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]
         "kernels": kernels,
         "sites": sites,
         "files": origin.describe_files(placed),
+        "code": [list(map(dataclasses.asdict, each.code)) for each in build.kernels],
         "warnings": [f"{names}: {each}" for each in origin.rounding_warnings(build)],
     }

@@ -143,8 +143,7 @@ class Ptxas:
         An instruction that really is newer still fails to assemble.
         """
         declared = _PTX_VERSION.search(ptx)
-        known = re.findall(r"^(\d+)\.(\d+)$", _run([self.path, "--list-version"])[1], re.MULTILINE)
-        newest = max(((int(major), int(minor)) for major, minor in known), default=None)
+        newest = _newest_ptx(self.path)
         if not declared or not newest or (int(declared[1]), int(declared[2])) <= newest:
             return ptx
         return _PTX_VERSION.sub(".version {}.{}".format(*newest), ptx, count=1)
@@ -168,6 +167,12 @@ class Ptxas:
                     f"ptxas could not write all its output; make room in {tempfile.gettempdir()}"
                 )
             return Cubin(image, log)
+
+
+@functools.cache
+def _newest_ptx(ptxas: str) -> tuple[int, int] | None:
+    known = re.findall(r"^(\d+)\.(\d+)$", _run([ptxas, "--list-version"])[1], re.MULTILINE)
+    return max(((int(major), int(minor)) for major, minor in known), default=None)
 
 
 @functools.cache

@@ -69,5 +69,7 @@ def read_module(fields: dict[str, Any]) -> ModuleInfo:
         raise ValueError("impossible module")
     if any(not 0 <= site.line < 1 << 31 for site in sites):
         raise ValueError("impossible line")
-    files = [SourceFile.from_fields(each) for each in fields.get("files", ())]
-    return ModuleInfo(first, kernels, sites, files)
+    files, code = (
+        list(map(SourceFile.from_fields, fields.get(key, ()))) for key in ("files", "code")
+    )
+    return ModuleInfo(first, kernels, sites, files, code)

@@ -152,6 +152,7 @@ class ModuleInfo:
     sites: list[Site]
     # An index knows its recording by the modules' repr, which source has no bearing on.
     files: list[SourceFile] = field(default_factory=list, repr=False)
+    code: list[SourceFile] = field(default_factory=list, repr=False)  # for each kernel, or for none
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from typing import Any
 
@@ -30,13 +31,24 @@ class ModuleTable:
             if digest not in self._modules:
                 if self._next_id + len(kernels) - 1 > MAX_KERNEL_ID:
                     raise InstrumentError(f"a recording holds at most {MAX_KERNEL_ID:,} kernels")
-                # What an earlier kerntrace has built describes no files.
-                files = self._keeper.keep(sites, table.get("files", {})) if self._keeper else []
-                self._modules[digest] = ModuleInfo(self._next_id, kernels, sites, files)
+                self._modules[digest] = self._with_source(
+                    ModuleInfo(self._next_id, kernels, sites), table
+                )
                 self._next_id += len(kernels)
                 if to:
                     to.add_module(self._modules[digest])
             return self._modules[digest].first_kernel_id
+
+    def _with_source(self, module: ModuleInfo, table: dict[str, Any]) -> ModuleInfo:
+        """What an earlier kerntrace has built describes none."""
+        if not (keeper := self._keeper):
+            return module
+        code = zip(module.kernels, table.get("code", ()), strict=False)
+        return dataclasses.replace(
+            module,
+            files=keeper.keep(module.sites, table.get("files", {})),
+            code=[keeper.keep_code(kernel.name, each) for kernel, each in code],
+        )
 
     def modules(self) -> list[ModuleInfo]:
         with self._lock:

@@ -29,6 +29,10 @@ class Snippet:
     first_line: int
     lines: list[str]
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Snippet:
+        return cls(int(fields["first_line"]), list(map(str, fields["lines"])))
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -41,10 +45,7 @@ class SourceFile:
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> SourceFile:
         """The reverse of `dataclasses.asdict`, after a trip through JSON."""
-        snippets = [
-            Snippet(int(each["first_line"]), list(map(str, each["lines"])))
-            for each in fields["snippets"]
-        ]
+        snippets = list(map(Snippet.from_fields, fields["snippets"]))
         return cls(str(fields["name"]), snippets, str(fields["why_none"]))
 
 
@@ -59,8 +60,8 @@ def lines_by_file(sites: Iterable[Site]) -> dict[str, set[int]]:
     return lines
 
 
-def with_context(lines: Iterable[int]) -> Spans:
-    near = {line + step for line in lines for step in range(-CONTEXT_LINES, CONTEXT_LINES + 1)}
+def with_context(lines: Iterable[int], reach: int = CONTEXT_LINES) -> Spans:
+    near = {line + step for line in lines for step in range(-reach, reach + 1)}
     return as_spans(sorted(each for each in near if each > 0))
 
 
@@ -99,10 +100,16 @@ def describe_file(name: str) -> dict[str, str]:
 
 
 class SnippetKeeper:
-    """Takes the snippets for one recording's modules, until `room` bytes are used."""
+    """Takes the snippets for one recording's modules, until `room` bytes are used.
+
+    Machine code has as much again, so that a library's kernels cannot crowd out the user's source.
+    """
 
     def __init__(self, room: int) -> None:
-        self._room = self._left = room
+        self._room, self._left = room, {"source": room, "machine code": room}
+
+    def keep_code(self, kernel: str, described: Iterable[Mapping[str, Any]]) -> SourceFile:
+        return self._fit("machine code", kernel, list(map(Snippet.from_fields, described)))
 
     def keep(self, sites: list[Site], described: Mapping[str, Any]) -> list[SourceFile]:
         return [
@@ -119,10 +126,12 @@ class SnippetKeeper:
             return SourceFile(name, why_none=f"the run could not read it, or it is over {most}")
         elif hashlib.sha256(data := found).hexdigest() != about.get("sha256"):
             return SourceFile(name, why_none="it had changed since the kernel was built")
-        snippets = cut_snippets(data, lines)
+        return self._fit("source", name, cut_snippets(data, lines))
+
+    def _fit(self, kind: str, name: str, snippets: list[Snippet]) -> SourceFile:
         size = sum(len(line) + 3 for each in snippets for line in each.lines)
-        if size > self._left:
+        if size > self._left[kind]:
             room = format_size(self._room)
-            return SourceFile(name, why_none=f"the recording's {room} for source were used up")
-        self._left -= size
+            return SourceFile(name, why_none=f"the recording's {room} for {kind} were used up")
+        self._left[kind] -= size
         return SourceFile(name, snippets)

@@ -17,7 +17,7 @@ _MOST_LAUNCHES, _MOST_GROUPS, _MOST_NAMED_BLOCKS = 8, 12, 3
 
 def post_mortem(survey: Survey) -> Iterator[str]:
     """Report each unfinished launch: a heading, and a line for each group of its warps."""
-    launches = list(unfinished_launches(survey))
+    launches = unfinished_launches(survey)
     for launch in launches[:_MOST_LAUNCHES]:
         whose = survey.recording.name_process(launch.pid)
         ending = f"faulted with {launch.fault}" if launch.fault else "had not finished"

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kerntrace.common.symbols import demangle, matches
 from kerntrace.common.units import counted
@@ -31,7 +31,7 @@ from kerntrace.compiler.sass.elf import ElfImage
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, SM
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
-from kerntrace.compiler.sass.lines import Lines, SiteNamer, read_lines
+from kerntrace.compiler.sass.lines import Lines, SiteNamer, code_round, read_lines
 from kerntrace.compiler.sass.listing import Instruction, read_code
 from kerntrace.compiler.sass.markers import piece_in, read_descriptions
 from kerntrace.compiler.sass.operands import registers
@@ -246,8 +246,9 @@ def _describe(patch: KernelPatch, lines: Sequence[Lines], has_waits: bool) -> Pr
         gaps.append("markers in the separately compiled functions that it may call are left out")
     name = demangle(function.symbol)
     sites = [each if isinstance(each, Site) else namer.site(each) for each in patch.plan.sites]
+    report = KernelReport(function.symbol, name, f"sm_{SM}", None, used, used, gaps=tuple(gaps))
     return ProbedKernel(
-        KernelReport(function.symbol, name, f"sm_{SM}", None, used, used, gaps=tuple(gaps)),
+        replace(report, code=tuple(code_round(sites, patch.flow.code))),
         sites=[RESUME, *sites] if sites else [],
         left_out=[(namer.site(wait), reason) for wait, reason in patch.plan.left_out],
         section=function.section,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kerntrace.compiler import tools
 from kerntrace.compiler.lines import LineChooser
@@ -15,9 +15,11 @@ from kerntrace.compiler.sass.listing import Instruction
 from kerntrace.compiler.sass.waits import LOAD, Blocking, Stall, blocking_kind, is_idle, slow_kind
 from kerntrace.errors import BinaryError, UnreadableCubinError
 from kerntrace.recording.sites import CodePlace, Kind, Site
+from kerntrace.recording.snippets import Snippet, with_context
 
 Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
 
+_CONTEXT_INSTRUCTIONS = 4
 _SECTION = re.compile(r'^\s*\.section\s+\.text\.(.+),"ax"', re.MULTILINE)
 _ROW = re.compile(r'^\s+(?://## File "(.*?)", line (\d+)|/\*[0-9a-f]{4,}\*/)', re.MULTILINE)
 
@@ -78,6 +80,19 @@ class SiteNamer:
         if depth is None:
             return CodePlace("", 0, at * INSTRUCTION_BYTES), ()
         return CodePlace(*lines[depth], at * INSTRUCTION_BYTES), lines[depth + 1 :]
+
+
+def code_round(sites: Iterable[Site], code: Sequence[Instruction]) -> Iterator[Snippet]:
+    """What a reader has in place of source. Its lines count instructions, from 1."""
+    places = [each for site in sites for each in (site, site.load) if each and not each.line]
+    lines = (each.offset // INSTRUCTION_BYTES + 1 for each in places if each.offset is not None)
+    for first, last in with_context(lines, _CONTEXT_INSTRUCTIONS):
+        yield Snippet(first, list(map(_with_target, code[first - 1 : last])))
+
+
+def _with_target(instruction: Instruction) -> str:
+    text, target = instruction.text, instruction.target
+    return text if target is None else f"{text} {target * INSTRUCTION_BYTES:#x}"
 
 
 def _is_busy(instruction: Instruction) -> bool:

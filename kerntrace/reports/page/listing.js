@@ -2,6 +2,7 @@
 
 const RELATIONS = { waits: "", "leads to": "leads to the ", range: "range " };
 const LOOKS = { waits: "wait", "leads to": "cause", range: "range" };
+const INSTRUCTION_BYTES = 16;
 
 function drawListings(recording, kernel) {
   const anchors = [];
@@ -35,13 +36,15 @@ function drawListings(recording, kernel) {
     return row;
   }
 
-  function drawListing({ file, remark: why, snippets, uses }) {
-    const left = Map.groupBy(uses, (use) => use.line || use.place);
+  function drawListing({ file, is_code: isCode, remark: why, snippets, uses }) {
+    const lineOf = (use) => (use.offset < 0 ? use.line : use.offset / INSTRUCTION_BYTES + 1);
+    const label = (line) => (isCode ? `0x${((line - 1) * INSTRUCTION_BYTES).toString(16)}` : line);
+    const left = Map.groupBy(uses, (use) => lineOf(use) || use.place);
     const groups = snippets.map(([first, text]) =>
       recording.texts[text].split("\n").map((line, index) => {
         const own = left.get(first + index) ?? [];
         left.delete(first + index);
-        return lineRows(String(first + index), line, own);
+        return lineRows(String(label(first + index)), line, own);
       }),
     );
     const bare = [...left.values()].map((own) => lineRows("", own[0].place, own));

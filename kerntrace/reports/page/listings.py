@@ -41,23 +41,25 @@ class Listings:
             for module in self.survey.recording.modules
             for index in range(len(module.kernels))
         }
+        self._code = {
+            module.first_kernel_id + index: each
+            for module in self.survey.recording.modules
+            for index, each in enumerate(module.code)
+        }
 
     def of(self, kernel: int) -> list[dict[str, Any]]:
         """Give a listing for each file, the one with the most time first."""
         times, listings = self._times[kernel], []
         for (name, has_lines), some in itertools.groupby(sorted(times), _file_of):
             uses = list(some)
+            lines = [use.line for use in uses]
             snippets, remark = (
-                self._find(kernel, name, [use.line for use in uses])
-                if has_lines
-                else (
-                    [],
-                    "No source: the kernel has no line numbers here. Build it with -lineinfo.",
-                )
+                self._find(kernel, name, lines) if has_lines else self._code_of(kernel)
             )
             listings.append(
                 {
                     "file": name,
+                    "is_code": not has_lines,
                     "remark": remark,
                     "snippets": [(each.first_line, self._number(each)) for each in snippets],
                     "uses": [vars(use) | dataclasses.asdict(times[use]) for use in uses],
@@ -67,6 +69,15 @@ class Listings:
 
     def _number(self, snippet: Snippet) -> int:
         return self.texts.setdefault("\n".join(snippet.lines).expandtabs(4), len(self.texts))
+
+    def _code_of(self, kernel: int) -> _Origin:
+        remark = "No source: the kernel has no line numbers here. Build it with -lineinfo."
+        if not self.shows_source or not (code := self._code.get(kernel)):
+            return [], remark
+        return (
+            code.snippets,
+            f"{remark} No machine code: {code.why_none}." if code.why_none else remark,
+        )
 
     def _find(self, kernel: int, name: str, lines: list[int]) -> _Origin:
         if not self.shows_source:
