@@ -14,6 +14,7 @@ from tests.support import endings
 from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
+BY_PTX = "--auto", "--route=ptx"
 COMMANDS = {
     **{
         name: [SCENES, name] for name in ("half_a_minute", "relay", "streams", "variety", "workers")
@@ -24,9 +25,9 @@ COMMANDS = {
     "reduction": ["--no-cupti", "examples/reduction.py"],
     "pipeline": ["--blocks=0-15", "examples/hopper_gemm.py", "--pipeline"],
     "steps": ["examples/steps.py"],
-    "waits": ["--auto", "--route=ptx", "--no-cupti", "--kernel=imbalance", "--kernel=kinds", SCENES, "waits"],
-    "before": ["--auto", "--route=ptx", "examples/normalise.py"],
-    "after": ["--auto", "--route=ptx", "examples/normalise.py", "--fixed"],
+    "waits": [*BY_PTX, "--no-cupti", "--kernel=imbalance", "--kernel=kinds", SCENES, "waits"],
+    "before": [*BY_PTX, "examples/normalise.py"],
+    "after": [*BY_PTX, "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
