@@ -10,7 +10,7 @@ from benchmarks.slowdown import percent
 from kerntrace.testing import measure_overhead
 
 HEADS, LENGTH, WIDTH, TILE = 32, 4096, 128, 128
-STEP = tl.constexpr(64)  # with these, it is at its fastest
+STEP = tl.constexpr(64)  # which is faster than a whole tile
 
 
 @triton.jit

@@ -51,7 +51,6 @@ class GpuTime:
         self._numbers: dict[tuple[str, str], int] = {}
         work = self._work = np.concatenate([self._timed_work(), self._untimed_work()])
         recording = self._survey.recording
-        self.untouched = recording.untouched  # why, for kernels that the boundary left alone
         self.has_all = recording.has_all_activity and not any(
             each.has_lost_activity for each in recording.processes.values()
         )

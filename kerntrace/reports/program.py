@@ -70,7 +70,7 @@ def gpu_time_as_json(analysis: Analysis) -> list[dict[str, Any]]:
         dataclasses.asdict(each)
         | {
             "largest_wait": _largest_wait(analysis, each),
-            "untouched": analysis.gpu_time.untouched.get(each.name),
+            "untouched": analysis.survey.recording.untouched.get(each.name),
             "builds": [analysis.figures.of(build).label for build in each.builds],
         }
         for each in analysis.gpu_time.ranked
@@ -102,7 +102,7 @@ def _cells(row: Consumer) -> list[str]:
 
 
 def _remark(analysis: Analysis, consumer: Consumer) -> str:
-    reason = analysis.gpu_time.untouched.get(consumer.name, "")
+    reason = analysis.survey.recording.untouched.get(consumer.name, "")
     if reason.startswith(CLOSED_PREFIX):
         return f"({reason.removeprefix(CLOSED_PREFIX)}, only timed)"
     return _largest_wait(analysis, consumer)
