@@ -16,7 +16,7 @@ from tests.support.rows import count, rows
 
 pytestmark = pytest.mark.requires_gpu
 
-UNTOUCHED = {"ptx": "as machine code", "machine-code": "could only be timed"}
+UNTOUCHED = {"ptx": "only as machine code", "machine-code": "could only be timed"}
 
 
 def run_unedited(script, tmp_path, *arguments, mode="--auto", same_as=None):
@@ -71,8 +71,9 @@ def test_unedited_torch_compile_with_cold_and_warm_caches(tmp_path, monkeypatch,
     launched = count(warm.launches, "kernel")
     assert launched == count(kerntrace.load(tmp_path / "cold.ktrace").launches, "kernel")
     assert any("layer_norm" in name for name in count(warm.waits, "kernel"))
-    assert warm.notes
-    assert all(UNTOUCHED[route] in note and "triton_" not in note for note in warm.notes)
+    notes = [note for note in warm.notes if not note.endswith("as --route ptx was given")]
+    assert len(notes) == 1 if route == "ptx" else notes  # the other has one for each library
+    assert all(UNTOUCHED[route] in note and "triton_" not in note for note in notes)
     assert not any(has_probes(file.read_bytes()) for file in tmp_path.rglob("*.cubin"))
 
 

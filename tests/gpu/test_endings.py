@@ -50,9 +50,7 @@ def test_every_ending_gives_a_trace_and_a_report(tmp_path, how):
 def test_the_machine_code_route_reports_the_same(tmp_path, how, sm_90):
     done = endings.end(how, tmp_path / "t.pftrace", "--route=machine-code")
     endings.check_report(done.stderr, how, sees_loads=True)
-    trace = kerntrace.load(tmp_path / "t.ktrace")
-    assert "load" in count(trace.waits, "kind")
-    endings.check_trace(trace)
+    endings.check_trace(kerntrace.load(tmp_path / "t.ktrace"), sees_loads=True)
 
 
 def test_hang_after_reports_once_and_lets_the_script_go_on(tmp_path):

@@ -56,7 +56,7 @@ def end(how, trace, *options):
     return SimpleNamespace(stderr=errors, seconds=time.monotonic() - began)
 
 
-def check_trace(trace):
+def check_trace(trace, *, sees_loads=False):
     assert trace.lost == 0
     assert count(trace.marks, "name", "role") == {("last word", "helper"): 4}
     assert count(trace.ranges, "name", "role", "status") == {
@@ -66,7 +66,7 @@ def check_trace(trace):
         ("meet", "consumer", "no_end"): 4 * 2,
     }
     waits = count(trace.waits, "kind", "status")
-    del waits["load", "complete"]  # which only the machine-code route sees
+    assert bool(waits.pop(("load", "complete"), 0)) == sees_loads
     assert waits == {("barrier", "no_end"): 4 * 2}
     assert count(trace.warps, "unfinished") == {True: 12, False: 4}
 
