@@ -20,6 +20,7 @@ from kerntrace.recording.format import (
     Process,
     SourceInfo,
 )
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.open_file import OpenFile
 from kerntrace.recording.stored import StoredChunk, StoredRecords
 
@@ -47,6 +48,7 @@ class Recording:
     processes: dict[int, Process] = field(default_factory=dict)
     expected_kernels: set[str] = field(default_factory=set)  # built with probes, launched or not
     untouched: dict[str, str] = field(default_factory=dict)  # kernels without probes, and why
+    launch_logs: list[LaunchLog] = field(default_factory=list)
     exit_status: int | None = None
     lacks_activity: bool = False  # that was let go or dropped
     late_sources: set[int] = field(default_factory=set)  # whose earlier records are not its concern
@@ -67,6 +69,10 @@ class Recording:
     def caveats(self) -> list[str]:
         """What is wrong with its files, as far as they have been read."""
         return [f"{each.label}{text}" for each in self.files for text in each.caveats()]
+
+    @property
+    def sampled_from_ns(self) -> int | None:
+        return min((log.onset.host_ns for log in self.launch_logs if log.onset), default=None)
 
     def process(self, pid: int) -> Process:
         return self.processes.get(pid) or Process(pid, self.machine.name, None)

@@ -99,6 +99,7 @@ class Chunk(bytes, Enum):
     CHECKPOINT = b"SEEN"
     PROCESS = b"PROC"
     EXPECTED = b"EXPT"
+    LAUNCH_LOG = b"SAMP"
     CUT = b"CUT "
     NOTE = b"NOTE"
     END = b"END "

@@ -17,6 +17,7 @@ from kerntrace.errors import RecordingError
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.fields import LATEST_NS
 from kerntrace.recording.format import MAX_SOURCES, Cut, ModuleInfo, thread_name_id
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.reader import read_recording
 from kerntrace.ring_layout import MAX_KERNEL_ID
 
@@ -119,6 +120,9 @@ def _add(merged: Recording, one: Recording, shift: int, modules: dict[str, Modul
         )
         for each in one.anchors
         if each.source in one.sources
+    )
+    merged.launch_logs.append(
+        LaunchLog.join(one.launch_logs).moved(shift, pids, kernel_ids.tolist())
     )
     activity = one.activity.copy()
     activity["start_ns"] += shift

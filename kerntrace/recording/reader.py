@@ -35,6 +35,7 @@ from kerntrace.recording.format import (
     Name,
     Process,
 )
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.open_file import OpenFile
 from kerntrace.recording.stored import StoredChunk, StoredRecords
 from kerntrace.ring_layout import RECORD_BYTES
@@ -184,6 +185,9 @@ class Reader:
             recording.checkpoints[seen[0]] = Checkpoint(
                 *seen, str(fields["fault"]), bool(fields.get("may_have_faulted"))
             )
+        elif kind == Chunk.LAUNCH_LOG:
+            if not self._window or self._window.pid is None:  # a capture has every launch
+                recording.launch_logs.append(LaunchLog.from_fields(json.loads(body)))
         elif kind == Chunk.CUT:
             recording.cut = Cut(**read_counts(body, 0))
         elif kind == Chunk.NOTE:

@@ -33,6 +33,7 @@ from kerntrace.recording.format import (
     Process,
     SourceInfo,
 )
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.machine import this_machine
 from kerntrace.recording.packing import pack
 from kerntrace.ring_layout import RECORD_BYTES
@@ -71,6 +72,7 @@ class RecordingWriter:
     ) -> None:
         self.path, self.max_bytes = path, max_bytes
         self.has_records = self.has_activity = False
+        self.record_bytes = 0  # as written, whether or not the cap has let them go
         self.failure: OSError | None = None
         self.origin_ns = origin_ns or host_clock_ns()
         self._run = {
@@ -100,6 +102,10 @@ class RecordingWriter:
     @property
     def is_behind(self) -> bool:
         return self._backlog_bytes >= _MOST_UNPACKED_BYTES
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._backlog_bytes
 
     def now(self) -> int:
         return host_clock_ns() - self.origin_ns
@@ -131,6 +137,9 @@ class RecordingWriter:
 
     def add_untouched_kernel(self, name: str, reason: str) -> None:
         self._append_aside(Chunk.EXPECTED, {"kernels": [], "untouched": {name: reason}})
+
+    def add_launch_log(self, log: LaunchLog) -> None:
+        self._append_aside(Chunk.LAUNCH_LOG, log.as_fields())
 
     def add_names(self, names: Sequence[Name]) -> None:
         self._append_aside(Chunk.NAMES, {"names": list(map(dataclasses.astuple, names))})
@@ -226,6 +235,7 @@ class RecordingWriter:
             if not self.failure:
                 self.has_records |= kind is not Chunk.ACTIVITY
                 self.has_activity |= kind is Chunk.ACTIVITY
+                self.record_bytes += sum(map(len, parts)) if waiting.data.records else 0
             with self._backlog_changed:
                 self._backlog_bytes -= waiting.size
                 self._backlog_changed.notify_all()

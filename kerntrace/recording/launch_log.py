@@ -1,0 +1,115 @@
+"""What a run says of the launches that it left out on purpose, and of those that stand for them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from kerntrace.recording.fields import LATEST_NS, read_bounded
+from kerntrace.ring_layout import MAX_KERNEL_ID
+
+SIZES = 64  # a launch's size is the bit length of its number of blocks
+
+
+@dataclass(frozen=True)
+class Onset:
+    """When sampling began, and why."""
+
+    host_ns: int
+    cause: str
+    budget_percent: float
+
+
+class Stratum(NamedTuple):
+    """One process's launches of one build, with numbers of blocks within a factor of two."""
+
+    pid: int
+    kernel: int
+    size: int
+
+
+class LaunchCount(NamedTuple):
+    """Of a stratum, so far. Graphs' replays and captures' launches are not counted."""
+
+    launches: int
+    excluded: int  # by the user's own choice
+    passed_over: int  # by sampling
+
+
+class Pick(NamedTuple):
+    """A launch that sampling chose."""
+
+    stratum: Stratum
+    host_ns: int  # when it was queued
+    passed_over: int  # of its stratum, before it
+
+
+@dataclass(frozen=True)
+class LaunchLog:
+    """A chunk holds what has been added since the one before."""
+
+    onset: Onset | None = None
+    counts: Mapping[Stratum, LaunchCount] = dataclasses.field(default_factory=dict)
+    picks: Sequence[Pick] = ()
+
+    def as_fields(self) -> dict[str, Any]:
+        return {
+            "onset": self.onset and dataclasses.asdict(self.onset),
+            "counts": [(*stratum, *count) for stratum, count in self.counts.items()],
+            "picks": [(*each.stratum, each.host_ns, each.passed_over) for each in self.picks],
+        }
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> LaunchLog:
+        onset = None
+        if given := fields["onset"]:
+            host_ns, percent = read_bounded(given["host_ns"], 0, LATEST_NS), given["budget_percent"]
+            onset = Onset(host_ns, str(given["cause"]), float(percent))
+        counts = {_stratum(row): LaunchCount(*_counts(row[3:])) for row in fields["counts"]}
+        if any(each.excluded + each.passed_over > each.launches for each in counts.values()):
+            raise ValueError("impossible count")
+        return cls(
+            onset, counts, [Pick(_stratum(row), *_counts(row[3:])) for row in fields["picks"]]
+        )
+
+    @classmethod
+    def join(cls, logs: Sequence[LaunchLog]) -> LaunchLog:
+        """They are in order of time, or of different processes."""
+        onsets = [log.onset for log in logs if log.onset]
+        return cls(
+            min(onsets, key=lambda each: each.host_ns, default=None),
+            {stratum: count for log in logs for stratum, count in log.counts.items()},
+            [pick for log in logs for pick in log.picks],
+        )
+
+    def moved(self, ns: int, pids: Mapping[int, int], kernel_ids: Sequence[int]) -> LaunchLog:
+        """As a merged recording has it. What it has no process or kernel for left no trace."""
+        strata = {
+            each: Stratum(pids[each.pid], kernel_ids[each.kernel], each.size)
+            for each in {*self.counts, *(pick.stratum for pick in self.picks)}
+            if each.pid in pids and each.kernel < len(kernel_ids)
+        }
+        return LaunchLog(
+            self.onset and replace(self.onset, host_ns=self.onset.host_ns + ns),
+            {strata[each]: count for each, count in self.counts.items() if each in strata},
+            [
+                Pick(strata[each.stratum], each.host_ns + ns, each.passed_over)
+                for each in self.picks
+                if each.stratum in strata
+            ],
+        )
+
+
+def _stratum(row: Sequence[Any]) -> Stratum:
+    pid, kernel, size = row[:3]
+    return Stratum(
+        read_bounded(pid, 0, 1 << 31),
+        read_bounded(kernel, 1, MAX_KERNEL_ID + 1),
+        read_bounded(size, 0, SIZES),
+    )
+
+
+def _counts(values: Sequence[Any]) -> list[int]:
+    return [read_bounded(each, 0, 1 << 48) for each in values]
