@@ -37,7 +37,8 @@ def libraries(scratch):
         # a look-up of anything that it lacks goes on there.
         stub = Path(scratch, "libkerntrace_driver.so")
         yield stub, "CC", "cc", ("-xc", os.devnull, f"-Wl,-soname,{stub.name}")
-        shared = (PACKAGE / "client" / "helper" / name for name in ("protocol.c", "requests.c"))
+        names = "gate.c", "protocol.c", "requests.c"
+        shared = (PACKAGE / "client" / "helper" / name for name in names)
         boundary = (
             *common,
             *sorted(PACKAGE.glob("client/boundary/*.c")),

@@ -17,7 +17,7 @@ import triton.profiler.language as pl
 from triton.profiler.hooks.instrumentation import InstrumentationHook
 
 from benchmarks import event_cost, export, slowdown
-from kerntrace.testing.statistics import median_interval
+from kerntrace.analysis.statistics import median_interval
 from kerntrace.testing.timing import Workspace, time_pairs
 
 FMAS = tl.constexpr(event_cost.FMAS.format("$0"))

@@ -5,10 +5,10 @@ import functools
 import kerntrace
 from benchmarks.shared import Row, by_both_routes, proton, shown
 from examples import hopper_gemm, saxpy, tiled_gemm
+from kerntrace.analysis.statistics import median_interval
 from kerntrace.config import Auto
 from kerntrace.frontends.twins import forced
 from kerntrace.testing import assert_resources, measure_overhead
-from kerntrace.testing.statistics import median_interval
 from kerntrace.testing.timing import Workspace, time_pairs
 
 SAXPY_VECTORS = 1 << 24  # 256 MiB in each of x and y

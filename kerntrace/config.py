@@ -13,6 +13,7 @@ from kerntrace.errors import KerntraceError
 
 DEFAULT_MAX_SLICES, FEWEST_SLICES = 1_000_000, 100
 DEFAULT_CAP = 1 << 30
+DEFAULT_BUDGET_PERCENT = 2.0
 TIMED_OUT = 124  # the exit status at --timeout, as for timeout(1)
 
 
@@ -83,11 +84,27 @@ DEFAULT_CONFIG = ProbeConfig()
 
 
 @dataclass(frozen=True)
+class LaunchChoice:
+    """Which of each kernel's launches get their probes. It is decided as they are made."""
+
+    skip: int = 0
+    count: int | None = None
+    budget_percent: float | None = None  # with one, sampling begins at once
+    may_sample: bool = True
+
+    def __str__(self) -> str:
+        """Empty if it excludes nothing."""
+        given = {"skip": self.skip, "count": self.count}
+        return " ".join(f"--{name} {number}" for name, number in given.items() if number)
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """The options of `kerntrace run`."""
 
     ring_size: int | None = None
     config: ProbeConfig = DEFAULT_CONFIG
+    launches: LaunchChoice = LaunchChoice()
     paused: bool = False
     cupti: bool = True
     in_process: bool = False

@@ -45,11 +45,11 @@ class WrittenRings(HostRings):
 
 @pytest.fixture
 def setup(tmp_path):
-    def make(staging_records=4096):
+    def make(staging_records=4096, **options):
         rings, writer = WrittenRings(staging_records), RecordingWriter(tmp_path / "r")
         source = SourceInfo(0, 1, 0, "none", 2, 4, 1024, 256, 32, 1, 0)
         writer.add_source(source)
-        drain = Drain(rings, writer, source)
+        drain = Drain(rings, writer, source, **options)
 
         def finish():
             """Check each record that was kept, and return how many were lost."""
@@ -73,6 +73,19 @@ def test_around_capacity(setup, count, lost):
     rings, _, finish = setup()
     rings.record(32, count)
     assert finish() == lost
+
+
+@pytest.mark.parametrize(("count", "calls", "overflows"), [(95, 0, 0), (96, 1, 0), (129, 1, 1)])
+def test_it_warns_of_a_crowded_ring_before_anything_is_lost(setup, count, calls, overflows):
+    warnings = []
+    rings, drain, finish = setup(on_crowding=lambda: warnings.append(drain.pulse))
+    idle = drain.pulse
+    rings.record(32, count)
+    drain.flush()
+    assert [each.is_clear for each in warnings] == [False] * calls
+    assert drain.pulse.moved_ns > idle.moved_ns
+    assert 0 < drain.pulse.moving_ns <= drain.pulse.moved_ns - idle.moved_ns
+    assert (drain.pulse.overflows, drain.pulse.is_clear, finish()) == (overflows, True, overflows)
 
 
 @pytest.mark.parametrize("seed", range(20))

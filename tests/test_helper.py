@@ -5,6 +5,8 @@ import subprocess
 from kerntrace import protocol, ring_layout
 from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.recording.format import ACTIVITY, ActivityKind
+from kerntrace.recording.launch_log import SIZES
+from kerntrace.supervisor import gate
 
 
 def test_protocol_h_agrees():
@@ -15,6 +17,16 @@ def test_protocol_h_agrees():
         "sizeof(struct grant)": protocol.GRANT.size,
         "offsetof(struct grant, first_kernel_id)": protocol.GRANT.size - 4,
         "sizeof(struct feed_header)": protocol.FEED_HEADER.size,
+        "MAX_KERNEL_ID": ring_layout.MAX_KERNEL_ID,
+        "GATE_SIZES": SIZES,
+        "TICKET_SHIFT": gate.TICKET_SHIFT,
+        "sizeof(struct gate)": gate.GATE_BYTES,
+        "offsetof(struct gate, rows)": gate.GATE_HEAD.itemsize,
+        **{
+            f"offsetof(struct {struct}, {name})": at
+            for struct, kind in {"gate": gate.GATE_HEAD, "gate_row": gate.GATE_ROW}.items()
+            for name, (_, at) in kind.fields.items()
+        },
         "sizeof(struct row)": ACTIVITY.itemsize,
         **{f"offsetof(struct row, {name})": at for name, (_, at) in ACTIVITY.fields.items()},
         **{f"FEED_{each.name}": each.value for each in protocol.Feed},

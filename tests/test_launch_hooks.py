@@ -8,6 +8,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import triton
 import triton.language as tl
@@ -19,8 +20,9 @@ from kerntrace.compiler.sass.build import has_probes
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends import cupy as cupy_front_end
-from kerntrace.frontends import inductor
+from kerntrace.frontends import gate, inductor
 from kerntrace.frontends import triton as triton_front_end
+from kerntrace.frontends.twins import forced
 from kerntrace.recording.format import OwnWork
 from kerntrace.recording.sites import Kind
 from tests.support import kernels
@@ -120,6 +122,25 @@ def test_triton_launches_a_build_that_is_still_loaded(driver, pattern, expected)
         kernel[(1,)](POINTER, 64, 64)
         gc.collect()
     assert driver.launched == [(expected, 0)] * 3
+
+
+@pytest.fixture
+def every_other_launch(monkeypatch):
+    """Gives what the gate was asked."""
+    asked = []
+    monkeypatch.setattr(gate, "admits", lambda *launch: asked.append(launch) or len(asked) % 2)
+    return asked
+
+
+def test_triton_launches_its_own_build_where_the_run_wants_no_probes(driver, every_other_launch):
+    triton_front_end.install(StandInRecorder())
+    kernel = triton.jit(fill)
+    for grid in [(2, 3), (np.int64(5),), (1,)]:
+        kernel[grid](POINTER, 64, 64)
+    with forced(Auto.WAITS):
+        kernel[(1,)](POINTER, 64, 64)
+    assert [kind for kind, _ in driver.launched] == ["traced", "plain", "traced", "traced"]
+    assert every_other_launch == [(1, 6, 0), (1, 5, 0), (1, 1, 0)]
 
 
 def test_tritons_autotuner_times_untraced_builds_and_that_is_shown(driver):
@@ -233,6 +254,14 @@ def test_every_launch_of_torch_compile_is_traced(driver, compiled_by_torch):
         launch()
         gc.collect()
     assert driver.launched == [("traced", 0)] * 4
+
+
+def test_torch_compile_launches_its_own_build_too(driver, compiled_by_torch, every_other_launch):
+    launch = compiled_by_torch(for_any_device=False)
+    for _ in range(3):
+        launch()
+    assert [kind for kind, _ in driver.launched] == ["traced", "plain", "traced"]
+    assert every_other_launch == [(1, 1, 0)] * 3
 
 
 def test_a_kernel_for_any_device_has_a_twin_on_each(driver, compiled_by_torch):

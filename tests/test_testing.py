@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import kerntrace
+from kerntrace.analysis.statistics import median_interval
 from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.compiler.resources import KernelReport, read_resources
 from kerntrace.testing import assert_resources
-from kerntrace.testing.statistics import median_interval
 from tests.support import kernels
 from tests.support.commands import ROOT
 from tests.support.compiling import built

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerntrace.analysis.left_out import LeftOut
 from kerntrace.common.arrays import Array, alike, merge_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Auto
@@ -21,7 +22,7 @@ from kerntrace.ring_layout import LANES
 
 @dataclass(frozen=True)
 class Unseen:
-    """The launches of a traced kernel that CUPTI timed, and that left no warps."""
+    """The launches of a traced kernel that CUPTI timed, and that left no warps unexpectedly."""
 
     name: str
     launches: int
@@ -53,7 +54,7 @@ class LaunchTimes:
 
 class Coverage:
     def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+        self.survey, self.left_out = survey, LeftOut(survey)
         activity, launches = survey.activity, survey.launches
         is_matched = np.zeros(len(activity) + 1, bool)
         is_matched[launches["activity"]] = True
@@ -96,7 +97,7 @@ class Coverage:
     def launches_of(self, builds: list[int]) -> LaunchTimes:
         survey = self.survey
         own = np.flatnonzero(np.isin(survey.launches["kernel"], builds) & ~self._is_twice)
-        extra = self._left_no_warps[np.isin(self._build_of, builds)]
+        extra = self.without_warps(builds)
         launches, is_whole = survey.launches[own], self.is_whole[own]
         is_timed = launches["activity"] >= 0
         timed = survey.activity[launches["activity"][is_timed]]
@@ -113,12 +114,27 @@ class Coverage:
             warps_launched=int(launched) if (is_timed | is_whole).all() else None,
         )
 
+    def without_warps(self, builds: list[int]) -> Array:
+        """CUPTI's rows for these builds' launches that left none, in order."""
+        rows: Array = self._left_no_warps[np.isin(self._build_of, builds)]
+        return rows
+
+    def untimed_kernels(self) -> list[str]:
+        """Name those with launches that were left out, and that CUPTI never saw end."""
+        left_out, timed = self.left_out, self._by_traced_name(self._timed)
+        launched = left_out.by_name(left_out.of_build + left_out.probed)
+        return [
+            name for name in left_out.by_name(left_out.of_build) if timed[name][0] < launched[name]
+        ]
+
     def unseen_kernels(self) -> list[Unseen]:
         """Find traced kernels with launches that left no warps, the most missing time first."""
         totals = self._by_traced_name(self._timed)
+        left_out = self.left_out.by_name(self.left_out.of_build)
         found = [
-            Unseen(name, count, totals[name][0], ns / count)
+            Unseen(name, count - left_out[name], totals[name][0], ns / count)
             for name, (count, ns) in self._by_traced_name(self._left_no_warps).items()
+            if count > left_out[name]
         ]
         return sorted(found, key=lambda each: (-each.launches * each.mean_ns, each.name))
 
@@ -150,15 +166,27 @@ class Coverage:
     def _find_builds(self, rows: Array) -> Array:
         """Guess the build of each of CUPTI's rows from the last such recorded launch, or -1."""
         launches = self.survey.launches[self.survey.launches["activity"] >= 0]
-        known, builds = self.survey.activity[launches["activity"]], np.full(len(rows), -1)
-        both = np.concatenate([known, rows])
-        name = np.unique(both["name"], return_inverse=True)[1]
-        for like in alike(name, both["registers"]):
-            examples, sought = like[like < len(known)], like[like >= len(known)] - len(known)
-            if len(examples):
-                at = np.searchsorted(known["start_ns"][examples], rows["start_ns"][sought])
-                builds[sought] = launches["kernel"][examples[np.maximum(at - 1, 0)]]
+        known = self.survey.activity[launches["activity"]]
+        builds = _like_the_last(rows, known, launches["kernel"])
+        if self.left_out.total:  # on the PTX route, those have other registers
+            is_sampled = np.isin(launches["kernel"], list(self.left_out.of_build))
+            known, kernels = known[is_sampled], launches["kernel"][is_sampled]
+            for some in alike(kernels):
+                info = self.survey.catalog.kernels[int(kernels[some[0]])]
+                known["registers"][some] = info.untraced_registers & 0xFFFF
+            builds = np.where(builds < 0, _like_the_last(rows, known, kernels), builds)
         return builds
+
+
+def _like_the_last(rows: Array, known: Array, kernels: Array) -> Array:
+    builds = np.full(len(rows), -1)
+    name = np.unique(np.append(known["name"], rows["name"]), return_inverse=True)[1]
+    for like in alike(name, np.append(known["registers"], rows["registers"])):
+        examples, sought = like[like < len(known)], like[like >= len(known)] - len(known)
+        if len(examples):
+            at = np.searchsorted(known["start_ns"][examples], rows["start_ns"][sought])
+            builds[sought] = kernels[examples[np.maximum(at - 1, 0)]]
+    return builds
 
 
 def own_work(activity: Array, work: OwnWork) -> Array:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
+from kerntrace.analysis.estimates import Estimator, Share
+from kerntrace.analysis.slowdown import Slowdown, measure_slowdown
 from kerntrace.common.arrays import Array, alike, distinct, join, pick
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
@@ -45,6 +47,7 @@ class Row:
     share: float | None = None  # of the time of the kernel's warps with that role
     self_share: float | None = None  # the same, less what nests in it
     caller: str = ""  # of a wait, where its line has several
+    share_error: float | None = None  # in a sampled kernel, whose shares are estimates
 
     @property
     def place(self) -> str:
@@ -67,10 +70,21 @@ class KernelFigures:
     registers: int
     untraced_registers: int
     roles: dict[str, int]  # with each one's warps
+    recorded_launches: int
+    left_out_launches: int
+    is_estimated: bool  # its shares are for the whole run, and all else for what was recorded
+    slowdown: Slowdown | None
+    role_shares: dict[str, float] = field(default_factory=dict)  # of its warps' time
     rows: list[Row] = field(default_factory=list)
     waits: list[Row] = field(default_factory=list)  # named by their lines, the longest first
     rest: list[Row] = field(default_factory=list)  # each role's time in no range and no wait
     notes: list[str] = field(default_factory=list)
+
+    def share_of(self, rows: Iterable[Row]) -> float:
+        """Of the time of all its warps, whatever their role."""
+        if self.is_estimated:
+            return sum((row.share or 0) * self.role_shares[row.role] for row in rows)
+        return sum(row.total_ns or 0 for row in rows) / max(self.warp_ns, 1)
 
 
 class Figures:
@@ -109,39 +123,85 @@ class Figures:
         )
         order = sorted(roles.tolist(), key=lambda role: (not role, role))
         build = f"build {builds.index(kernel) + 1} of {len(builds)}"
+        left_out, estimator = self.coverage.left_out, None
+        recorded = int(np.count_nonzero(launches["kernel"] == kernel))
+        if left_out.passed_over[kernel]:
+            estimator = Estimator(survey, kernel, left_out.representatives(kernel))
+        count = max(len(times.pid), recorded + left_out.of_build[kernel] if left_out.total else 0)
         figures = KernelFigures(
             id=kernel,
             name=info.name,
             label=f"{info.name} ({build})" if len(builds) > 1 else info.name,
-            launches=len(times.pid),
+            launches=count,
             launches_is_exact=is_counted,
             mean_launch_ns=float(times.best_ns.mean()),
             is_partial=times.are_lower_bounds,
             warps=int(warps["count"].sum()),
-            warps_launched=times.warps_launched if is_counted else None,
+            warps_launched=times.warps_launched if is_counted and count == len(times.pid) else None,
             whole_warps=_count(warps, tally.WHOLE),
             warp_ns=_seen_ns(warps),
             registers=info.traced_registers,
             untraced_registers=info.untraced_registers,
             roles={names[role]: int(warps["count"][warps["role"] == role].sum()) for role in order},
+            recorded_launches=recorded,
+            left_out_launches=left_out.of_build[kernel],
+            is_estimated=estimator is not None,
+            slowdown=measure_slowdown(self.coverage, kernel),
             notes=list(info.side_effects),
         )
+        role_ns: dict[str, float] = {}
         for role in order:
             warp_ns = _seen_ns(pick(warps, warps["role"] == role))
-            self._add_role(figures, role, pick(markers, markers["role"] == role), warp_ns)
-        figures.waits.sort(key=lambda row: -(row.total_ns or 0))
+            self._add_role(
+                figures, role, pick(markers, markers["role"] == role), warp_ns, estimator
+            )
+            role_ns[names[role]] = estimator.warp_ns(role, warp_ns) if estimator else warp_ns
+        figures.role_shares = {
+            role: ns / max(sum(role_ns.values()), 1) for role, ns in role_ns.items()
+        }
+        figures.waits.sort(key=lambda row: -figures.share_of([row]))
         figures.notes += self._unpaired_flows(markers)
         if partial := _count(warps, tally.PARTIAL):
             figures.notes.append(
                 f"the start or the exit of {counted(partial, 'warp')} was not recorded"
             )
-        if self.coverage.may_lack_warps or len(times.pid) > np.count_nonzero(
-            launches["kernel"] == kernel
-        ):
+        if figures.left_out_launches:
+            figures.notes += self._on_leaving_out(figures, estimator)
+        elif self.coverage.may_lack_warps or len(times.pid) > recorded:
             figures.notes += _what_they_rest_on(figures)
         return figures
 
-    def _add_role(self, figures: KernelFigures, role: int, cells: Array, warp_ns: int) -> None:
+    def _on_leaving_out(self, figures: KernelFigures, estimator: Estimator | None) -> Iterator[str]:
+        survey = self.survey
+        launches = pick(survey.launches, survey.launches["kernel"] == figures.id)
+        basis = f"{figures.recorded_launches:,} of {counted(figures.launches, 'launch')}"
+        if survey.recording.config.sms:
+            sms = counted(int(survey.of_source(launches, "sms").max()), "SM")
+            basis += f", {int(launches['sms'].max()):,} of {sms}"
+        is_own = survey.launches["kernel"] == figures.id
+        if partial := int(np.count_nonzero(self.coverage.is_partial & is_own)):
+            basis += f"; {partial:,} of those launches lack{'s' * (partial == 1)} warps"
+        if not estimator:
+            yield f"these figures rest on {basis}"
+        elif why := estimator.why_no_errors:
+            yield f"these figures rest on {basis}. How far its shares are off is unknown: {why}"
+        else:
+            yield f"these figures rest on {basis}. Its shares are estimates for the whole run"
+
+    def _add_role(
+        self,
+        figures: KernelFigures,
+        role: int,
+        cells: Array,
+        warp_ns: int,
+        estimator: Estimator | None,
+    ) -> None:
+        def measure(blank: Row, own: Array) -> Row:
+            row = _measure(blank, own, whole_ns, figures.notes)
+            if not estimator or row.share is None:
+                return row
+            return _with_share(row, estimator.share(role, pick(own, own["value"] >= 0), warp_ns))
+
         catalog, rows = self._catalog, []
         waits: dict[Row, list[Array]] = defaultdict(list)
         name, action = catalog.name_id[cells["site"]], catalog.action[cells["site"]]
@@ -155,17 +215,19 @@ class Figures:
                 waits[Row(place_of(site), site.name, who, 0, caller=caller)].append(own)
             elif kind := KINDS.get(action[some[0]]):
                 blank = Row(site.name, kind, catalog.names[role], 0)
-                rows.append(_measure(blank, own, whole_ns, figures.notes))
+                rows.append(measure(blank, own))
         rows.sort(
             key=lambda row: (list(KINDS.values()).index(row.kind), -(row.share or 0), row.name)
         )
         figures.rows += (row for row in rows if row.count)
         for blank, parts in waits.items():
-            row = _measure(blank, join(CELL, parts), whole_ns, figures.notes)
+            row = measure(blank, join(CELL, parts))
             if row.count:
                 figures.waits.append(row)
-        if whole_ns:
-            _add_rest(figures, catalog.names[role], pick(cells, action < Action.MARK), whole_ns)
+        slices = pick(cells, action < Action.MARK)
+        if whole_ns and (rest := _rest(figures, catalog.names[role], slices, whole_ns)):
+            share = estimator and estimator.rest(role, slices, whole_ns)
+            figures.rest.append(_with_share(rest, share) if share else rest)
 
     def _unpaired_flows(self, cells: Array) -> Iterator[str]:
         alone = pick(cells, cells["value"] == tally.UNPAIRED)
@@ -205,7 +267,13 @@ def _seen_ns(cells: Array) -> int:
     return int((cells["total_ns"] - cells["inner_ns"])[cells["site"] == tally.WARPS].sum())
 
 
-def _add_rest(figures: KernelFigures, role: str, slices: Array, warp_ns: int) -> None:
+def _with_share(row: Row, share: Share) -> Row:
+    return dataclasses.replace(
+        row, share=share.of_total, self_share=share.of_self, share_error=share.error
+    )
+
+
+def _rest(figures: KernelFigures, role: str, slices: Array, warp_ns: int) -> Row | None:
     """It is known only if every range and wait was measured, and none was counted twice."""
     if unnested := _count(slices, tally.UNNESTED):
         figures.notes.append(
@@ -214,9 +282,8 @@ def _add_rest(figures: KernelFigures, role: str, slices: Array, warp_ns: int) ->
     ns = warp_ns - int((slices["total_ns"] - slices["inner_ns"]).sum())
     if len(slices) and ns >= 0 and (slices["value"] >= 0).all():
         share, warps = ns / warp_ns, figures.roles[role]
-        figures.rest.append(
-            Row("the rest", REST, role, warps, ns, ns, share=share, self_share=share)
-        )
+        return Row("the rest", REST, role, warps, ns, ns, share=share, self_share=share)
+    return None
 
 
 def _measure(row: Row, cells: Array, warp_ns: int | None, notes: list[str]) -> Row:

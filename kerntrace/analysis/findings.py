@@ -66,7 +66,7 @@ def _uneven_warps(
     teamwork = analysis.teamwork(kernel) if costly_barriers(kernel) else None
     for blame in teamwork.blame if teamwork else ():
         rows = (row for row in kernel.waits if (row.place, row.kind) == (blame.place, blame.kind))
-        share = sum(row.total_ns or 0 for row in rows) / max(kernel.warp_ns, 1)
+        share = kernel.share_of(rows)
         if share >= _LEAST_WAIT and blame.share >= _LEAST_BLAME:
             evidence = f"That wait is {share:.0%} of warp time. {blame.evidence}"
             yield Finding(label, "uneven warps", blame.place, evidence, int(ns * blame.block_share))

@@ -135,11 +135,16 @@ class GpuTime:
         for kernel in distinct(survey.launches["kernel"]).tolist():
             builds[survey.catalog.kernels[kernel].name].append(kernel)
         whole = pick(cells, (cells["site"] == tally.WARPS) & (cells["value"] == tally.WHOLE))
+        left_out = self._coverage.left_out.by_name(self._coverage.left_out.of_build)
         for (kind, name), number in self._numbers.items():
             own = pick(self._work, self._rows[number])
             ns, ids = int(_length(own).sum()), builds[name] if kind == KERNEL else []
             is_bound = not self.has_all or bool(own["is_lower_bound"].any())
             may_lack_launches = self._coverage.may_lack_warps and not own["is_timed"].all()
+            # Without CUPTI, nothing times a launch that was left out.
+            may_lack_launches |= (
+                kind == KERNEL and bool(left_out[name]) and not own["is_timed"].all()
+            )
             seen = None
             if kind == KERNEL and not (ids and (is_bound or may_lack_launches)):
                 warps = int(whole["count"][np.isin(whole["kernel"], ids)].sum()) if ids else 0

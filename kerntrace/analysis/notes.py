@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ def notes_of(coverage: Coverage) -> list[str]:
         *recording.notes,
         *recording.caveats,
         *_on_records(survey),
+        *_on_left_out(coverage),
         *_on_launches(survey, coverage),
     ]
 
@@ -71,6 +72,42 @@ def _advise_on_rings(survey: Survey) -> str:
     return f"A ring size of {mib}M would have held them; or {less}"
 
 
+def _on_left_out(coverage: Coverage) -> Iterator[str]:
+    survey, left_out = coverage.survey, coverage.left_out
+    onset, rule = left_out.log.onset, left_out.log.rule
+    if count := left_out.excluded.total():
+        yield f"{counted(count, 'launch')} ran without probes, as {rule} asks"
+    if onset and (count := left_out.passed_over.total()):
+        yield (
+            f"kerntrace sampled from {format_time(onset.host_ns)} on, as {onset.cause}. It left "
+            f"{counted(count, 'launch')} without probes, and chose {len(left_out.log.picks):,} to "
+            "stand for them. --all probes every launch"
+        )
+    kernels, recorded = np.unique(survey.launches["kernel"], return_counts=True)
+    unseen = set(left_out.of_build) - set(kernels.tolist())
+    if names := left_out.by_name(Counter(unseen)):
+        yield f"these kernels were only left out, or lost all their warps: {_some_kernels(names)}"
+    if onset or rule:
+        unasked = Counter(dict(zip(kernels.tolist(), recorded.tolist(), strict=True)))
+        if names := left_out.by_name(unasked - left_out.probed):
+            yield (
+                f"{counted(names.total(), 'launch')} kept their probes, as do all in a graph or a "
+                f"capture, and those of CuPy, Numba and `kerntrace nvcc`: {_some_kernels(names)}"
+            )
+    has_failed = survey.recording.exit_status or any(
+        each.fault for each in survey.recording.checkpoints.values()
+    )
+    if has_failed and (untimed := coverage.untimed_kernels()):
+        yield (
+            "if a launch without probes hung or faulted, it was of a kernel whose launches were "
+            f"not all seen to end: {_some_kernels(untimed)}. --all shows where it stopped"
+        )
+
+
+def _some_kernels(names: Iterable[str]) -> str:
+    return _some(sorted(map(shortened, names)))
+
+
 def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
     launches, live = survey.launches, np.flatnonzero(survey.launches["is_live"])
     if len(live):
@@ -90,6 +127,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
     if survey.lost and not (watched and survey.recording.has_all_activity):
         names = {each: kernel.name for each, kernel in survey.catalog.kernels.items()}
         named = {names[each] for each in distinct(launches["kernel"]).tolist()}
+        named |= set(coverage.left_out.by_name(coverage.left_out.of_build))
         if silent := sorted(set(names.values()) - named - {each.name for each in unseen}):
             listed = _some(list(map(shortened, silent)))
             yield f"these traced kernels have no warps, and may have lost them all: {listed}"

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from kerntrace.analysis.coverage import Coverage
+from kerntrace.analysis.left_out import LeftOut
 from kerntrace.analysis.notes import notes_of
 from kerntrace.common.files import check_output
 from kerntrace.config import DEFAULT_MAX_SLICES, Selection
@@ -156,6 +157,11 @@ class Trace(Events):
     def notes(self) -> list[str]:
         """Whatever was lost, left out or could not be traced, in words."""
         return notes_of(Coverage(self._survey))
+
+    @property
+    def left_out(self) -> int:
+        """How many launches ran without probes, by sampling, `--skip` or `--count`."""
+        return LeftOut(self._survey).total
 
     @property
     def lost_is_exact(self) -> bool:

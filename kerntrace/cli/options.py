@@ -19,7 +19,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 PERFETTO_UI, PERFETTO_PORT = "https://ui.perfetto.dev", 9001
 FAILED, INCONCLUSIVE = 1, 3  # exit statuses of the commands that judge
-_SMALLEST_CAP = 1 << 20
+_SMALLEST_CAP, _MOST_LAUNCHES = 1 << 20, 1 << 48
 
 # Everything after the script's name is the script's own.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}
@@ -115,6 +115,49 @@ def _parse_seconds(text: str) -> float:
 
 def seconds_option(name: str, purpose: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="SECONDS", callback=_parsed_by(_parse_seconds), help=purpose)
+
+
+def _parse_budget(text: str) -> float:
+    if (
+        not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text)
+        or not 0.001 <= float(text.rstrip("%")) <= 100
+    ):
+        raise KerntraceError(f"{text!r} is not a budget; write a percentage from 0.001 to 100")
+    return float(text.rstrip("%"))
+
+
+def launch_options(command: Command) -> Command:
+    options = (
+        click.option(
+            "--skip",
+            type=click.IntRange(0, _MOST_LAUNCHES),
+            default=0,
+            metavar="N",
+            help="Leave each kernel's first N launches without probes.",
+        ),
+        click.option(
+            "--count",
+            type=click.IntRange(1, _MOST_LAUNCHES),
+            metavar="M",
+            help="Probe only M launches of each kernel.",
+        ),
+        click.option(
+            "--budget",
+            metavar="PERCENT",
+            callback=_parsed_by(_parse_budget),
+            help="Sample launches from the start, so that probes take at most this much time. "
+            "[default: 2, once a run no longer fits]",
+        ),
+        click.option(
+            "--all",
+            "probes_all",
+            is_flag=True,
+            help="Never sample, even if records are lost. --timeout and --hang-after imply it.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def kernel_option(verb: str) -> Callable[[Command], Command]:

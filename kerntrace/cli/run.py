@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
@@ -9,7 +10,7 @@ import click
 from kerntrace.cli import options
 from kerntrace.cli.options import PERFETTO_PORT, PERFETTO_UI
 from kerntrace.common.spans import Spans
-from kerntrace.config import Auto, ProbeConfig, Route, RunSettings
+from kerntrace.config import Auto, LaunchChoice, ProbeConfig, Route, RunSettings
 from kerntrace.errors import KerntraceError
 
 
@@ -31,6 +32,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 @options.kernel_option("Record")
 @options.list_option("--blocks", "Record only these blocks, as in 0-3,8,100-. x counts fastest.")
 @options.list_option("--sms", "Record only on these SMs.")
+@options.launch_options
 @click.option("--paused", is_flag=True, help="Record nothing until kerntrace.resume().")
 @options.seconds_option("--timeout", "End the script after this long, and exit with 124.")
 @options.seconds_option("--hang-after", "Report a launch that records nothing for this long.")
@@ -49,6 +51,10 @@ def run_command(
     kernels: tuple[str, ...],
     blocks: Spans,
     sms: Spans,
+    skip: int,
+    count: int | None,
+    budget: float | None,
+    probes_all: bool,
     paused: bool,
     timeout: float | None,
     hang_after: float | None,
@@ -71,9 +77,16 @@ def run_command(
     from kerntrace.supervisor.script import exit_like
 
     name, command = read_target(words)
+    needs_all = {
+        "--all": probes_all,
+        "--count": count,
+        "--timeout": timeout,
+        "--hang-after": hang_after,
+    }
     settings = RunSettings(
         ring_size=ring_size,
         config=ProbeConfig(kernels, blocks, sms, auto, route),
+        launches=_choose_launches(skip, count, budget, needs_all),
         paused=paused,
         cupti=not no_cupti,
         in_process=in_process,
@@ -93,3 +106,17 @@ def run_command(
         except KerntraceError as error:  # the exit status stays the script's
             click.echo(f"kerntrace: {error}.", err=True)
     exit_like(status)
+
+
+def _choose_launches(
+    skip: int, count: int | None, budget: float | None, needs_all: Mapping[str, object]
+) -> LaunchChoice:
+    """`needs_all` has the options that rule sampling out, each with its value."""
+    given = [name for name, value in needs_all.items() if value]
+    if given and budget is not None:
+        raise click.UsageError(
+            f"--budget samples launches, and {given[0]} needs each one probed; give only one"
+        )
+    if needs_all["--all"] and (skip or count):
+        raise click.UsageError("--all probes every launch; leave it out to use --skip or --count")
+    return LaunchChoice(skip, count, budget, may_sample=not given)

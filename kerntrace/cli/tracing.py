@@ -140,6 +140,8 @@ def _why_no_warps(run: RunState, status: int, *, has_boundary: bool) -> str:
     if run.settings.paused and not run.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
     if run.modules.modules():
+        if skip := run.settings.launches.skip:
+            return f"no kernel with probes was launched more than {skip:,} times; lower --skip"
         if str(config):
             return f"no warp that was launched fits {config}; widen that"
         unless = " except during a pause" if run.has_paused else ""

@@ -112,8 +112,13 @@ class RemoteRecorder:
 
     @contextlib.contextmanager
     def recording(self, ring_size: int | None, *, drained: bool = True) -> Iterator[None]:
-        """The run is recording already."""
-        yield
+        """The run is recording already, but may be leaving launches out."""
+        self._ask("capture", begins=True)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(DeviceError):
+                self._ask("capture", begins=False)
 
     def _start_afresh(self) -> None:
         if self._link:

@@ -49,6 +49,7 @@ class Wishes:
     """What to give. native/rows.h explains these, as fields of a request."""
 
     tallies: bool = False
+    by_launch: bool = False
     precision: int = 63
     gives_markers: bool = False
     most_warps: int = ALL

@@ -29,6 +29,7 @@ _VERSION = 1  # raise it when the decoder would scan a recording differently
 _TABLES: dict[str, np.dtype[Any]] = {
     "launches": LAUNCH,
     "cells": CELL,
+    "launch_cells": tally.LAUNCH_CELL,
     "slowest_blocks": BLOCK,
     "remains": WARP,
     "latest": MARKER,

@@ -35,6 +35,7 @@ class Scan:
 
     launches: Array  # by source
     cells: Array
+    launch_cells: Array  # of the kernels that were sampled, from when that began
     slowest_blocks: Array  # of each source and kernel
     remains: Array  # the live warps, and the others of their blocks
     latest: Array  # of each live warp: its unfinished ranges, and the last that is not one
@@ -114,6 +115,10 @@ class Scanner:
         return Scan(
             launches=join(LAUNCH, launches),
             cells=self._tally.cells(),
+            launch_cells=join(
+                tally.LAUNCH_CELL,
+                (tally.as_launch_cells(each.by_launch.cells(), each.source) for each in sources),
+            ),
             slowest_blocks=join(BLOCK, slow),
             remains=join(WARP, (each.remains for each in sources)),
             latest=join(MARKER, latest),
@@ -133,8 +138,10 @@ class Scanner:
     def _scanners(self, recording: Recording, catalog: Catalog) -> list[_SourceScanner]:
         for source in recording.records.keys() - self._sources.keys():
             self._sources[source] = _SourceScanner(Decoder(recording, source, catalog))
+        sampled = [stratum.kernel for log in recording.launch_logs for stratum in log.counts]
         for each in self._sources.values():
             each.decoder.catalog = catalog
+            each.sampled, each.sampled_from_ns = np.unique(sampled), recording.sampled_from_ns
         return [self._sources[source] for source in sorted(self._sources)]
 
     def _take(self, strides: Iterable[Stride], threads: int | None = None) -> Iterator[Stride]:
@@ -156,6 +163,9 @@ class _SourceScanner:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.finder = decoder, LaunchFinder(decoder.source.id)
+        self.source, self.by_launch = decoder.source.id, tally.Tally()
+        self.sampled: Array = np.zeros(0, int)  # kernels
+        self.sampled_from_ns: int | None = None
         self.counts = dict.fromkeys(_COUNTS, 0)
         self.ordinals: tuple[Array, ...] = ()
         self.slowest, self.overflows = np.zeros(0, BLOCK), np.zeros(0, OVERFLOW)
@@ -171,6 +181,7 @@ class _SourceScanner:
         twin = copy.copy(self)
         twin.decoder, twin.counts = self.decoder.copy(), dict(self.counts)
         twin.finder, twin._keys = copy.copy(self.finder), copy.copy(self._keys)
+        twin.by_launch = self.by_launch.copy()
         return twin
 
     def segments_left(self, recording: Recording) -> Iterator[Segment]:
@@ -182,8 +193,10 @@ class _SourceScanner:
         self._chunks, self.words = self._chunks + len(segment.mains), self.words + segment.words
         rows = 2 if segment.is_last else 1
         self.ordinals += (np.zeros(rows * source.sms * source.slots_per_sm, np.uint32),)
+        since_ns = NEVER if self.sampled_from_ns is None else self.sampled_from_ns
         wishes = Wishes(
             tallies=True,
+            by_launch=segment.mains[-1].drained_ns >= since_ns,
             precision=tally.PRECISION if self.words > segments.SEGMENT_WORDS else tally.EXACT,
             most_warps=FEW_WARPS + 1 if self._warps <= FEW_WARPS else 0,
             is_polite=is_polite,
@@ -196,7 +209,14 @@ class _SourceScanner:
         parts = join(PART, (each.parts for each in batches))
         for name in ("events", "kept", "disordered_slots"):
             self.counts[name] += sum(getattr(each, name) for each in batches)
-        yield from (each.cells for each in batches)
+        for cells in (each.cells for each in batches):
+            if stride.wishes.by_launch:
+                is_of_launch = cells["value"] <= tally.FIRST_GRID
+                self.by_launch.add(
+                    pick(cells, is_of_launch & np.isin(cells["kernel"], self.sampled))
+                )
+                cells = pick(cells, ~is_of_launch)
+            yield cells
         self._add_losses(join(LOSS, (each.losses for each in batches)))
         self._warps += int(parts["warps"].sum())
         if self._warps <= FEW_WARPS:

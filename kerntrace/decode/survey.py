@@ -140,6 +140,9 @@ class Survey:
                     rows[name][own] = self._alignment.from_gpu(int(source[own[0]]), rows[name][own])
         return rows
 
+    def from_host(self, ns: Array) -> Array:
+        return self._alignment.from_host(ns)
+
     def of_source(self, rows: Array, name: str) -> Array:
         """A field of each row's source."""
         values = np.ones(max(self.recording.sources, default=0) + 1, np.int32)

@@ -19,8 +19,18 @@ WARPS, BLOCKS = 0, 1
 # In place of a marker's duration.
 UNMEASURED, UNFINISHED, UNPAIRED = -1, -2, -3
 UNNESTED = -4  # beside its duration, for one that partly overlaps another
+# Less a grid id, in a cell that counts one launch's markers or warps a second time.
+FIRST_GRID = -16
 # In place of a warp's.
 WHOLE, GAPPED, PARTIAL, LIVE = range(4)
+
+# A sampled launch's sums, so that it can be weighted.
+LAUNCH_CELL = np.dtype(
+    [
+        *((name, "i4") for name in ("source", "kernel", "role", "site")),
+        *((name, "i8") for name in ("grid_id", "total_ns", "inner_ns")),
+    ]
+)
 
 _KEYS = "kernel", "role", "site", "value"
 _FEWEST_MERGED = 1 << 16
@@ -56,6 +66,14 @@ def count(kernel: Array, role: Array | int, site: Array | int, ns: Array, precis
     spare_bits = np.maximum(np.frexp(total)[1] - precision, 0)
     columns = kernel, role, site, ns >> spare_bits << spare_bits, 1, total, 0
     return merge_cells(*np.broadcast_arrays(*columns))
+
+
+def as_launch_cells(cells: Array, source: int) -> Array:
+    rows = np.zeros(len(cells), LAUNCH_CELL)
+    for name in ("kernel", "role", "site", "total_ns", "inner_ns"):
+        rows[name] = cells[name]
+    rows["source"], rows["grid_id"] = source, FIRST_GRID - cells["value"]
+    return rows
 
 
 def quantiles(cells: Array, *percents: int) -> list[int]:

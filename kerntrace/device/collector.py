@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from kerntrace.device import driver
-from kerntrace.device.drain import RESCUE_NS, Drain, Writer
+from kerntrace.device.drain import RESCUE_NS, Drain, Pulse, Writer
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import MAX_SOURCES, Anchor, Checkpoint, SourceInfo
@@ -22,6 +22,7 @@ class Collector:
     def __init__(self, writer: Writer, ring_size: int | None, rescue_ns: int = RESCUE_NS) -> None:
         """A stuck warp's last records are taken after one to two times `rescue_ns`."""
         self._writer, self._ring_size, self._rescue_ns = writer, ring_size, rescue_ns
+        self.on_crowding: Callable[[], None] = lambda: None  # called from the drain's thread
         self._drains: dict[Rings, Drain] = {}
         self._sources: dict[Rings, SourceInfo] = {}
         self._lock = threading.Lock()
@@ -33,6 +34,13 @@ class Collector:
         """Whether a drain has lately had trouble keeping up."""
         now = self._writer.now()
         return any(now < drain.pressed_until_ns for drain in list(self._drains.values()))
+
+    def pulse_of(self, pid: int) -> Pulse:
+        """Of all a process's rings."""
+        drains = list(self._drains.items())
+        own = [drain.pulse for rings, drain in drains if self._sources[rings].pid == pid]
+        moved_ns, moving_ns, overflows, is_clear = zip(Pulse(), *own, strict=True)
+        return Pulse(max(moved_ns), sum(moving_ns), sum(overflows), all(is_clear))
 
     def open(self, rings: Rings, pid: int, device: int, *, on: bool, drained: bool = True) -> None:
         """Give the rings their memory, and start draining them. `device` is as `pid` numbers it."""
@@ -61,7 +69,9 @@ class Collector:
         self._sources[rings] = source
         self._add_anchor(rings)
         with self._lock:
-            self._drains[rings] = Drain(rings, self._writer, source, self._rescue_ns)
+            self._drains[rings] = Drain(
+                rings, self._writer, source, self._rescue_ns, self.on_crowding
+            )
             if self._thread.ident is None:
                 self._thread.start()
 

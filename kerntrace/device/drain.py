@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +24,7 @@ _URGENT_SHARE = 8
 _FLUSH_NS = 50_000_000
 # Once a ring has been this full, other work gives way for a while.
 _PRESSING_SHARE, _PRESSED_NS = 4, 200_000_000
+_CROWDED_SHARE = 0.75  # of a ring, at which the run is on course to lose records
 RESCUE_NS = 10 * 10**9  # well before a record's time can wrap
 _IDENTITY_WORDS = ring_layout.IDENTITY_BYTES // 4
 _SECTOR_BYTES = 32
@@ -43,6 +45,15 @@ class Writer(Protocol):
     def flush(self) -> int: ...
 
 
+class Pulse(NamedTuple):
+    """What has been going on in some rings."""
+
+    moved_ns: int = 0  # when records were last seen to arrive
+    moving_ns: int = 0  # for how long they have, at most
+    overflows: int = 0  # looks that found a ring overwritten
+    is_clear: bool = True  # no ring holds much
+
+
 class Drain:
     """Use it from one thread at a time, with its device's context current.
 
@@ -50,9 +61,14 @@ class Drain:
     """
 
     def __init__(
-        self, rings: Rings, writer: Writer, source: SourceInfo, rescue_ns: int = RESCUE_NS
+        self,
+        rings: Rings,
+        writer: Writer,
+        source: SourceInfo,
+        rescue_ns: int = RESCUE_NS,
+        on_crowding: Callable[[], None] = lambda: None,
     ) -> None:
-        self._rescue_ns = rescue_ns
+        self._rescue_ns, self._on_crowding = rescue_ns, on_crowding
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
         self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
@@ -68,6 +84,14 @@ class Drain:
         self._is_urgent, self.pressed_until_ns = False, 0
         self._holding = np.zeros(0, np.int64)  # each ring with unpublished records, and where
         self._last_flush = self._last_movement = self._last_rescue = writer.now()
+        self._last_look, self._moving_ns, self._overflows = self._last_flush, 0, 0
+        self._is_draining = False
+
+    @property
+    def pulse(self) -> Pulse:
+        """Any thread may ask for this."""
+        is_clear = not (self._is_urgent or self._is_draining)
+        return Pulse(self._last_movement, self._moving_ns, self._overflows, is_clear)
 
     @property
     def _staging(self) -> Array:
@@ -85,6 +109,8 @@ class Drain:
         is_due = now - self._last_flush > _FLUSH_NS
         if is_due or now - self._last_movement < _FLUSH_NS or self._main_rings_moved():
             self._look()
+        else:
+            self._last_look = now
         was_urgent = self._is_urgent
         if is_due or was_urgent:
             self._drain_waiting()
@@ -170,19 +196,25 @@ class Drain:
         fullest = native.call(
             "kt_see_cursors", self._table, len(self._table), *state, *sizes, returns=ctypes.c_double
         )
+        before, self._last_look = self._last_look, self._writer.now()
         if fullest < 0:
             return
         self._is_urgent |= fullest * _URGENT_SHARE >= 1
-        self._last_movement = self._writer.now()
+        self._last_movement = self._last_look
+        self._moving_ns += self._last_look - before
+        self._overflows += fullest > 1
+        if fullest >= _CROWDED_SHARE:
+            self._on_crowding()
         if fullest * _PRESSING_SHARE >= 1:
             self.pressed_until_ns = self._last_movement + _PRESSED_NS
 
     def _drain_waiting(self) -> None:
         since, self._last_flush = self._last_flush, self._writer.now()
-        self._is_urgent = False
+        self._is_draining, self._is_urgent = True, False
         for group in _by_size(np.flatnonzero(self._is_waiting)):
             while len(group):
                 group = group[self._drain_some(group, since) :]
+        self._is_draining = False
 
     def _drain_some(self, rings: Array, since_ns: int) -> int:
         """Drain as many of these rings as fit the staging buffer, and return how many."""

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerntrace.protocol import BOUNDARY_VARIABLE, DRIVER_NAME, PROBES_ALL_VARIABLE
@@ -42,3 +42,14 @@ def hands_off(what: int) -> Iterator[None]:
     finally:
         if boundary:
             boundary.kerntrace_hands_off(before)
+
+
+def call_hands_off(launch: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Like `hands_off(LAUNCHES)`, at less cost for each launch."""
+    if not (boundary := _boundary()):
+        return launch(*arguments, **keywords)
+    before = boundary.kerntrace_hands_off(LAUNCHES)
+    try:
+        return launch(*arguments, **keywords)
+    finally:
+        boundary.kerntrace_hands_off(before)

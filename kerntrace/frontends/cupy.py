@@ -143,7 +143,7 @@ class Hook:
         device = self._compiler.runtime.getDevice()
         module = self._compiler.function.Module()
         with boundary.hands_off(boundary.MODULES):
-            module.load(link_build(self.recorder, build, origin, device))
+            module.load(link_build(self.recorder, build, origin, device).cubin)
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables
         if keywords.get("log_stream"):

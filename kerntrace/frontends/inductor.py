@@ -15,9 +15,9 @@ from kerntrace.common.text import decode
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends import boundary
-from kerntrace.frontends.linking import Recorder, link_ptx
+from kerntrace.frontends.linking import Linked, Recorder, link_ptx
 from kerntrace.frontends.triton import describe
-from kerntrace.frontends.twins import Twins, keep_untraced, require, unloaded_copy
+from kerntrace.frontends.twins import Twins, is_left_out, keep_untraced, require, unloaded_copy
 
 _RUNTIME = "torch._inductor.runtime"
 
@@ -38,7 +38,11 @@ def install(recorder: Recorder) -> None:
 
     def launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
         chooser = choosers.get(kernel)
-        run((chooser and chooser.twin_of(kernel)) or kernel, *arguments, **keywords)
+        twin = chooser and chooser.twin_of(kernel)
+        if twin and is_left_out(twin.kerntrace_id, arguments):
+            boundary.call_hands_off(run, kernel, *arguments, **keywords)
+        else:
+            run(twin or kernel, *arguments, **keywords)
 
     static.load_kernel, static.run = load_kernel, launch
     if hasattr(tuner, "_build_fast_launcher"):
@@ -69,17 +73,19 @@ class _InductorChooser:
     def _make_twin(self, device: int, config: ProbeConfig) -> Any:
         if config.auto is Auto.OFF:
             return None
-        cubin = _instrument(self._recorder, Path(self._unloaded.cubin_path), device, config)
-        if cubin is None:
+        linked = _instrument(self._recorder, Path(self._unloaded.cubin_path), device, config)
+        if linked is None:
             return None
         with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
-            write_file(path := Path(folder, "traced.cubin"), cubin)
-            twin = unloaded_copy(self._unloaded, cubin_path=str(path))
+            write_file(path := Path(folder, "traced.cubin"), linked.cubin)
+            twin = unloaded_copy(
+                self._unloaded, cubin_path=str(path), kerntrace_id=linked.first_kernel_id
+            )
             self._load(twin, device)
         return twin
 
 
-def _instrument(recorder: Recorder, cubin: Path, device: int, config: ProbeConfig) -> bytes | None:
+def _instrument(recorder: Recorder, cubin: Path, device: int, config: ProbeConfig) -> Linked | None:
     try:
         ptx, metadata = (
             decode(cubin.with_suffix(ending).read_bytes()) for ending in (".ptx", ".json")

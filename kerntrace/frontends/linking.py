@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kerntrace.common.text import decode
 from kerntrace.compiler.cache import cached_build
@@ -42,6 +42,11 @@ class Recorder(Protocol):
         """Tell the user, once, and put it in the recording."""
 
 
+class Linked(NamedTuple):
+    cubin: bytes  # ready to load and record
+    first_kernel_id: int
+
+
 def report_omissions(recorder: Recorder, build: InstrumentedModule) -> None:
     if build.left_out:
         recorder.leave_out(build.left_out)
@@ -56,7 +61,7 @@ def warn_untraced(recorder: Recorder, name: str, reason: object) -> None:
         recorder.warn(f"{name} runs untraced: {reason}")
 
 
-def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "") -> bytes | None:
+def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "") -> Linked | None:
     """Like `link_build`, but return nothing if no kernel in it records.
 
     `file` is the kernel's own. A library's cache may have given it a build from a copy elsewhere.
@@ -70,13 +75,16 @@ def link_ptx(recorder: Recorder, source: PtxSource, device: int, file: str = "")
     return link_build(recorder, build, Origin(renamed=renamed), device)
 
 
-def link_build(recorder: Recorder, build: InstrumentedModule, origin: Origin, device: int) -> bytes:
-    """Announce a build's kernels and sites, and return its cubin, ready to load and record."""
+def link_build(
+    recorder: Recorder, build: InstrumentedModule, origin: Origin, device: int
+) -> Linked:
+    """Announce a build's kernels and sites, and tie it to the rings."""
     control_address, slots = recorder.attach(device)
     table = describe_module(build, origin)
     first_id = recorder.add_module(table)
     for warning in table["warnings"]:
         recorder.warn(warning)
     if build.blanks:
-        return fill(build.traced.cubin, build.blanks, link_values(control_address, slots, first_id))
-    return link(build.traced.cubin, control_address, slots, first_id)
+        values = link_values(control_address, slots, first_id)
+        return Linked(fill(build.traced.cubin, build.blanks, values), first_id)
+    return Linked(link(build.traced.cubin, control_address, slots, first_id), first_id)

@@ -70,11 +70,11 @@ class _NumbaChooser:
         has_state = "global" in module_variables(read_ptx(source.plain)).values()
         if has_state and self._device in library._cufunc_cache:
             raise InstrumentError("it has global variables, and has run untraced already")
-        cubin = link_ptx(self._recorder, source, self._device)
-        if cubin is None:
+        linked = link_ptx(self._recorder, source, self._device)
+        if linked is None:
             return None
         twin = _blank_copy(library)
-        image = sys.modules["numba.cuda.cudadrv.driver"].ObjectCode.from_cubin(cubin)
+        image = sys.modules["numba.cuda.cudadrv.driver"].ObjectCode.from_cubin(linked.cubin)
         twin._cubin_cache[library._ensure_cc(None)] = image
         self._load(twin)
         self._settled = twin if has_state else None

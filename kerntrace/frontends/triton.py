@@ -21,9 +21,11 @@ from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_marker
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
+from kerntrace.frontends import boundary
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import (
     Twins,
+    is_left_out,
     keep_untraced,
     plain_copy,
     require,
@@ -80,6 +82,8 @@ class _Launcher:
             twin = None
         if twin is None:
             return self._untraced(*arguments)
+        if is_left_out(twin.kerntrace_id, arguments):
+            return boundary.call_hands_off(self._untraced, *arguments)
         head, tail = arguments[:_FUNCTION], arguments[_FUNCTION + 2 :]
         return twin._run(*head, twin.function, twin.packed_metadata, *tail)
 
@@ -98,9 +102,9 @@ class _Launcher:
             raise InstrumentError("Triton kept no PTX for it; unset TRITON_STORE_BINARY_ONLY")
         source = describe(kernel.asm["ptx"], twin.asm["ptx"], kernel.metadata._asdict(), config)
         device = sys.modules["triton"].runtime.driver.active.get_current_device()
-        twin.kernel = link_ptx(self._recorder, source, device, _file_of(kernel))
-        if twin.kernel is None:
+        if not (linked := link_ptx(self._recorder, source, device, _file_of(kernel))):
             return None
+        twin.kernel, twin.kerntrace_id = linked
         twin._init_handles()
         return twin
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import InstrumentError, KerntraceError
-from kerntrace.frontends import boundary
+from kerntrace.frontends import boundary, gate
 from kerntrace.frontends.linking import Recorder, warn_untraced
 from kerntrace.recording.format import OwnWork
 
@@ -36,6 +37,15 @@ def current_mode(recorder: Recorder) -> Auto | None:
     if choice := _forced.get():
         return choice[0]
     return recorder.config.auto if recorder.is_recording else None
+
+
+def is_left_out(kernel_id: int, arguments: tuple[Any, ...]) -> bool:
+    """Whether the run wants no probes in this launch. Its grid and its stream come first."""
+    try:
+        x, y, z, stream = map(operator.index, arguments[:4])
+    except (TypeError, ValueError):  # the library will say what is wrong with them
+        return False
+    return not (_forced.get() or gate.admits(kernel_id, x * y * z, stream))
 
 
 def keep_untraced(recorder: Recorder, owner: Any, method: str) -> None:

@@ -7,10 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from kerntrace.common.arrays import Array
 from kerntrace.recording.fields import LATEST_NS, read_bounded
 from kerntrace.ring_layout import MAX_KERNEL_ID
 
-SIZES = 64  # a launch's size is the bit length of its number of blocks
+SIZES = 64
+
+
+def size_of(grids: Array) -> Array:
+    """A launch's size is the bit length of its number of blocks."""
+    sizes: Array = np.frexp(grids.prod(axis=1, dtype=np.float64))[1]
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Stratum(NamedTuple):
 class LaunchCount(NamedTuple):
     """Of a stratum, so far. Graphs' replays and captures' launches are not counted."""
 
-    launches: int
+    probed: int
     excluded: int  # by the user's own choice
     passed_over: int  # by sampling
 
@@ -53,12 +62,14 @@ class LaunchLog:
     onset: Onset | None = None
     counts: Mapping[Stratum, LaunchCount] = dataclasses.field(default_factory=dict)
     picks: Sequence[Pick] = ()
+    rule: str = ""  # the options that exclude launches
 
     def as_fields(self) -> dict[str, Any]:
         return {
             "onset": self.onset and dataclasses.asdict(self.onset),
             "counts": [(*stratum, *count) for stratum, count in self.counts.items()],
             "picks": [(*each.stratum, each.host_ns, each.passed_over) for each in self.picks],
+            "rule": self.rule,
         }
 
     @classmethod
@@ -68,11 +79,8 @@ class LaunchLog:
             host_ns, percent = read_bounded(given["host_ns"], 0, LATEST_NS), given["budget_percent"]
             onset = Onset(host_ns, str(given["cause"]), float(percent))
         counts = {_stratum(row): LaunchCount(*_counts(row[3:])) for row in fields["counts"]}
-        if any(each.excluded + each.passed_over > each.launches for each in counts.values()):
-            raise ValueError("impossible count")
-        return cls(
-            onset, counts, [Pick(_stratum(row), *_counts(row[3:])) for row in fields["picks"]]
-        )
+        picks = [Pick(_stratum(row), *_counts(row[3:])) for row in fields["picks"]]
+        return cls(onset, counts, picks, str(fields["rule"]))
 
     @classmethod
     def join(cls, logs: Sequence[LaunchLog]) -> LaunchLog:
@@ -82,6 +90,7 @@ class LaunchLog:
             min(onsets, key=lambda each: each.host_ns, default=None),
             {stratum: count for log in logs for stratum, count in log.counts.items()},
             [pick for log in logs for pick in log.picks],
+            " or ".join(dict.fromkeys(log.rule for log in logs if log.rule)),
         )
 
     def moved(self, ns: int, pids: Mapping[int, int], kernel_ids: Sequence[int]) -> LaunchLog:
@@ -99,6 +108,7 @@ class LaunchLog:
                 for each in self.picks
                 if each.stratum in strata
             ],
+            self.rule,
         )
 
 
@@ -112,4 +122,4 @@ def _stratum(row: Sequence[Any]) -> Stratum:
 
 
 def _counts(values: Sequence[Any]) -> list[int]:
-    return [read_bounded(each, 0, 1 << 48) for each in values]
+    return [read_bounded(each, 0, LATEST_NS) for each in values]

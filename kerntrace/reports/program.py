@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -110,10 +110,15 @@ def _remark(analysis: Analysis, consumer: Consumer) -> str:
 
 def _largest_wait(analysis: Analysis, consumer: Consumer) -> str:
     builds = list(map(analysis.figures.of, consumer.builds))
-    totals: Counter[tuple[str, str]] = Counter()
-    for row in (row for each in builds for row in each.waits):
-        totals[row.kind, row.place] += row.total_ns or 0
+    # A build counts for its warps' time, and for that of the launches that it left out.
+    weights = [
+        each.warp_ns * (1 + each.left_out_launches / each.recorded_launches) for each in builds
+    ]
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for kernel, weight in zip(builds, weights, strict=True):
+        for row in kernel.waits:
+            totals[row.kind, row.place] += kernel.share_of([row]) * weight
     if not totals:
         return ""
-    (((kind, place), ns),) = totals.most_common(1)
-    return f"{ns / max(sum(each.warp_ns for each in builds), 1):.0%} {kind}, {place}"
+    kind, place = max(totals, key=totals.__getitem__)
+    return f"{totals[kind, place] / max(sum(weights), 1):.0%} {kind}, {place}"

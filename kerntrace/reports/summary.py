@@ -15,7 +15,9 @@ from kerntrace.analysis.coverage import own_work
 from kerntrace.analysis.details import Analysis, Details, Teamwork
 from kerntrace.analysis.figures import REST, KernelFigures, Row
 from kerntrace.analysis.findings import find
+from kerntrace.analysis.left_out import LeftOut
 from kerntrace.analysis.notes import notes_of
+from kerntrace.analysis.slowdown import Slowdown
 from kerntrace.common.units import counted, format_time
 from kerntrace.decode.survey import Survey
 from kerntrace.decode.tally import QUANTILE_ERROR
@@ -105,7 +107,7 @@ def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
     survey, kernels = analysis.survey, []
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         fields = dataclasses.asdict(kernel) | dataclasses.asdict(analysis.details(kernel))
-        del fields["id"]
+        del fields["id"], fields["role_shares"]
         teamwork = analysis.teamwork(kernel)
         for name in ("blame", "inferred_roles"):
             fields[name] = teamwork and [
@@ -123,6 +125,7 @@ def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
         "findings": list(map(dataclasses.asdict, find(analysis))),
         "kernels": kernels,
         **{name: getattr(survey, name) for name in totals},
+        "left_out": analysis.figures.coverage.left_out.total,
         "lost_is_exact": survey.recording.is_intact,
         "quantile_error": QUANTILE_ERROR if survey.scan.is_rounded else 0.0,
         "unseen": list(map(dataclasses.asdict, analysis.figures.coverage.unseen_kernels())),
@@ -152,6 +155,8 @@ def describe_run(survey: Survey) -> list[str]:
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
         f"lost {_describe_loss(survey)}."
     ]
+    if left_out := LeftOut(survey).total:
+        lines[0] += f" Left out {counted(left_out, 'launch')} on purpose."
     counts = np.bincount(survey.activity["kind"], minlength=max(ActivityKind) + 1)
     counts[ActivityKind.HOST_RANGE] -= sum(len(own_work(survey.activity, each)) for each in OwnWork)
     if timed := [counted(counts[kind], noun) for kind, noun in _NOUNS.items() if counts[kind]]:
@@ -194,7 +199,9 @@ def _show_kernel(
     most, notes = None if details else _MOST_ROWS, []
     has_roles = any(kernel.roles)
     nests = any(row.self_share != row.share for row in kernel.rows)
-    shares = ["warp time", "as self"] if nests else ["warp time"]
+    has_errors = any(row.share_error is not None for row in (*kernel.rows, *kernel.waits))
+    share = ["warp time", "±"] if has_errors else ["warp time"]
+    shares = [*share, "as self"] if nests else share
 
     table = Table(["range"], ["count", *times, *shares], gap=2 if nests else 3)
     for role, count in kernel.roles.items():
@@ -204,29 +211,44 @@ def _show_kernel(
         rest = [row for row in kernel.rest if row.role == role and not kernel.waits]
         for row in rows[:most] + rest:
             label = row.name if row.kind in ("range", REST) else f"{row.name} ({row.kind})"
-            table.add_row(f"  {label}" if has_roles else label, *_cells(row, times, nests))
+            table.add_row(
+                f"  {label}" if has_roles else label, *_cells(row, times, has_errors, nests)
+            )
         if hidden := len(rows) - len(rows[:most]):
             notes.append(f"{counted(hidden, 'more name')} in `kerntrace summary`")
     table.show(console)
 
     times = [each for each in times if each != "self"]
-    table = Table(["waits at", "for"], ["count", *times, "warp time"])
+    table = Table(["waits at", "for"], ["count", *times, *share])
     for row in kernel.waits[:most] + (kernel.rest if kernel.waits else []):
         place = f"{row.place} ({row.role or 'no role'})" if has_roles else row.place
-        table.add_row(place, "" if row.kind == REST else row.kind, *_cells(row, times))
+        table.add_row(place, "" if row.kind == REST else row.kind, *_cells(row, times, has_errors))
     if kernel.rows and kernel.waits:
         console.print()
     table.show(console)
     if hidden := len(kernel.waits) - len(kernel.waits[:most]):
         notes.append(f"{counted(hidden, 'more wait')} in `kerntrace summary`")
 
+    if kernel.slowdown:
+        say(console, f" {_describe_slowdown(kernel.slowdown)}.")
     for line in (*details, *(f"Note: {each}" for each in (*kernel.notes, *notes))):
         say(console, f" {line}.")
 
 
-def _cells(row: Row, times: Sequence[str], has_self_share: bool = False) -> list[str]:
+def _describe_slowdown(slowdown: Slowdown) -> str:
+    bounds = " ({:+.1f}% to {:+.1f}%)".format(*slowdown.interval) if slowdown.interval else ""
+    return (
+        f"Probes change its time by {slowdown.percent:+.1f}%{bounds}, in "
+        f"{counted(slowdown.launches, 'launch')} against unprobed ones of the same shape"
+    )
+
+
+def _cells(
+    row: Row, times: Sequence[str], has_error: bool, has_self_share: bool = False
+) -> list[str]:
     values = (getattr(row, f"{each}_ns") for each in times)
-    shares = [row.share, row.self_share] if has_self_share else [row.share]
+    shares = [row.share, row.share_error] if has_error else [row.share]
+    shares += [row.self_share] if has_self_share else []
     return [
         "" if row.kind == REST else f"{row.count:,}",
         *("" if ns is None else format_time(ns) for ns in values),

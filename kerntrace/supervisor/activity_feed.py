@@ -33,9 +33,12 @@ def read_feed(link: socket.socket, process: Process, run: RunState) -> None:
             if len(body := feed.read(size)) < size:
                 break
             if kind == Feed.ROWS:
-                writer.add_activity(pid, np.frombuffer(body, ACTIVITY))
+                writer.add_activity(pid, rows := np.frombuffer(body, ACTIVITY))
+                if run.sampler.is_sampling:
+                    run.kernel_times.add(rows)
             elif kind == Feed.NAME:
-                writer.add_names([Name(number, demangle(body.decode(errors="replace")))])
+                text = run.kernel_times.names[number] = demangle(body.decode(errors="replace"))
+                writer.add_names([Name(number, text)])
             elif kind == Feed.DROPPED:
                 writer.add_activity(pid, np.zeros(0, ACTIVITY), dropped=number)
             elif kind == Feed.NOTE:

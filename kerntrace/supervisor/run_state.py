@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 from collections import defaultdict
 
@@ -17,6 +18,8 @@ from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.snippets import MOST_KEPT_BYTES, SnippetKeeper
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor import processes
+from kerntrace.supervisor.kernel_times import KernelTimes
+from kerntrace.supervisor.sampler import CROWDED, Sampler
 
 
 class RunState:
@@ -26,6 +29,9 @@ class RunState:
         self.modules = ModuleTable(SnippetKeeper(room) if settings.keeps_source else None)
         rescue_ns = WATCHFUL_NS if settings.hang_after else RESCUE_NS
         self.collector = Collector(writer, settings.ring_size, rescue_ns)
+        self.kernel_times = KernelTimes(self.modules)
+        self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
+        self.collector.on_crowding = functools.partial(self.sampler.begin, CROWDED)
         self.warnings: set[str] = set()
         self.left_out: set[str] = set()  # kernels that the filter did not match
         self.untouched: dict[str, str] = {}  # those that the driver's boundary declined, and why

@@ -29,6 +29,7 @@ class Supervisor:
         )
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
+        run.sampler.start()
 
     def stop(self, exit_status: int) -> None:
         """Drain the last records and end the recording, once the script has exited."""
@@ -41,6 +42,7 @@ class Supervisor:
                 link.shutdown(socket.SHUT_RDWR)
         for _, thread in self._links:
             thread.join()
+        self.run.sampler.stop()
         self.run.collector.stop()
         self.follower.stop()
         self.run.writer.close(exit_status)
@@ -48,6 +50,7 @@ class Supervisor:
     def snapshot(self) -> int:
         """Bring the recording up to date, and return its size."""
         self.run.collector.snapshot()
+        self.run.sampler.log_counts()
         for process in list(self._processes.values()):
             process.note_alive(self.run.writer.now())
         return self.run.writer.flush()

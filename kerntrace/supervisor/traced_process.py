@@ -31,6 +31,7 @@ from kerntrace.recording.format import (
 )
 from kerntrace.ring_layout import LAYOUT_VERSION
 from kerntrace.supervisor import processes
+from kerntrace.supervisor.gate import GATE_BYTES, Gate
 from kerntrace.supervisor.processes import Life
 from kerntrace.supervisor.run_state import RunState
 from kerntrace.supervisor.twins import COPIES_CONSTANTS, TwinMaker, file_of
@@ -56,6 +57,8 @@ class TracedProcess:
         self._received: list[int] = []
         self._lent: list[int] = []
         self._twins = TwinMaker(run.settings.config)
+        self._gate: Gate | None = None
+        self._captures = 0
 
     def answer(self, request: Message, received: list[int], lent: list[int]) -> Message:
         """The file descriptors that are to go with the answer are added to `lent`."""
@@ -63,7 +66,10 @@ class TracedProcess:
             raise ProtocolError
         with self._lock:
             self._received, self._lent = received, lent
-            return handle(request) or {}
+            reply = handle(request) or {}
+            if self._gate:
+                self._gate.head["stands_open"] = self._is_paused or self._captures > 0
+            return reply
 
     def note_alive(self, ns: int) -> None:
         for source, device in list(self._relayed.items()):
@@ -72,6 +78,8 @@ class TracedProcess:
     def release(self) -> None:
         ended_ns = self._writer.now()
         self._twins.close()
+        if self._gate:
+            self._run.sampler.close_gate(self._gate)
         for source, device in self._relayed.items():
             last = Checkpoint.at_exit(source, ended_ns, self._faults.get(device))
             self._writer.add_checkpoint(last)
@@ -180,6 +188,18 @@ class TracedProcess:
         if twin.constants[0]:
             run.note(COPIES_CONSTANTS)
         return reply
+
+    def _on_gate(self, request: Message) -> None:
+        if request["bytes"] != GATE_BYTES:
+            raise ProtocolError
+        try:
+            self._gate = self._gate or self._run.sampler.open_gate(self.pid)
+            self._lent += [self._gate.share()] if self._gate else []
+        except OSError as error:
+            self._run.warn(f"every launch of process {self.pid} is probed: {explain(error)}")
+
+    def _on_capture(self, request: Message) -> None:
+        self._captures += 1 if request["begins"] else -1
 
     def _on_declined(self, request: Message) -> None:
         self._leave_untouched(request, request["reason"])

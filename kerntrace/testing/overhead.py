@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from kerntrace.analysis.statistics import CONFIDENCE, median_interval
 from kerntrace.api.capturing import capture
 from kerntrace.client.recorders import recorder
 from kerntrace.common.units import counted, format_time
 from kerntrace.config import Auto
 from kerntrace.errors import KerntraceError
 from kerntrace.testing.launches import Request, device_arrays, on_stream_of
-from kerntrace.testing.statistics import CONFIDENCE, median_interval
 from kerntrace.testing.timing import Launch, Workspace, differing, time_pairs
 
 _WARM_UP_SECONDS, _TIMING_SECONDS = 0.05, 0.5

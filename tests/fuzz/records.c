@@ -189,6 +189,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                        .most_warps = mode & 32 ? 0 : 1000,
                        .precision = mode & 16 ? 9 : 63,
                        .tallies = (mode & 3) == 3,
+                       .by_launch = mode & 8,
                        .gives_markers = mode & 4};
     static const int64_t grids[] = {(int64_t)1 << 32, (int64_t)1 << 32 | 2, (int64_t)2 << 32 | 1};
     if ((mode & 3) == 2) {
@@ -223,8 +224,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             slices_by_parts += work->parts.at[at].slices;
         for (size_t at = 0; at < work->cells.count; at++) {
             const Cell *cell = &work->cells.at[at];
-            // An unnested slice is also in the cell of its duration.
-            if (cell->value != UNNESTED) slices_by_cells += cell->count;
+            // An unnested slice is also in the cell of its duration, as is one of a launch.
+            if (cell->value > UNNESTED) slices_by_cells += cell->count;
         }
         for (size_t at = 0; at < work->markers.count; at++)
             slices_by_cells += work->markers.at[at].action == ASYNC_BEGIN;

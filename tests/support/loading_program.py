@@ -93,13 +93,13 @@ def image_of(handle):
     return ctypes.string_at(address, size)
 
 
-def try_launch(function, stream=0, by="cuLaunchKernel"):
+def try_launch(function, stream=0, by="cuLaunchKernel", grid=(1, 1, 1)):
     variable("launched").value = 0
-    return status_of(by, function, 1, 1, 1, 32, 1, 1, 0, stream, 0, 0)
+    return status_of(by, function, *grid, 32, 1, 1, 0, stream, 0, 0)
 
 
-def launch(function, stream=0, by="cuLaunchKernel"):
-    assert (status := try_launch(function, stream, by)) == 0, status
+def launch(function, stream=0, by="cuLaunchKernel", grid=(1, 1, 1)):
+    assert (status := try_launch(function, stream, by, grid)) == 0, status
     assert thing_of(launched()).name == thing_of(function).name
     assert variable("launched_on").value == stream
     return whose()

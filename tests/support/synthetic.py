@@ -52,7 +52,7 @@ WAIT_SITES = [
 class Rings:
     """Records what warps do, then saves it as a recording."""
 
-    rank, checkpoints = None, ()
+    rank, checkpoints, launch_logs, exit_status = None, (), (), None
 
     def __init__(self, step=32, modules=None, auto=False):
         self.step = step
@@ -101,6 +101,8 @@ class Rings:
         )
         for module in self.modules:
             writer.add_module(module)
+        for log in self.launch_logs:
+            writer.add_launch_log(log)
         for anchor in self.anchors:
             writer.add_anchor(Anchor(0, *anchor))
         if self.activity:
@@ -130,7 +132,7 @@ class Rings:
         for checkpoint in self.checkpoints:
             writer.add_checkpoint(checkpoint)
         writer.add_process(Process(1, writer_module.this_machine(0).name, self.rank))
-        writer.close()
+        writer.close(self.exit_status)
         return sizes
 
 

@@ -37,7 +37,7 @@ struct twin {
     CUcontext owner;
     CUmodule module;
     CUfunction function, original;  // without the first, the kernel has been declined
-    unsigned settings;
+    unsigned settings, id;          // the second is the kernel's in the recording
     CUdeviceptr own_constants, constants;
     size_t constants_bytes;
 };
@@ -76,7 +76,7 @@ void forget_stream(CUstream);
 int await_idle(uint64_t context);
 
 // twins.c
-CUfunction choose(CUfunction, CUstream, enum use);
+CUfunction choose(CUfunction, CUstream, enum use, uint64_t blocks);
 void note_refusal(CUfunction original);
 void unload(const void *handle);
 

@@ -162,30 +162,34 @@ static CUresult given_work(CUresult status, CUstream stream) {
 #define SHAPE unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, \
               unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments
 #define IN_SHAPE x, y, z, block_x, block_y, block_z, shared_bytes, stream, arguments
+#define BLOCKS ((uint64_t)x * y * z)
 // If the driver refuses the original too, the first error counts: that may have ended a capture.
-#define LAUNCH_BY(name, stream, ...)                                                 \
+#define LAUNCH_BY(name, stream, blocks, ...)                                         \
     const CUfunction original = function;                                            \
-    function = choose(original, stream, LAUNCH);                                     \
+    function = choose(original, stream, LAUNCH, blocks);                             \
     CUresult status = REAL(name, __VA_ARGS__);                                       \
     if (status && function != original) {                                            \
         function = original;                                                         \
         if (!REAL(name, __VA_ARGS__)) status = CUDA_SUCCESS, note_refusal(original); \
     }                                                                                \
     return given_work(status, stream)
-#define LAUNCHES(suffix, fallback)                                                            \
-    CUresult cuLaunchKernel##suffix(CUfunction function, SHAPE, void **extra) {               \
-        LAUNCH_BY(cuLaunchKernel##suffix, stream ?: fallback, function, IN_SHAPE, extra);     \
-    }                                                                                         \
-    CUresult cuLaunchCooperativeKernel##suffix(CUfunction function, SHAPE) {                  \
-        LAUNCH_BY(cuLaunchCooperativeKernel##suffix, stream ?: fallback, function, IN_SHAPE); \
-    }                                                                                         \
-    CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction function,      \
-                                      void **arguments, void **extra) {                       \
-        const CUstream stream = config && config->hStream ? config->hStream : fallback;       \
-        LAUNCH_BY(cuLaunchKernelEx##suffix, stream, config, function, arguments, extra);      \
-    }                                                                                         \
-    CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                      \
-        return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);    \
+#define LAUNCHES(suffix, fallback)                                                                 \
+    CUresult cuLaunchKernel##suffix(CUfunction function, SHAPE, void **extra) {                    \
+        LAUNCH_BY(cuLaunchKernel##suffix, stream ?: fallback, BLOCKS, function, IN_SHAPE, extra);  \
+    }                                                                                              \
+    CUresult cuLaunchCooperativeKernel##suffix(CUfunction function, SHAPE) {                       \
+        LAUNCH_BY(cuLaunchCooperativeKernel##suffix, stream ?: fallback, BLOCKS, function,         \
+                  IN_SHAPE);                                                                       \
+    }                                                                                              \
+    CUresult cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction function,           \
+                                      void **arguments, void **extra) {                            \
+        const CUstream stream = config && config->hStream ? config->hStream : fallback;            \
+        const uint64_t blocks =                                                                    \
+            config ? (uint64_t)config->gridDimX * config->gridDimY * config->gridDimZ : 0;         \
+        LAUNCH_BY(cuLaunchKernelEx##suffix, stream, blocks, config, function, arguments, extra);   \
+    }                                                                                              \
+    CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                           \
+        return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);         \
     }
 LAUNCHES(, CU_STREAM_LEGACY)
 LAUNCHES(_ptsz, CU_STREAM_PER_THREAD)
@@ -204,7 +208,7 @@ static void put_twin(CUfunction *function, CUkernel kernel, CUcontext context) {
     CUcontext current;
     const CUfunction given = *function ?: (CUfunction)kernel;
     if (!*function && context && (CU(cuCtxGetCurrent, &current) || current != context)) return;
-    const CUfunction chosen = choose(given, NULL, GRAPH);
+    const CUfunction chosen = choose(given, NULL, GRAPH, 0);
     if (chosen != given) *function = chosen;
 }
 

@@ -176,6 +176,7 @@ int make_twin(struct twin *twin) {
         }
         // Another thread may have launched something meanwhile.
         if (grant.slots && !await_idle(twin->context)) return close_received(received), 0;
+        twin->id = grant.first_kernel_id;
         if (grant.slots) obstacle = receive(twin, &grant, received);
         close_received(received);
         show_set_up(began);

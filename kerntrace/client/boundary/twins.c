@@ -116,7 +116,8 @@ static int is_of_current_context(CUstream stream, const struct twin *twin) {
            (!CU(cuStreamGetCtx, stream, &context) && context == twin->owner);
 }
 
-static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use use) {
+static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use use,
+                          uint64_t blocks) {
     const CUfunction launched = (CUfunction)handle->value;
     struct kernel *kernel = handle->kernel;
     struct twin sought = {.kernel = kernel, .context = current_context()};
@@ -139,6 +140,7 @@ static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use
     if (!twin->function) return launched;
     if (twin->constants_bytes && capture) return miss(kernel, CONSTANTS_IN_GRAPH, launched);
     if (!is_of_current_context(stream, twin)) return miss(kernel, OTHER_CONTEXT, launched);
+    if (!capture && !admit(twin->id, blocks)) return launched;
     if (!keep_in_step(twin) ||
         (twin->constants_bytes && CU(cuMemcpyDtoDAsync, twin->own_constants, twin->constants,
                                      twin->constants_bytes, stream)))
@@ -146,12 +148,12 @@ static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use
     return twin->function;
 }
 
-CUfunction choose(CUfunction launched, CUstream stream, enum use use) {
+CUfunction choose(CUfunction launched, CUstream stream, enum use use, uint64_t blocks) {
     pthread_mutex_lock(&tables);
     const struct handle *found = hands_off & LEAVE_LAUNCHES ? NULL : look_up(launched);
     const struct handle handle = found ? *found : (struct handle){0};
     pthread_mutex_unlock(&tables);
-    return handle.kernel && !handle.twin ? twin_of(&handle, stream, use) : launched;
+    return handle.kernel && !handle.twin ? twin_of(&handle, stream, use, blocks) : launched;
 }
 
 void note_refusal(CUfunction original) {

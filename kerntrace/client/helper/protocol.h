@@ -17,6 +17,18 @@ struct twin_header { uint32_t blanks, cubin_at, constants_name_at, constants_byt
 // Half of an address, for four bytes of the cubin. Without a name, it is the control block's.
 struct blank { int64_t addend; uint32_t at, name_at, is_high, unused; };
 
+// Which launches get their probes. kerntrace/supervisor/gate.py explains the fields.
+enum { MAX_KERNEL_ID = (1 << 17) - 1, GATE_SIZES = 64, GATE_ROWS = 65535, TICKET_SHIFT = 48 };
+struct gate_row {
+    uint32_t kernel, size;
+    uint64_t probed, excluded, passed_over, picks, picked_ns, picked_after;
+};
+struct gate {
+    uint64_t skip, count, ticket;
+    volatile uint32_t used, stands_open, is_sampling, takes_new;
+    struct gate_row rows[GATE_ROWS];
+};
+
 enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE };
 struct feed_header { uint32_t type, size; uint64_t number; };
 

@@ -32,4 +32,7 @@ void close_received(const int *received);
 int name_device(char *fields);
 // Returns the address of the control block, or 0. The rings are mapped once for each context.
 CUdeviceptr rings_in(uint64_t context, const struct grant *grant, const int *received);
+
+// gate.c, for which `asking` is not held. Counts a launch, and says whether it gets its probes.
+int admit(uint32_t kernel, uint64_t blocks);
 #pragma GCC visibility pop

@@ -63,6 +63,7 @@ typedef struct {
     int32_t precision;  // the significant bits of a tallied duration
     bool is_last;
     bool tallies;        // give cells, parts, remains, the latest markers and ordinals
+    bool by_launch;      // add cells for each grid id, as tally.py describes
     bool gives_markers;  // or else only the keyed ones
     bool is_polite;
 } Request;

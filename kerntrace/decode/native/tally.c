@@ -1,7 +1,7 @@
 // Counts markers by kernel, role, site and rounded duration. Python merges the counts.
 #include "state.h"
 
-enum { FIRST_TABLE = 1 << 12, BUCKETS_SHIFT = 8, WARP_SITE = START };
+enum { FIRST_TABLE = 1 << 12, BUCKETS_SHIFT = 8, WARP_SITE = START, FIRST_GRID = -16 };
 
 static inline Cell *find_cell(Cell *table, size_t size, int32_t kernel, int32_t role, int32_t site,
                               int64_t value, uint64_t bucket) {
@@ -55,8 +55,14 @@ static inline void add(Work *work, const Warp *warp, int32_t site, int64_t value
     }
 }
 
+static inline void add_to_launch(Work *work, const Warp *warp, int32_t site, int64_t total_ns,
+                                 int64_t inner_ns) {
+    add(work, warp, site, FIRST_GRID - (int64_t)warp->grid_id, warp->grid_id, total_ns, inner_ns);
+}
+
 void tally_markers(Work *work, const Warp *warp, const Markers *rows) {
     const int precision = work->request->precision;
+    const bool by_launch = work->request->by_launch;
     if (RARELY(!work->cell_table.room)) make_room(work);
     for (const Marker *row = rows->at, *end = row + rows->count; row < end; row++) {
         // Python counts async ranges, once it has paired them.
@@ -71,6 +77,7 @@ void tally_markers(Work *work, const Warp *warp, const Markers *rows) {
         const int spare_bits = MAX(64 - __builtin_clzll((uint64_t)ns | 1) - precision, 0);
         add(work, warp, row->site, ns >> spare_bits << spare_bits,
             (ns >> spare_bits) + (spare_bits << BUCKETS_SHIFT), ns, row->inner_ns);
+        if (RARELY(by_launch)) add_to_launch(work, warp, row->site, ns, row->inner_ns);
     }
 }
 
@@ -79,5 +86,7 @@ void tally_warp(Work *work, const Warp *warp) {
                           : !warp->has_start || !warp->has_exit ? PARTIAL
                           : warp->lost                          ? GAPPED
                                                                 : WHOLE;
-    add(work, warp, WARP_SITE, state, 0, warp->end_ns - warp->start_ns, warp->unseen_ns);
+    const int64_t ns = warp->end_ns - warp->start_ns;
+    add(work, warp, WARP_SITE, state, 0, ns, warp->unseen_ns);
+    if (RARELY(work->request->by_launch)) add_to_launch(work, warp, WARP_SITE, ns, warp->unseen_ns);
 }

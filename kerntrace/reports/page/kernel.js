@@ -32,6 +32,11 @@ function drawFacts(kernel) {
     Tail: tail.is_partial ? "unknown" : `${time(tail.mean_ns)}, ${percent(tail.idle_share)} idle`,
     "Median block": kernel.median_block_ns == null ? "unknown" : time(kernel.median_block_ns),
   };
+  if (kernel.slowdown) {
+    const signed = (value) => `${value < 0 ? "" : "+"}${value.toFixed(1)}%`;
+    const bounds = kernel.slowdown.interval?.map(signed).join(" to ");
+    facts["Time with probes"] = `${signed(kernel.slowdown.percent)}${bounds ? ` (${bounds})` : ""}`;
+  }
   return element(
     "dl.facts",
     Object.entries(facts).map(([name, value]) =>
@@ -62,6 +67,7 @@ function drawTimes(kernel, link) {
     field("Warp time", "share", (share, row) =>
       shareBar(share, isWait(row) ? "wait" : isRest(row) ? "rest" : ""),
     ),
+    rows.some((row) => row.share_error != null) && field("±", "share_error", percent),
     nests && field("As self", "self_share", percent),
     { title: "Count", value: (row) => (isRest(row) ? null : row.count), show: count },
     ...["total", "mean", "p50", "p99"].map((each) =>
@@ -112,7 +118,12 @@ function drawBuild(recording, kernel, listings, leastNs) {
         remark(`The slowest whole blocks of any launch: ${slowest.join("; ")}.`),
     ),
     drawTimes(kernel, listings.link),
-    section("Source", listings.parts),
+    section(
+      "Source",
+      kernel.is_estimated &&
+        remark("These shares are of the recorded launches, and the table's of the whole run."),
+      listings.parts,
+    ),
   ];
 }
 

@@ -1,0 +1,85 @@
+"""A sampled kernel's shares of warp time over the whole run, each with its margin of error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerntrace.analysis.left_out import Representatives
+from kerntrace.analysis.statistics import weighted_ratio
+from kerntrace.common.arrays import Array, pick
+from kerntrace.decode import tally
+from kerntrace.decode.survey import Survey
+
+_FEWEST_PICKS = 5  # with fewer, all may well be of one kind where a kernel has two
+_MOST_UNREPRESENTED = 0.01
+
+
+@dataclass(frozen=True)
+class Share:
+    of_total: float
+    of_self: float
+    error: float | None  # of the first
+
+
+class Estimator:
+    """What was recorded counts once, and each pick again for every launch that it stands for."""
+
+    def __init__(self, survey: Survey, kernel: int, picks: Representatives) -> None:
+        self._picks, cells = picks, survey.scan.launch_cells
+        cells = pick(cells, cells["kernel"] == kernel)
+        number = {
+            (source, grid_id): at
+            for at, (source, grid_id) in enumerate(
+                survey.launches[["source", "grid_id"]][picks.launches].tolist()
+            )
+        }
+        whose = np.array([number.get(each, -1) for each in cells[["source", "grid_id"]].tolist()])
+        self._cells, self._whose = pick(cells, whose >= 0), whose[whose >= 0].astype(int)
+
+    @property
+    def why_no_errors(self) -> str:
+        count, unrepresented = len(self._picks.launches), self._picks.unrepresented
+        if count < _FEWEST_PICKS:
+            return f"that takes {_FEWEST_PICKS} sampled launches, and it has {count or 'none'}"
+        if unrepresented > _MOST_UNREPRESENTED:
+            return f"{unrepresented:.0%} of its blocks are in launches of sizes that no sample has"
+        return ""
+
+    def warp_ns(self, role: int, recorded_ns: int) -> float:
+        return recorded_ns + float(self._picks.stands_for @ self._warp_times(role))
+
+    def share(self, role: int, recorded: Array, warp_ns: int) -> Share:
+        """`recorded` has all the cells of one row, and `warp_ns` is as recorded for its role."""
+        total, inner = self._by_pick(role, recorded["site"])
+        picks, wholes = self._picks, self._warp_times(role)
+        known_ns, known_inner_ns = (int(recorded[name].sum()) for name in ("total_ns", "inner_ns"))
+        ratio, error = weighted_ratio(
+            (known_ns, warp_ns), total, wholes, picks.stands_for, picks.stratum
+        )
+        inner_ns = known_inner_ns + float(picks.stands_for @ inner)
+        of_self = ratio - inner_ns / max(self.warp_ns(role, warp_ns), 1)
+        return Share(ratio, of_self, None if self.why_no_errors else error)
+
+    def rest(self, role: int, recorded: Array, warp_ns: int) -> Share:
+        """Like `share`, for the time that is in none of these cells."""
+        total, inner = self._by_pick(role, recorded["site"])
+        picks, wholes = self._picks, self._warp_times(role)
+        known_ns = warp_ns - int((recorded["total_ns"] - recorded["inner_ns"]).sum())
+        ratio, error = weighted_ratio(
+            (known_ns, warp_ns), wholes - total + inner, wholes, picks.stands_for, picks.stratum
+        )
+        return Share(ratio, ratio, None if self.why_no_errors else error)
+
+    def _warp_times(self, role: int) -> Array:
+        lifetime, unseen = self._by_pick(role, np.array([tally.WARPS]))
+        ns: Array = lifetime - unseen
+        return ns
+
+    def _by_pick(self, role: int, sites: Array) -> list[Array]:
+        own = (self._cells["role"] == role) & np.isin(self._cells["site"], sites)
+        return [
+            np.bincount(self._whose[own], self._cells[name][own], len(self._picks.launches))
+            for name in ("total_ns", "inner_ns")
+        ]

@@ -1,0 +1,60 @@
+"""What probes cost a kernel, by CUPTI's times for its launches with them and without."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerntrace.analysis.coverage import Coverage
+from kerntrace.analysis.statistics import median_interval
+from kerntrace.common.arrays import Array
+
+_FEWEST, _MOST = 3, 256  # probed launches
+_NEIGHBOURS = 4  # on each side
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    percent: float
+    interval: tuple[float, float] | None  # with 99% confidence, if there are enough launches
+    launches: int  # probed ones that were compared
+
+
+def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
+    """Take the median of each probed launch's time over that of its neighbours of one shape."""
+    survey, left_out = coverage.survey, coverage.left_out
+    if left_out.passed_over[kernel]:
+        launches = survey.launches[left_out.representatives(kernel).launches]
+    elif left_out.excluded[kernel]:
+        launches = survey.launches[survey.launches["kernel"] == kernel]
+    else:
+        return None
+    probed = survey.activity[launches["activity"][launches["activity"] >= 0]]
+    probed = probed[:: max(math.ceil(len(probed) / _MOST), 1)]
+    unprobed = coverage.without_warps([kernel])
+    if left_out.passed_over[kernel] and left_out.log.onset:
+        # Earlier ones were probed, and have lost their records.
+        (onset_ns,) = survey.from_host(np.array([left_out.log.onset.host_ns]))
+        unprobed = unprobed[unprobed["start_ns"] >= onset_ns]
+
+    ratios, alike = [], {}
+    for row in probed:
+        shape = _shapes(row[None])[0]
+        if (key := shape.tobytes()) not in alike:
+            own = unprobed[(_shapes(unprobed) == shape).all(axis=1)]
+            alike[key] = own["start_ns"].copy(), own["end_ns"] - own["start_ns"]
+        starts, lengths = alike[key]
+        at = int(np.searchsorted(starts, row["start_ns"]))
+        if len(near := lengths[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]):
+            ratios.append((row["end_ns"] - row["start_ns"]) / max(float(np.median(near)), 1))
+    if len(ratios) < _FEWEST:
+        return None
+    percent, low, high = (100 * (each - 1) for each in median_interval(np.array(ratios)))
+    return Slowdown(percent, (low, high) if math.isfinite(high) else None, len(ratios))
+
+
+def _shapes(rows: Array) -> Array:
+    names = "pid", "device", "grid", "block", "shared_bytes"
+    return np.column_stack([rows[name] for name in names]).astype(np.int64)

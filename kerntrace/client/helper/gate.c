@@ -1,0 +1,92 @@
+// Decides whether a launch gets its probes, by a table that it shares with `kerntrace run`.
+//
+// It only counts and compares, and waits for nothing. supervisor/sampler.py has the policy.
+
+#define _GNU_SOURCE
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "requests.h"
+
+struct kernel_rows {
+    uint64_t launches;
+    struct gate_row *by_size[GATE_SIZES];
+};
+
+static pthread_mutex_t counting = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t has_asked = PTHREAD_ONCE_INIT;
+static struct gate *gate;
+static struct kernel_rows **kernels;  // by id
+
+// A run that probes every launch sends no table.
+static void map_gate(void) {
+    int received[] = NOTHING_RECEIVED;
+    pthread_mutex_lock(&asking);
+    ask(-1, received, "gate", "\"bytes\":%zu", sizeof *gate);
+    pthread_mutex_unlock(&asking);
+    if (received[0] >= 0 && (kernels = calloc(MAX_KERNEL_ID + 1, sizeof *kernels))) {
+        void *table = mmap(NULL, sizeof *gate, PROT_READ | PROT_WRITE, MAP_SHARED, received[0], 0);
+        gate = table == MAP_FAILED ? NULL : table;
+    }
+    close_received(received);
+}
+
+// The boundary and the helper each add rows of their own.
+static struct gate_row *row_of(uint32_t kernel, uint64_t blocks) {
+    if (!kernels[kernel] && !(kernels[kernel] = calloc(1, sizeof **kernels))) return NULL;
+    const int size = 64 - __builtin_clzll(blocks);
+    struct gate_row **row = &kernels[kernel]->by_size[size];
+    if (*row || gate->used >= GATE_ROWS) return *row;
+    const uint32_t number = __atomic_fetch_add(&gate->used, 1, __ATOMIC_RELAXED);
+    if (number >= GATE_ROWS) return NULL;
+    *row = &gate->rows[number], (*row)->size = size;
+    __atomic_store_n(&(*row)->kernel, kernel, __ATOMIC_RELEASE);
+    return *row;
+}
+
+static int takes_ticket(struct gate_row *row) {
+    uint64_t ticket = __atomic_load_n(&gate->ticket, __ATOMIC_ACQUIRE);
+    const uint64_t due = ticket & ((UINT64_C(1) << TICKET_SHIFT) - 1);
+    if (ticket >> TICKET_SHIFT != (uint64_t)(row - gate->rows) + 1 || row->passed_over < due ||
+        !__atomic_compare_exchange_n(&gate->ticket, &ticket, 0, 0, __ATOMIC_ACQ_REL,
+                                     __ATOMIC_RELAXED))
+        return 0;
+    row->picked_ns = host_ns(), row->picked_after = row->passed_over;
+    __atomic_store_n(&row->picks, row->picks + 1, __ATOMIC_RELEASE);
+    return 1;
+}
+
+static int decide(struct gate_row *row, uint64_t earlier) {
+    if (earlier < gate->skip || earlier - gate->skip >= gate->count) return ++row->excluded, 0;
+    if (!gate->is_sampling || (earlier == gate->skip && gate->takes_new) || takes_ticket(row))
+        return ++row->probed, 1;
+    return ++row->passed_over, 0;
+}
+
+int admit(uint32_t kernel, uint64_t blocks) {
+    pthread_once(&has_asked, map_gate);
+    if (!gate || gate->stands_open || kernel > MAX_KERNEL_ID || !blocks || blocks >> 63) return 1;
+    pthread_mutex_lock(&counting);
+    struct gate_row *row = row_of(kernel, blocks);
+    const int is_admitted = !row || decide(row, kernels[kernel]->launches++);
+    pthread_mutex_unlock(&counting);
+    return is_admitted;
+}
+
+// For kerntrace/frontends/gate.py. A graph keeps its probes, as any replay may be wanted.
+int kerntrace_admit(uint32_t kernel, uint64_t blocks, CUstream stream) {
+    CUstreamCaptureStatus capture;
+    if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (driver && (CU(cuStreamIsCapturing, stream, &capture) || capture)) return 1;
+    return admit(kernel, blocks);
+}
+
+static void forget_the_parents_gate(void) {
+    if (gate) munmap(gate, sizeof *gate);
+    gate = NULL, has_asked = (pthread_once_t)PTHREAD_ONCE_INIT;
+    pthread_mutex_init(&counting, NULL);
+}
+
+__attribute__((constructor)) static void start(void) {
+    pthread_atfork(NULL, NULL, forget_the_parents_gate);
+}

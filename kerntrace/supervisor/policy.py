@@ -1,0 +1,96 @@
+"""Which launch to sample next, and how much a run may have recorded by when.
+
+Nothing here knows of a GPU or reads a clock, so a day's run can be simulated.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+
+import numpy as np
+
+from kerntrace.common.arrays import Array
+
+_SECOND_NS, _MINUTE_NS = 10**9, 60 * 10**9
+LOOK_NS = 250_000_000  # between two looks at the counts, unless the host is busy
+# Shares of the room. A run's length is not known, so each doubling of it gets the same.
+_AT_ONCE, _IN_THE_FIRST_MINUTE, _FOR_EACH_DOUBLING = 0.08, 0.08, 0.05
+# In place of no picks: a stratum with none comes before one with a hundred times its GPU time.
+_NO_PICKS = 0.01
+_LEAST_PATIENCE_NS, _MOST_PATIENCE_NS = _SECOND_NS, 30 * _SECOND_NS
+_MOST_OVERFLOWS = 2
+_HABITS = np.dtype(
+    [
+        ("passed_over", "i8"),
+        ("last_ns", "i8"),  # when it was last seen to be launched
+        ("patience_ns", "i8"),  # after which it is taken to be no longer in use
+        ("burst", "i8"),  # the most launches between two looks
+        ("overflows", "i8"),
+    ]
+)
+
+
+def allowance(ns: int) -> float:
+    """The share of their room that picks may have taken, this long after sampling began."""
+    minutes = max(ns, 0) / _MINUTE_NS
+    doublings = math.log2(max(minutes, 1))
+    return _AT_ONCE + _IN_THE_FIRST_MINUTE * min(minutes, 1) + _FOR_EACH_DOUBLING * doublings
+
+
+def rest_after(probed_ns: int, budget_percent: float) -> int:
+    """How long to probe nothing, so that the budget holds even if probes took all that time."""
+    return round(probed_ns * (100 / budget_percent - 1))
+
+
+class Picker:
+    """Chooses among one process's strata, which are its gate's rows."""
+
+    def __init__(self, chance: random.Random) -> None:
+        self._chance, self._habits = chance, np.zeros(0, _HABITS)
+        self.looked_ns = -LOOK_NS
+
+    def look(self, now: int, passed_over: Array) -> None:
+        fresh = np.zeros(len(passed_over) - len(self._habits), _HABITS)
+        habits = self._habits = np.append(self._habits, fresh)
+        added = passed_over - habits["passed_over"]
+        # A late look must not make gaps or bursts seem longer.
+        gap_ns = self.looked_ns + LOOK_NS - habits["last_ns"]
+        gap_ns[(added == 0) | (habits["passed_over"] == 0)] = 0
+        burst = np.ceil(added * min(2 * LOOK_NS / max(now - self.looked_ns, 1), 1))
+        patience_ns = np.maximum(habits["patience_ns"], 2 * gap_ns)
+        habits["patience_ns"] = np.clip(patience_ns, _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS)
+        habits["burst"] = np.maximum(habits["burst"], burst)
+        habits["last_ns"][added > 0], habits["passed_over"] = now, passed_over
+        self.looked_ns = now
+
+    def choose(self, now: int, picks: Array, mean_ns: Array) -> tuple[int, int] | None:
+        """Give a row, and how many more of its launches to pass over first.
+
+        Picks are shared out like seats, in proportion to GPU time. A host may queue a whole step
+        at once, so the launch is drawn from two such bursts, and not from the next moment.
+        """
+        habits = self._habits
+        is_wanted = self._is_in_use(now) & (habits["overflows"] < _MOST_OVERFLOWS)
+        if not is_wanted.any():
+            return None
+        claim = habits["passed_over"] * mean_ns / (picks + _NO_PICKS)
+        row = int(np.argmax(np.where(is_wanted, claim, -1)))
+        return row, self._chance.randrange(2 * int(habits["burst"][row]))
+
+    def gives_up(self, now: int, row: int, waited_ns: int) -> bool:
+        """Whether a ticket is not worth waiting for. If so, that row's next is due sooner."""
+        habit = self._habits[row]
+        if self._is_in_use(now)[row] and waited_ns < 4 * habit["patience_ns"]:
+            return False
+        habit["burst"] = max(habit["burst"] // 8, 1)
+        return True
+
+    def note_overflow(self, row: int) -> None:
+        """A launch that overflows empty rings would only lose records each time."""
+        self._habits["overflows"][row] += 1
+
+    def _is_in_use(self, now: int) -> Array:
+        habits = self._habits
+        is_recent: Array = now - habits["last_ns"] <= habits["patience_ns"]
+        return is_recent & (habits["passed_over"] > 0)

@@ -1,0 +1,51 @@
+"""Made-up recordings of runs that left launches out, with the truth beside them."""
+
+from typing import NamedTuple
+
+from kerntrace.recording.format import ActivityKind
+from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stratum
+from tests.support.synthetic import Rings
+
+PERIOD_NS = 4_000_000
+WHOLE, PICKED, PASSED_OVER, EXCLUDED = "whole", "picked", "passed over", "excluded"
+
+
+class Made(NamedTuple):
+    """A launch of one warp in each block, which waits once."""
+
+    fate: str
+    wait_ns: int = 32_000
+    blocks: int = 1
+    ns: int = 128_000
+
+
+def sampled_rings(launches, *, slowdown=0.0, cupti=True, rule="", start_ns=PERIOD_NS):
+    """Unprobed launches have the kernel's untraced registers, as on the PTX route."""
+    rings, counts, picks, onset = Rings(auto=True), {}, [], None
+    for number, (fate, wait_ns, blocks, ns) in enumerate(launches):
+        at, stratum = start_ns + number * PERIOD_NS, Stratum(1, 1, blocks.bit_length())
+        count = counts.get(stratum, LaunchCount(0, 0, 0))
+        if fate in (PICKED, PASSED_OVER):
+            onset = onset or Onset(at - 1000, "a test asked for it", 2.0)
+        if fate == PICKED:
+            picks.append(Pick(stratum, at - 20_000, count.passed_over))
+        field = {PASSED_OVER: "passed_over", EXCLUDED: "excluded"}.get(fate, "probed")
+        counts[stratum] = count._replace(**{field: getattr(count, field) + 1})
+        for block in range(blocks if field == "probed" else 0):
+            warp = rings.warp(at, slot=block, block=(block, 0, 0), grid=number + 1)
+            warp.wait("barrier", at + 320, at + 320 + wait_ns).exit(at + ns)
+        if cupti:
+            timed_ns = ns + 2000 if field == "probed" else round((ns + 2000) / (1 + slowdown))
+            shape = {"grid": (blocks, 1, 1), "block": (32, 1, 1)}
+            registers = 20 if field == "probed" else 10
+            span = at - 1000, at - 1000 + timed_ns
+            rings.act(
+                ActivityKind.KERNEL, "k", *span, amount=number + 1, registers=registers, **shape
+            )
+    rings.launch_logs = [LaunchLog(onset, counts, picks, rule)]
+    return rings
+
+
+def true_share(launches):
+    waited = sum(each.wait_ns * each.blocks for each in launches)
+    return waited / sum(each.ns * each.blocks for each in launches)
