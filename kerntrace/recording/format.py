@@ -95,6 +95,7 @@ class Chunk(bytes, Enum):
     INDEX = b"INDX"
     ANCHOR = b"ANCH"
     ACTIVITY = b"ACTS"
+    PACKED_ACTIVITY = b"ACTZ"
     NAMES = b"NAME"
     CHECKPOINT = b"SEEN"
     PROCESS = b"PROC"

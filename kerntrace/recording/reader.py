@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, join
 from kerntrace.common.units import counted, format_time
 from kerntrace.config import ProbeConfig
 from kerntrace.recording import format
@@ -26,7 +25,6 @@ from kerntrace.recording.fields import (
     read_source,
 )
 from kerntrace.recording.format import (
-    ActivityKind,
     Anchor,
     Checkpoint,
     Chunk,
@@ -38,13 +36,14 @@ from kerntrace.recording.format import (
 from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.open_file import OpenFile
 from kerntrace.recording.stored import StoredChunk, StoredRecords
+from kerntrace.recording.stored_activity import StoredActivity, load_activity
 from kerntrace.ring_layout import RECORD_BYTES
 
 _RECORDS = Chunk.RECORDS, Chunk.PACKED_RECORDS
-_STORED = *_RECORDS, Chunk.INDEX
+_ACTIVITY = Chunk.ACTIVITY, Chunk.PACKED_ACTIVITY
 _INDEX_HEADER = format.SYNC + Chunk.INDEX.value
 # Of no use to a window that starts later.
-_PASSING = *_STORED, Chunk.ACTIVITY, Chunk.NOTE, Chunk.CHECKPOINT
+_PASSING = *_RECORDS, *_ACTIVITY, Chunk.INDEX, Chunk.NOTE, Chunk.CHECKPOINT
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,7 @@ class Reader:
     def __init__(self, path: Path, window: Window | None) -> None:
         self.file, self._window = OpenFile(path, is_growing=window is not None), window
         self.so_far = Recording([self.file], np.zeros(0, STORED_ACTIVITY))
-        self._activity: list[Array] = []
-        self._dropped_activities = 0
+        self._activity: list[StoredActivity] = []
         self._position = format.FILE_HEADER.size
 
     def read_on(self) -> None:
@@ -83,6 +81,8 @@ class Reader:
             try:
                 if chunk.kind in _RECORDS:
                     self._add_records(chunk)
+                elif chunk.kind in _ACTIVITY:
+                    self._add_activity(chunk)
                 elif chunk.kind == Chunk.INDEX:
                     self.so_far.index = chunk
                 elif (body := chunk.read()) is not None:
@@ -98,12 +98,12 @@ class Reader:
         }
         recording, window = Recording(**fields), self._window
         recording.records = {source: list(own) for source, own in recording.records.items()}
-        recording.activity = join(STORED_ACTIVITY, self._activity)
+        recording.activity, dropped = load_activity(self._activity)
         if window and window.start >= recording.cut.until_offset:
             # What was let go came before the window.
             recording.cut = dataclasses.replace(recording.cut, records=0, activities=0, until_ns=0)
-        recording.lacks_activity = bool(recording.cut.activities or self._dropped_activities)
-        recording.notes += self._notes(recording)
+        recording.lacks_activity = bool(recording.cut.activities or dropped)
+        recording.notes += _notes(recording, dropped)
         return recording
 
     def _chunks(self) -> Iterator[StoredChunk]:
@@ -171,8 +171,6 @@ class Reader:
                 bool(fields.get("has_lost_activity")) or recording.process(pid).has_lost_activity
             )
             recording.processes[pid] = Process(pid, str(fields["host"]), rank, has_lost)
-        elif kind == Chunk.ACTIVITY:
-            self._read_activity(body)
         elif kind == Chunk.NAMES:
             for number, text, file, line in json.loads(body)["names"]:
                 name = Name(int(number), str(text), str(file), read_bounded(line, 0, 1 << 31))
@@ -218,38 +216,25 @@ class Reader:
         if (window and window.start) or recording.cut.records:
             recording.late_sources.add(number)
 
-    def _read_activity(self, body: bytes) -> None:
-        count, rest = divmod(len(body) - format.ACTIVITY_HEADER.size, format.ACTIVITY.itemsize)
-        if count < 0 or rest:
-            raise ValueError("impossible size")
-        pid, claimed, dropped = format.ACTIVITY_HEADER.unpack_from(body)
-        if self._window and self._window.leaves_out(pid):
-            return
-        written = np.frombuffer(body, format.ACTIVITY, count, format.ACTIVITY_HEADER.size)
-        kind, first, last = written["kind"], written["start_ns"], written["end_ns"]
-        is_possible = (kind >= min(ActivityKind)) & (kind <= max(ActivityKind))
-        is_possible &= (first > -LATEST_NS) & (first <= last) & (last < LATEST_NS)
-        is_possible &= written["device"] < 1 << 16
-        if claimed != count or pid >= 1 << 31 or dropped < 0:
-            raise ValueError("impossible header")
-        rows = np.empty(np.count_nonzero(is_possible), STORED_ACTIVITY)
-        rows[list(format.ACTIVITY.names or ())], rows["pid"] = written[is_possible], pid
-        self._activity.append(rows)
-        self._dropped_activities += dropped + count - len(rows)
+    def _add_activity(self, chunk: StoredChunk) -> None:
+        stored = StoredActivity.from_header(chunk)
+        if not (self._window and self._window.leaves_out(stored.pid)):
+            self._activity.append(stored)
 
-    def _notes(self, recording: Recording) -> Iterator[str]:
-        config, cut = recording.config, recording.cut
-        if str(config):
-            yield f"only the warps that fit {config} were recorded"
-        if cut.records or cut.activities:
-            yield (
-                "the recording reached its size cap, and let go of "
-                f"{counted(cut.records, 'record')} "
-                f"and {counted(cut.activities, 'host or stream slice')} from its first "
-                f"{format_time(cut.until_ns)}. Raise --max-size to keep more"
-            )
-        if self._dropped_activities:
-            yield (
-                f"{counted(self._dropped_activities, 'host or stream slice')} could not be timed, "
-                "as happens to work that is unfinished when its process ends"
-            )
+
+def _notes(recording: Recording, dropped_activities: int) -> Iterator[str]:
+    config, cut = recording.config, recording.cut
+    if str(config):
+        yield f"only the warps that fit {config} were recorded"
+    if cut.records or cut.activities:
+        yield (
+            "the recording reached its size cap, and let go of "
+            f"{counted(cut.records, 'record')} "
+            f"and {counted(cut.activities, 'host or stream slice')} from its first "
+            f"{format_time(cut.until_ns)}. Raise --max-size to keep more"
+        )
+    if dropped_activities:
+        yield (
+            f"{counted(dropped_activities, 'host or stream slice')} could not be timed, "
+            "as happens to work that is unfinished when its process ends"
+        )

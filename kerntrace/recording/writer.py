@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.errors import KerntraceError
 from kerntrace.recording import format
+from kerntrace.recording.activity_packing import MOST_PACKED_ROWS, pack_activity
 from kerntrace.recording.chunk_file import ChunkFile, Data, as_json
 from kerntrace.recording.format import (
     Anchor,
@@ -44,11 +46,14 @@ _MOST_UNPACKED_BYTES = (
 )  # of backlog; beyond it, the drain's pace counts for more than size
 _CHUNK_BYTES = 4 << 20
 _MOST_PACKERS = 5  # more would keep the drain waiting for Python's lock
+# Whatever keeps data from being packed must not keep it from being written.
+_PACKING_FAILURES = KerntraceError, OSError, MemoryError, ValueError
+_ACTIVITY = Chunk.ACTIVITY, Chunk.PACKED_ACTIVITY
 _Body = tuple[Chunk, tuple[bytes | memoryview, ...]]
 
 
 class _Waiting(NamedTuple):
-    body: _Body | Future[_Body]
+    body: _Body | Callable[[], _Body]  # which the writing thread calls
     size: int
     data: Data
 
@@ -71,6 +76,8 @@ class RecordingWriter:
         packs: bool = True,
     ) -> None:
         self.path, self.max_bytes = path, max_bytes
+        # The cap lets go of whole chunks, so each has to be a small share of it.
+        self._chunk_bytes = min(max_bytes // 16, _CHUNK_BYTES) if max_bytes else _CHUNK_BYTES
         self.has_records = self.has_activity = False
         self.record_bytes = 0  # as written, whether or not the cap has let them go
         self.failure: OSError | None = None
@@ -146,22 +153,20 @@ class RecordingWriter:
 
     def add_records(self, source: int, since_ns: int, pieces: Array, records: Array) -> None:
         now, starts = self.now(), np.append(0, np.cumsum(pieces["count"], dtype=np.int64))
-        # The cap lets go of whole chunks, so each has to be a small share of it.
-        share = min(self.max_bytes // 16, _CHUNK_BYTES) if self.max_bytes else _CHUNK_BYTES
         sizes = starts[:-1] * RECORD_BYTES + np.arange(len(pieces)) * pieces.itemsize
-        bounds = [*np.flatnonzero(changes(sizes // share)).tolist(), len(pieces)]
+        bounds = [*np.flatnonzero(changes(sizes // self._chunk_bytes)).tolist(), len(pieces)]
         for first, end in itertools.pairwise(bounds):
             some, words = pieces[first:end], records[starts[first] : starts[end]]
             header = format.RECORDS_HEADER.pack(source, len(some), since_ns, now)
             data = Data(records=len(words) + int(some["overwritten"].sum()), until_ns=now)
-            body: _Body | Future[_Body] = (
+            body: _Body | Callable[[], _Body] = (
                 Chunk.RECORDS,
                 (header, some.tobytes(), words.data.cast("B")),
             )
             if self._packers and not self.is_behind:
                 body = self._packers.submit(
                     _packed, header, some, words, self._clocks_khz[source], self._buffers
-                )
+                ).result
             self._queue(_Waiting(body, len(header) + some.nbytes + words.nbytes, data))
 
     def add_activity(self, pid: int, rows: Array, dropped: int = 0) -> None:
@@ -169,10 +174,13 @@ class RecordingWriter:
         rows = rows.copy()
         rows["start_ns"] -= self.origin_ns
         rows["end_ns"] -= self.origin_ns
-        header = format.ACTIVITY_HEADER.pack(pid, len(rows), dropped)
-        data = Data(activities=len(rows) + dropped, until_ns=self.now())
-        body = Chunk.ACTIVITY, (header, rows.tobytes())
-        self._queue(_Waiting(body, len(header) + rows.nbytes, data))
+        step = min(max(self._chunk_bytes // rows.itemsize, 1), MOST_PACKED_ROWS)
+        for first in range(0, max(len(rows), 1), step):
+            some, missing = rows[first : first + step], 0 if first else dropped
+            header = format.ACTIVITY_HEADER.pack(pid, len(some), missing)
+            size = len(header) + some.nbytes
+            data = Data(activities=len(some) + missing, until_ns=self.now())
+            self._queue(_Waiting(functools.partial(self._activity_body, header, some), size, data))
 
     def flush(self) -> int:
         """Wait for all that has been added to be in the file, and return how much was written."""
@@ -208,6 +216,14 @@ class RecordingWriter:
                 self._file.close()
             self._is_closed = True
 
+    def _activity_body(self, header: bytes, rows: Array) -> _Body:
+        """A batch takes so little time to pack that the writing thread does it."""
+        if self._packers and not self.is_behind:
+            with contextlib.suppress(*_PACKING_FAILURES):
+                if len(packed := pack_activity(rows)) < rows.nbytes:
+                    return Chunk.PACKED_ACTIVITY, (header, packed)
+        return Chunk.ACTIVITY, (header, rows.tobytes())
+
     def _queue(self, waiting: _Waiting) -> None:
         """Leave the writing to another thread, unless that is too far behind."""
         with self._backlog_changed:
@@ -228,13 +244,11 @@ class RecordingWriter:
                 waiting = self._backlog.popleft()
             if waiting is None:
                 return
-            kind, parts = (
-                waiting.body.result() if isinstance(waiting.body, Future) else waiting.body
-            )
+            kind, parts = waiting.body() if callable(waiting.body) else waiting.body
             self._append(kind, *parts, data=waiting.data)
             if not self.failure:
-                self.has_records |= kind is not Chunk.ACTIVITY
-                self.has_activity |= kind is Chunk.ACTIVITY
+                self.has_records |= kind not in _ACTIVITY
+                self.has_activity |= kind in _ACTIVITY
                 self.record_bytes += sum(map(len, parts)) if waiting.data.records else 0
             with self._backlog_changed:
                 self._backlog_bytes -= waiting.size
@@ -271,7 +285,6 @@ def _start_packers() -> ThreadPoolExecutor:
 def _packed(
     header: bytes, pieces: Array, records: Array, clock_khz: int, buffers: Buffers
 ) -> _Body:
-    """Whatever keeps records from being packed must not keep them from being written."""
-    with contextlib.suppress(KerntraceError, OSError, MemoryError, ValueError):
+    with contextlib.suppress(*_PACKING_FAILURES):
         return Chunk.PACKED_RECORDS, (header, pack(pieces, records, clock_khz, buffers))
     return Chunk.RECORDS, (header, pieces.tobytes(), records.data.cast("B"))

@@ -1,16 +1,27 @@
-"""Large made-up recordings: launches that fill an H100 once, with one warp in each slot."""
+"""Large made-up recordings: launches with a warp in each slot of an H100, and long timelines."""
 
 import numpy as np
 
 from kerntrace import ring_layout
 from kerntrace.recording import format
-from kerntrace.recording.format import PIECE, KernelInfo, ModuleInfo, SourceInfo
+from kerntrace.recording.format import (
+    ACTIVITY,
+    PIECE,
+    ActivityKind,
+    KernelInfo,
+    ModuleInfo,
+    Name,
+    SourceInfo,
+    range_name_id,
+)
 from kerntrace.recording.sites import Kind, Site
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import FIRST_SITE, LANES, SITE_SHIFT, WARP_BITS, Tag
 
 SLOTS_PER_SM, WARPS_PER_BLOCK, KERNEL = 64, 8, 1
 TIMER_ORIGIN = 1_800_000_000 * 10**9
+BATCH_ROWS, LAUNCH_PERIOD_NS = 1024, 33_333
+LAUNCH_CALL = Name(range_name_id("cudaLaunchKernel"), "cudaLaunchKernel")
 
 
 def write_bulk(path, launches, ranges, *, sms=132, packs=False):
@@ -55,4 +66,48 @@ def write_bulk(path, launches, ranges, *, sms=132, packs=False):
     if not packs:
         with path.open("r+b") as file:
             file.write(format.FILE_HEADER.pack(format.MAGIC, 2))
+    return path
+
+
+def timeline_batches(count, names=100):
+    """A training loop's kernels and their launch calls, 60,000 rows a second, as CUPTI sends them.
+
+    Each step launches the same 1,500 kernels. Every time has noise down to its last bit.
+    """
+    rng = np.random.default_rng(0)
+    kernels = np.zeros(names, ACTIVITY)
+    kernels["kind"], kernels["track"] = ActivityKind.KERNEL, 7
+    kernels["name"] = [name.id for name in timeline_names(names)[1:]]
+    kernels["grid"], kernels["block"] = 1, 1
+    kernels["grid"][:, 0] = rng.integers(1, 50_000, names)
+    kernels["block"][:, 0] = 32 << rng.integers(0, 5, names)
+    kernels["registers"] = rng.integers(16, 255, names)
+    kernels["shared_bytes"] = 1024 * rng.integers(0, 48, names)
+    usual_ns, step = rng.integers(2_000, 20_000, names), rng.integers(0, names, 1500)
+    for first in range(0, count, BATCH_ROWS):
+        launch, is_kernel = np.divmod(np.arange(first, min(first + BATCH_ROWS, count)), 2)
+        which, is_call = step[launch % len(step)], is_kernel == 0
+        rows = kernels[which]
+        rows["amount"] = launch + 1
+        rows[is_call] = np.zeros(1, ACTIVITY)
+        rows["kind"][is_call], rows["track"][is_call] = ActivityKind.CALL, 1
+        rows["name"][is_call], rows["correlation"] = LAUNCH_CALL.id, 3 * launch + 1
+        noise = rng.integers(0, 4_000, (2, len(rows)))
+        rows["start_ns"] = 1000 + launch * LAUNCH_PERIOD_NS + is_kernel * 8_000 + noise[0]
+        rows["end_ns"] = rows["start_ns"] + np.where(is_call, 3_000, usual_ns[which]) + noise[1]
+        yield rows
+
+
+def timeline_names(count=100):
+    texts = (f"kernel_{number}" for number in range(count))
+    return [LAUNCH_CALL, *(Name(range_name_id(text), text) for text in texts)]
+
+
+def write_timeline(path, count, **options):
+    writer = RecordingWriter(path, origin_ns=1, **options)
+    writer.add_names(timeline_names())
+    for rows in timeline_batches(count):
+        writer.now = lambda rows=rows: int(rows["end_ns"].max())
+        writer.add_activity(1, rows)
+    writer.close()
     return path
