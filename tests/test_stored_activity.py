@@ -16,28 +16,14 @@ from kerntrace.recording.packing import deflate
 from kerntrace.recording.reader import Reader, Window, read_recording
 from kerntrace.supervisor.follower import Follower
 from tests.support.bulk import BATCH_ROWS, timeline_batches, write_timeline
+from tests.support.chunks import chunks_in, save_chunks
 from tests.support.commands import DATA
-from tests.support.reading import as_chunk
 
 INFLATED_ROW_BYTES = 84
 
 
-def chunks_in(path):
-    data, at = path.read_bytes(), format.FILE_HEADER.size
-    while at < len(data):
-        _, kind, size, _ = format.CHUNK_HEADER.unpack_from(data, at)
-        at += format.CHUNK_HEADER.size + size
-        yield kind, data[at - size : at]
-
-
 def activity_kinds(path):
     return [kind for kind, _ in chunks_in(path) if kind.startswith(b"ACT")]
-
-
-def save(path, chunks):
-    header = format.FILE_HEADER.pack(format.MAGIC, format.VERSION)
-    path.write_bytes(header + b"".join(as_chunk(*each) for each in chunks))
-    return path
 
 
 def real_batches(path):
@@ -143,7 +129,7 @@ def test_a_chunk_that_is_not_what_it_claims_is_damage(
     first, *rest = chunks_in(write_timeline(tmp_path / "r", 100))
     body = ACTIVITY_HEADER.pack(1, claimed, 0) + deflate(bytes(inflated_rows * INFLATED_ROW_BYTES))
     body += bytes(padding + -len(body) % 8)
-    save(tmp_path / "r", [first, (b"ACTZ", body), *rest])
+    save_chunks(tmp_path / "r", [first, (b"ACTZ", body), *rest])
     tracemalloc.reset_peak()
     before, _ = traced_memory()
     recording = read_recording(tmp_path / "r")
@@ -172,7 +158,7 @@ def test_lies_with_valid_checksums_are_damage_or_possible_rows(tmp_path):
         body = bytearray(chunks[at][1])
         body[rng.randrange(rng.choice([40, len(body)]))] = rng.randrange(256)
         lying = [*chunks[:at], (b"ACTZ", bytes(body)), *chunks[at + 1 :]]
-        recording = read_recording(save(tmp_path / "r", lying))
+        recording = read_recording(save_chunks(tmp_path / "r", lying))
         rows, damaged = recording.activity, damaged + (not recording.is_intact)
         assert len(rows) == 300 or not recording.has_all_activity
         assert (rows["start_ns"] <= rows["end_ns"]).all()

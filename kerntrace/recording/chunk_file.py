@@ -5,29 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from kerntrace.common.files import replace_atomically
 from kerntrace.recording import format
+from kerntrace.recording.eviction import GAP_BYTES, Data, FileEntry, choose_evicted
 from kerntrace.recording.format import Chunk, Cut
 from kerntrace.ring_layout import RECORD_BYTES
 
 _CUT_BYTES = 256  # fixed, since what it says depends on its own length
+_HEAD_BYTES = format.FILE_HEADER.size + format.CHUNK_HEADER.size + _CUT_BYTES
 _COPY_BYTES = 8 << 20
-
-
-class Data(NamedTuple):
-    """What a chunk that may be let go accounts for."""
-
-    records: int = 0
-    activities: int = 0
-    until_ns: int = 0
-
-
-class _Entry(NamedTuple):
-    start: int
-    size: int
-    data: Data | None
 
 
 def as_json(fields: dict[str, Any], at_least: int = 0) -> bytes:
@@ -56,8 +44,8 @@ class ChunkFile:
         with replace_atomically(path) as file:  # someone may have the old one open
             file.write(format.FILE_HEADER.pack(format.MAGIC, format.VERSION))
         self._file: BinaryIO = path.open("a+b", buffering=0)
-        self._entries: list[_Entry] = []
-        self._size, self._data_bytes = format.FILE_HEADER.size, 0
+        self._entries: list[FileEntry] = []
+        self._size, self._data_bytes, self._timeline_bytes = format.FILE_HEADER.size, 0, 0
         self._cut = Cut()
 
     @property
@@ -68,11 +56,12 @@ class ChunkFile:
     def append(self, kind: Chunk, *parts: bytes | memoryview, data: Data | None = None) -> None:
         size = format.CHUNK_HEADER.size + sum(map(len, parts))
         if cap := self._max_bytes:
-            # Site tables and names stay. If they fill the file, cutting again would gain nothing.
-            if self._size + size > cap and self._data_bytes > cap // 4:
-                self._evict_oldest(self._size + size - cap * 5 // 8)
-            self._entries.append(_Entry(self._size, size, data))
-            self._data_bytes += size if data else 0
+            entry = FileEntry(self._size, self.written, size, data)
+            if gone := self._to_make_room(entry, cap):
+                self._evict(gone, entry)
+            if entry in gone:
+                return
+            self._note(entry._replace(start=self._size))
         self._write(_header(kind, *parts), *parts)
 
     def close(self) -> None:
@@ -85,35 +74,70 @@ class ChunkFile:
                 rest = rest[self._file.write(rest) :]
         self._size = self._file.tell()
 
-    def _evict_oldest(self, excess: int) -> None:
-        """Put a copy without the oldest data in the file's place. Either one opens at any time."""
-        kept, gone, until_offset = [], [], 0
-        for entry in self._entries:
-            if entry.data and excess > 0:
-                gone.append(entry.data)
-                excess -= entry.size
-                until_offset = entry.start + entry.size + self._cut.shift
-            else:
-                kept.append(entry)
-        start = format.FILE_HEADER.size + format.CHUNK_HEADER.size + _CUT_BYTES
-        size = start + sum(entry.size for entry in kept)
-        cut = Cut(
-            records=self._cut.records + sum(data.records for data in gone),
-            activities=self._cut.activities + sum(data.activities for data in gone),
-            until_ns=max(self._cut.until_ns, *(data.until_ns for data in gone)),
-            until_offset=until_offset,
-            shift=self.written - size,
-        )
-        text, moved = as_json(dataclasses.asdict(cut), _CUT_BYTES), []
+    def _note(self, entry: FileEntry) -> None:
+        self._entries.append(entry)
+        self._data_bytes += entry.size if entry.data else 0
+        self._timeline_bytes += entry.timeline_bytes
+
+    def _to_make_room(self, new: FileEntry, cap: int) -> set[FileEntry]:
+        # Site tables and names stay. If they fill the file, cutting often would gain nothing.
+        is_worth_it = self._size - self._data_bytes < cap * 15 // 16 or self._data_bytes > cap // 4
+        is_full = self._size + new.size > cap and is_worth_it
+        if not is_full and self._timeline_bytes + new.timeline_bytes <= cap:
+            return set()
+        # The first copy is longer by its first chunk.
+        is_full |= self._size + new.size + _HEAD_BYTES > cap
+        return choose_evicted([*self._entries, new], cap, _HEAD_BYTES + GAP_BYTES, is_full=is_full)
+
+    def _evict(self, gone: set[FileEntry], new: FileEntry) -> None:
+        """Put a copy without those in the file's place. Either one opens at any time."""
+        written = new.offset + new.size if new in gone else new.offset
+        kept, offset = [], format.FILE_HEADER.size
         with replace_atomically(self._path) as copy:
+            copy.seek(_HEAD_BYTES)
+            for entry in self._entries:
+                if entry not in gone:
+                    copy.write(_gap(offset, entry.offset))
+                    kept.append(entry._replace(start=copy.tell()))
+                    offset = entry.offset + entry.size
+                    self._file.seek(entry.start)
+                    for done in range(0, entry.size, _COPY_BYTES):
+                        copy.write(self._file.read(min(entry.size - done, _COPY_BYTES)))
+            copy.write(_gap(offset, written))
+            size = copy.tell()
+            cut = _with_evicted(self._cut, gone, shift=written - size)
+            text = as_json(dataclasses.asdict(cut), _CUT_BYTES)
+            copy.seek(0)
             copy.write(format.FILE_HEADER.pack(format.MAGIC, format.VERSION))
             copy.write(_header(Chunk.CUT, text) + text)
-            for entry in kept:
-                moved.append(entry._replace(start=copy.tell()))
-                self._file.seek(entry.start)
-                for done in range(0, entry.size, _COPY_BYTES):
-                    copy.write(self._file.read(min(entry.size - done, _COPY_BYTES)))
         self._file.close()
         self._file = self._path.open("a+b", buffering=0)
-        self._entries, self._size, self._cut = moved, size, cut
-        self._data_bytes = sum(entry.size for entry in kept if entry.data)
+        self._entries, self._size, self._cut = [], size, cut
+        self._data_bytes = self._timeline_bytes = 0
+        for entry in kept:
+            self._note(entry)
+
+
+def _gap(start: int, end: int) -> bytes:
+    """The chunk that stands for what was between these offsets, if anything was."""
+    body = format.GAP.pack(end)
+    return _header(Chunk.GAP, body) + body if end > start else b""
+
+
+def _with_evicted(cut: Cut, gone: set[FileEntry], shift: int) -> Cut:
+    for _, offset, size, data in gone:
+        if data and data.timeline_bytes:
+            cut = dataclasses.replace(
+                cut,
+                activities=cut.activities + data.activities,
+                activity_until_ns=max(cut.activity_until_ns, data.until_ns),
+                activity_until_offset=max(cut.activity_until_offset, offset + size),
+            )
+        elif data:
+            cut = dataclasses.replace(
+                cut,
+                records=cut.records + data.records,
+                until_ns=max(cut.until_ns, data.until_ns),
+                until_offset=max(cut.until_offset, offset + size),
+            )
+    return dataclasses.replace(cut, shift=shift)

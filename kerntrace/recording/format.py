@@ -26,6 +26,7 @@ RECORDS_HEADER = struct.Struct("<IIqq")  # source, pieces, when the drain last l
 # After that in a packed chunk: records, deflated bytes, cycles in 256 ticks, its first and last
 # ring, and whether it has main rings and side rings.
 PACKED_HEADER = struct.Struct("<IIIII??2x")
+GAP = struct.Struct("<Q")  # where the next chunk would start, had nothing been let go
 
 # A piece is a stretch of one ring. Positions count records since the ring was made.
 PIECE = np.dtype(
@@ -102,6 +103,7 @@ class Chunk(bytes, Enum):
     EXPECTED = b"EXPT"
     LAUNCH_LOG = b"SAMP"
     CUT = b"CUT "
+    GAP = b"GAP "
     NOTE = b"NOTE"
     END = b"END "
 
@@ -193,13 +195,15 @@ class Name:
 
 @dataclass(frozen=True)
 class Cut:
-    """All that the size cap has let go."""
+    """All that the size cap has let go. Offsets are as they would be had nothing gone."""
 
     records: int = 0
     activities: int = 0
-    until_ns: int = 0
-    until_offset: int = 0  # where the last such chunk ended, had nothing been let go
-    shift: int = 0  # how much further on the chunks that follow would otherwise lie
+    until_ns: int = 0  # warps from before this may be missing
+    until_offset: int = 0  # where the last chunk of records that went had ended
+    shift: int = 0  # how much further on the chunks after the last gap would otherwise lie
+    activity_until_ns: int = 0
+    activity_until_offset: int = 0
 
 
 def thread_name_id(pid: int, thread: int) -> int:

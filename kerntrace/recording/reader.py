@@ -75,6 +75,8 @@ class Reader:
         self.so_far = Recording([self.file], np.zeros(0, STORED_ACTIVITY))
         self._activity: list[StoredActivity] = []
         self._position = format.FILE_HEADER.size
+        self._shift = 0  # how much further on that would be, had nothing been let go
+        self._unplaced_until = 0  # in a file with no gaps, no offset before this can be found
 
     def read_on(self) -> None:
         for chunk in self._chunks():
@@ -99,9 +101,8 @@ class Reader:
         recording, window = Recording(**fields), self._window
         recording.records = {source: list(own) for source, own in recording.records.items()}
         recording.activity, dropped = load_activity(self._activity)
-        if window and window.start >= recording.cut.until_offset:
-            # What was let go came before the window.
-            recording.cut = dataclasses.replace(recording.cut, records=0, activities=0, until_ns=0)
+        if window:
+            recording.cut = _since(recording.cut, window.start)
         recording.lacks_activity = bool(recording.cut.activities or dropped)
         recording.notes += _notes(recording, dropped)
         return recording
@@ -133,14 +134,10 @@ class Reader:
             file.damage[position] = self._position - position
         self.so_far.end = self._position + self._shift
 
-    @property
-    def _shift(self) -> int:
-        return self.so_far.cut.shift
-
     def _limit(self, file_size: int) -> int:
         end = self._window.end if self._window else None
         # If all the window has been let go, what followed is all there is.
-        if not end or end < self.so_far.cut.until_offset:
+        if not end or end < self._unplaced_until:
             return file_size
         return min(file_size, end - self._shift)
 
@@ -187,7 +184,11 @@ class Reader:
             if not self._window or self._window.pid is None:  # a capture has every launch
                 recording.launch_logs.append(LaunchLog.from_fields(json.loads(body)))
         elif kind == Chunk.CUT:
-            recording.cut = Cut(**read_counts(body, 0))
+            self._read_cut(read_counts(body, -LATEST_NS))
+        elif kind == Chunk.GAP:
+            if len(body) != format.GAP.size:
+                raise ValueError("impossible size")
+            self._shift = read_bounded(format.GAP.unpack(body)[0], 0, LATEST_NS) - self._position
         elif kind == Chunk.NOTE:
             recording.notes.append(str(json.loads(body)["text"]))
         elif kind == Chunk.MODULE:
@@ -195,6 +196,20 @@ class Reader:
         elif kind == Chunk.SOURCE:
             source = read_source(json.loads(body))
             recording.sources.setdefault(source.id, source)
+
+    def _read_cut(self, fields: dict[str, int]) -> None:
+        # If little went, the file has grown by this chunk, and the shift is negative.
+        if any(value < 0 for name, value in fields.items() if name != "shift"):
+            raise ValueError("impossible count")
+        cut = Cut(**fields)
+        if "activity_until_offset" in fields:
+            self._shift = format.FILE_HEADER.size - self._position
+        else:  # records and activity went alike, and left no gaps
+            self._shift, self._unplaced_until = cut.shift, cut.until_offset
+            cut = dataclasses.replace(
+                cut, activity_until_ns=cut.until_ns, activity_until_offset=cut.until_offset
+            )
+        self.so_far.cut = cut
 
     def _add_records(self, chunk: StoredChunk) -> None:
         room = chunk.size - format.RECORDS_HEADER.size
@@ -212,7 +227,8 @@ class Reader:
         own = recording.records.setdefault(number, [])
         round = own[-1].round + (since_ns != own[-1].since_ns) if own else 0
         place = self.file, chunk.kind, chunk.start, chunk.size, chunk.checksum
-        own.append(StoredRecords(*place, count, since_ns, drained_ns, round))
+        offset = chunk.start + self._shift
+        own.append(StoredRecords(*place, count, since_ns, drained_ns, round, offset))
         if (window and window.start) or recording.cut.records:
             recording.late_sources.add(number)
 
@@ -222,17 +238,35 @@ class Reader:
             self._activity.append(stored)
 
 
+def _since(cut: Cut, offset: int) -> Cut:
+    """Leave out records, or activity, if all that went of it came before the offset."""
+    if offset >= cut.until_offset:
+        cut = dataclasses.replace(cut, records=0, until_ns=0)
+    if offset >= cut.activity_until_offset:
+        cut = dataclasses.replace(cut, activities=0, activity_until_ns=0)
+    return cut
+
+
+def _describe_cut(cut: Cut, *, has_activity: bool) -> str:
+    records = f"{counted(cut.records, 'record')} from its first {format_time(cut.until_ns)}"
+    slices = (
+        f"{counted(cut.activities, 'host or stream slice')} from its first "
+        f"{format_time(cut.activity_until_ns)}"
+    )
+    if not cut.activities:
+        gone = f"{records}, but of no host or stream slice" if has_activity else records
+    else:
+        gone = f"{records}, and of {slices}" if cut.records else f"{slices}, but of no record"
+    what = "recording" if cut.records else "recording's timeline"
+    return f"the {what} reached its size cap, and let go of {gone}. Raise --max-size to keep more"
+
+
 def _notes(recording: Recording, dropped_activities: int) -> Iterator[str]:
     config, cut = recording.config, recording.cut
     if str(config):
         yield f"only the warps that fit {config} were recorded"
     if cut.records or cut.activities:
-        yield (
-            "the recording reached its size cap, and let go of "
-            f"{counted(cut.records, 'record')} "
-            f"and {counted(cut.activities, 'host or stream slice')} from its first "
-            f"{format_time(cut.until_ns)}. Raise --max-size to keep more"
-        )
+        yield _describe_cut(cut, has_activity=len(recording.activity) > 0)
     if dropped_activities:
         yield (
             f"{counted(dropped_activities, 'host or stream slice')} could not be timed, "

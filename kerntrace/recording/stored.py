@@ -55,6 +55,7 @@ class StoredRecords(StoredChunk):
     since_ns: int
     drained_ns: int
     round: int  # of the drain over all its source's rings
+    offset: int  # what its start would be, had nothing been let go
 
     @functools.cached_property
     def words(self) -> int:

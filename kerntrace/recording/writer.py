@@ -25,7 +25,8 @@ from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.errors import KerntraceError
 from kerntrace.recording import format
 from kerntrace.recording.activity_packing import MOST_PACKED_ROWS, pack_activity
-from kerntrace.recording.chunk_file import ChunkFile, Data, as_json
+from kerntrace.recording.chunk_file import ChunkFile, as_json
+from kerntrace.recording.eviction import Data
 from kerntrace.recording.format import (
     Anchor,
     Checkpoint,
@@ -179,7 +180,7 @@ class RecordingWriter:
             some, missing = rows[first : first + step], 0 if first else dropped
             header = format.ACTIVITY_HEADER.pack(pid, len(some), missing)
             size = len(header) + some.nbytes
-            data = Data(activities=len(some) + missing, until_ns=self.now())
+            data = Data(activities=len(some) + missing, until_ns=self.now(), timeline_bytes=size)
             self._queue(_Waiting(functools.partial(self._activity_body, header, some), size, data))
 
     def flush(self) -> int:
