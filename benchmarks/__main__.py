@@ -16,8 +16,10 @@ NAMES = [
     "start_up",
     "host",
     "reading",
+    "timeline",
     "report",
 ]
+WITHOUT_GPU = ["reading", "timeline", "report"]
 
 
 def show(row):
@@ -34,8 +36,8 @@ def main():
     from kerntrace.device import driver
 
     obstacle = driver.why_no_cupy_kernels()
-    if obstacle and not set(names) <= {"reading", "report"}:
-        parser.error(f"all the benchmarks but `reading` and `report` need a GPU: {obstacle}")
+    if obstacle and not set(names) <= set(WITHOUT_GPU):
+        parser.error(f"all the benchmarks but {', '.join(WITHOUT_GPU)} need a GPU: {obstacle}")
     show(
         Row(
             "no GPU" if obstacle else driver.device_name(0),

@@ -24,14 +24,16 @@ BATCH_ROWS, LAUNCH_PERIOD_NS = 1024, 33_333
 LAUNCH_CALL = Name(range_name_id("cudaLaunchKernel"), "cudaLaunchKernel")
 
 
+def _source(sms):
+    return SourceInfo(
+        0, 1, 0, "made up", sms, SLOTS_PER_SM, 1 << 16, 1024, 32, 2_000_000, TIMER_ORIGIN
+    )
+
+
 def write_bulk(path, launches, ranges, *, sms=132, packs=False):
     """A warp's events are 40 to 400 ns apart. Unless it `packs`, format 2's readers open it too."""
     writer = RecordingWriter(path, origin_ns=1, packs=packs)
-    writer.add_source(
-        SourceInfo(
-            0, 1, 0, "made up", sms, SLOTS_PER_SM, 1 << 16, 1024, 32, 2_000_000, TIMER_ORIGIN
-        )
-    )
+    writer.add_source(_source(sms))
     sites = [Site(kind, "a", "k.cu", 1) for kind in (Kind.BEGIN, Kind.END)]
     writer.add_module(ModuleInfo(KERNEL, [KernelInfo("k", 10, 20, [])], sites))
     rng, slot, now = np.random.default_rng(0), np.arange(sms * SLOTS_PER_SM), 1000
@@ -105,6 +107,7 @@ def timeline_names(count=100):
 
 def write_timeline(path, count, **options):
     writer = RecordingWriter(path, origin_ns=1, **options)
+    writer.add_source(_source(132))
     writer.add_names(timeline_names())
     for rows in timeline_batches(count):
         writer.now = lambda rows=rows: int(rows["end_ns"].max())
