@@ -39,12 +39,11 @@ class Overview:
         """Write it all. The order matters: of slices that start together, arrows take the first."""
         self._sequence.add_wall_clock(self._survey.recording.unix_ns)
         groups = {(source.pid, source.device): self._add_gpu(source) for source in self._sources}
-        rows = self._choice.activity
-        activity = self._survey.activity[rows]
-        is_host = activity["kind"] >= ActivityKind.CALL
-        devices = np.where(is_host, _HOST, activity["device"].astype(np.int64))
-        for number, some in enumerate(alike(activity["pid"], devices)):
-            pid, device = whose = int(activity["pid"][some[0]]), int(devices[some[0]])
+        rows, activity = self._choice.activity, self._survey.activity
+        pids, is_host = activity["pid"][rows], activity["kind"][rows] >= ActivityKind.CALL.value
+        devices = np.where(is_host, _HOST, activity["device"][rows].astype(np.int64))
+        for number, some in enumerate(alike(pids, devices)):
+            pid, device = whose = int(pids[some[0]]), int(devices[some[0]])
             if whose not in groups:
                 groups[whose] = Tracks(self._sequence, MAX_SOURCES + 1 + number)
                 label = "CPU" if device == _HOST else f"GPU {device}"
@@ -128,8 +127,10 @@ class Overview:
 def add_notes(coverage: Coverage, choice: Choice, sequence: PacketSequence) -> None:
     """Draw each note as long as the trace, so that it can be read at any zoom."""
     survey, of_recording = coverage.survey, notes_of(coverage)
-    drawn = survey.launches[choice.launches], survey.activity[choice.activity]
-    times = np.concatenate([each[name] for each in drawn for name in ("start_ns", "end_ns")])
+    drawn = (survey.launches, choice.launches), (survey.activity, choice.activity)
+    times = np.concatenate(
+        [table[name][rows] for table, rows in drawn for name in ("start_ns", "end_ns")]
+    )
     began = datetime.datetime.fromtimestamp(
         survey.recording.unix_ns // 10**9, datetime.timezone.utc
     )
