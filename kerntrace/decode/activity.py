@@ -4,22 +4,43 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, distinct, number_runs, order_by
+from kerntrace.common.arrays import Array, changes, distinct, number_runs, order_by, pick
+from kerntrace.decode.stream_ranges import (
+    NO_GAPS,
+    ActivityGaps,
+    RangeFlag,
+    add_stream_ranges,
+    flagged_ranges,
+)
 from kerntrace.recording.format import ActivityKind
 
 
-def settle(activity: Array) -> Array:
+def settle(activity: Array, gaps: ActivityGaps = NO_GAPS) -> Array:
+    """Put the rows in order of time, with one for each range and its slices on streams."""
+    activity = _in_order(_latest_rows(activity))
+    if flagged_ranges(activity, RangeFlag.DERIVED | RangeFlag.DERIVED_BEGIN).any():
+        activity = _in_order(add_stream_ranges(activity, find_causes(activity), gaps))
+    return activity
+
+
+def _in_order(activity: Array) -> Array:
+    return pick(activity, order_by(activity["start_ns"], -activity["end_ns"]))
+
+
+def _latest_rows(activity: Array) -> Array:
     """Keep each range's latest row, and draw those that never ended until their process did."""
     if activity["is_open"].any():
         ranges = np.flatnonzero(activity["kind"] == ActivityKind.HOST_RANGE)
         keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
         order = order_by(*keys)
-        is_outdated = ~np.roll(changes(*(key[order] for key in keys)), -1)
-        activity = np.delete(activity, ranges[order[is_outdated]])
+        is_first = changes(*(key[order] for key in keys))
+        activity = activity.copy()
+        activity["amount"][ranges[order[~is_first]]] &= ~RangeFlag.SENT_OPEN.value  # it was found
+        activity = np.delete(activity, ranges[order[~np.roll(is_first, -1)]])
         for pid in distinct(activity["pid"][activity["is_open"] > 0]).tolist():
             own = activity["pid"] == pid
             activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()
-    return activity[order_by(activity["start_ns"], -activity["end_ns"])]
+    return activity
 
 
 def find_causes(activity: Array) -> Array:

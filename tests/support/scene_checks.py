@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 
+from kerntrace.decode.stream_ranges import RangeFlag, flagged_ranges
 from tests.support.rows import count, rows
 
 
@@ -23,6 +24,11 @@ def spans(table):
 def widest_spans(trace, stream_ranges):
     (start, end), error = spans(stream_ranges), stream_ranges["error_ns"].to_numpy()
     return start - error - trace.clock_error_ns, end + error + trace.clock_error_ns
+
+
+def has_derived_slices(trace):
+    """A run's slices on streams come from CUPTI's rows, but those in tests/data from events."""
+    return flagged_ranges(trace._survey.activity, RangeFlag.DERIVED).any()
 
 
 def on_streams(trace):
@@ -109,7 +115,8 @@ def check_streams(trace):
     begun, ended = widest_spans(trace, overlapping)
     assert ((begun < start) & (end < ended)).all()
     assert "in the capture" in count(where(trace.activity, kind="host_range"), "name")
-    assert count(in_streams, "name") == {"around the capture": 1, "replays": 1, "overlapping": 2}
+    without_work = {} if has_derived_slices(trace) else {"around the capture": 1}
+    assert count(in_streams, "name") == {**without_work, "replays": 1, "overlapping": 2}
     assert trace.notes == []
 
 
@@ -196,8 +203,9 @@ def check_pipeline(trace, blocks):
 def check_steps(trace):
     check_alignment(trace)
     assert count(trace.launches, "kernel", "blocks") == {("normalise", 264): 4}
-    for kind in ("host_range", "stream_range"):
-        assert count(where(trace.activity, kind=kind), "name") == {"step": 4, "statistics": 4}
+    streams_of_a_step = 2 if has_derived_slices(trace) else 1
+    for kind, steps in (("host_range", 4), ("stream_range", 4 * streams_of_a_step)):
+        assert count(where(trace.activity, kind=kind), "name") == {"step": steps, "statistics": 4}
     assert len(count(where(trace.activity, kind="kernel"), "stream")) == 2
 
 
