@@ -4,5 +4,8 @@ import os
 
 from kerntrace.protocol import PAUSED_VARIABLE, SOCKET_VARIABLE
 
+RANGE_VARIABLE = "KERNTRACE_RANGE"  # a shell pattern: record only inside ranges of such a name
+
 is_recording = bool(os.environ.get(SOCKET_VARIABLE))
-is_paused = is_recording and PAUSED_VARIABLE in os.environ
+range_pattern = os.environ.get(RANGE_VARIABLE, "") if is_recording else ""
+is_paused = is_recording and (PAUSED_VARIABLE in os.environ or bool(range_pattern))
