@@ -8,6 +8,9 @@ import time
 import pytest
 
 import kerntrace
+from kerntrace.client.range_gate import RangeGate
+from kerntrace.client.state import RANGE_VARIABLE
+from kerntrace.errors import DeviceError
 from tests.support.commands import ROOT, cli, python, write
 from tests.support.exported import check_export
 from tests.support.rows import count, rows
@@ -38,7 +41,9 @@ def start_cupti(tmp_path_factory):
         ["cc", *flags, ROOT / "tests/support/stand_in_cupti.c", "-o", library], check=True
     )
     return (
-        f"import ctypes, os, kerntrace; work = ctypes.PyDLL({str(library)!r}).make_up_work; "
+        f"import ctypes, os, kerntrace; stand_in = ctypes.PyDLL({str(library)!r}); "
+        "work, wait = stand_in.make_up_work, stand_in.make_up_wait; "
+        "launch = lambda stream, ns: stand_in.make_up_launch(stream, ctypes.c_int64(ns)); "
         "ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH']).InitializeInjection()\n"
     )
 
@@ -125,6 +130,161 @@ def test_the_helper_reads_every_kind_of_record(run, start_cupti, tmp_path):
     assert "Timed 1 kernel, 2 copies, 1 memset, 1 host range." in done.stderr
     assert "1 host or stream slice could not be timed" in trace.notes[0]
     check_export(tmp_path / "script.ktrace", tmp_path)
+
+
+def test_while_cupti_watches_ranges_get_their_slices_with_no_cuda_call(run, start_cupti, tmp_path):
+    script = """
+import sys, time
+from kerntrace.device import driver
+from kerntrace.client.recorders import host_log
+driver.cuda = driver.has_started = None  # so that a call would raise
+with kerntrace.range("outer"):
+    with kerntrace.range("first"):
+        launch(7, 10**12)
+    host_log.flush()
+    with kerntrace.range("second"):
+        launch(7, 2 * 10**12)
+        wait()
+    with kerntrace.range("empty"):
+        pass
+with kerntrace.range("unfinished"):
+    launch(8, 3 * 10**12)
+    launch(8, 0)
+"""
+    _, trace = run(start_cupti + script)
+    slices = where(trace.activity, kind="stream_range")
+    assert count(slices, "name", "stream", "status", "line") == {
+        ("outer", 7, "complete", 7): 1,
+        ("first", 7, "complete", 8): 1,
+        ("second", 7, "complete", 11): 1,
+        ("unfinished", 8, "no_end", 16): 1,
+    }
+    first, second, _ = spans(where(trace.activity, kind="kernel"))[1]
+    assert [each.tolist() for each in spans(where(slices, name="second"))] == [[first], [second]]
+    assert rows(where(slices, stream=7), "error_ns") == [(0,)] * 3
+    check_export(tmp_path / "script.ktrace", tmp_path)
+
+
+@pytest.mark.parametrize("stop", ["kerntrace.pause()", "profilers.make_way_for('a test')"])
+def test_no_slice_is_derived_for_a_range_whose_end_cupti_missed(run, start_cupti, stop):
+    script = f"""from kerntrace.client import profilers
+with kerntrace.range("whole"): launch(7, 1)
+with kerntrace.range("cut"): launch(7, 1); {stop}; launch(7, 1)
+"""
+    _, trace = run(start_cupti + script)
+    assert count(where(trace.activity, kind="stream_range"), "name") == {"whole": 1}
+    assert rows(where(trace.activity, name="cut"), "status") == [("complete",)]
+
+
+def test_a_range_may_hold_cuptis_start_and_a_whole_pause(run, start_cupti):
+    steps = "launch(7, 1); kerntrace.pause(); launch(8, 1); kerntrace.resume(); launch(9, 1)"
+    _, trace = run(f"import kerntrace\nwith kerntrace.range('all'):\n {start_cupti} {steps}")
+    assert count(where(trace.activity, kind="stream_range"), "stream") == {7: 1, 9: 1}
+
+
+def test_a_capture_inside_a_run_has_its_own_slices(run, start_cupti):
+    script = """
+with kerntrace.range("before"): launch(7, 1)
+(earlier := kerntrace.range("earlier")).__enter__()
+with kerntrace.capture() as capture:
+    with kerntrace.range("inside"): launch(7, 1)
+    earlier.__exit__()
+for row in capture.trace.activity.to_pylist():
+    if row["kind"] == "stream_range": print(row["name"], row["error_ns"] > 0)
+"""
+    done, trace = run(start_cupti + script)
+    assert done.stdout == "earlier True\ninside False\n"
+    assert count(where(trace.activity, kind="stream_range"), "error_ns") == {0: 3}
+
+
+def test_threads_share_a_range_object_and_lose_none(run, start_cupti):
+    script = """
+import atexit, sys, threading
+atexit.register(lambda: kerntrace.range("after our handler")(int)())
+sys.setswitchinterval(1e-5)
+shared = kerntrace.range("shared")
+def repeat():
+    for _ in range(5000):
+        with shared, shared:
+            pass
+    barrier.wait()
+barrier = threading.Barrier(3)
+threads = [threading.Thread(target=repeat) for _ in range(3)]
+for step in (threading.Thread.start, threading.Thread.join):
+    for thread in threads:
+        step(thread)
+"""
+    _, trace = run(start_cupti + script)
+    shared = where(trace.activity, name="shared", status="complete")
+    assert list(count(shared, "thread").values()) == [10_000] * 3
+    for thread in count(shared, "thread"):
+        start, end = spans(where(shared, thread=thread))
+        assert (end[1::2] <= end[::2]).all()
+        assert (end[:-2:2] <= start[2::2]).all()
+    assert rows(where(trace.activity, name="after our handler"), "status") == [("complete",)]
+
+
+def test_only_inside_the_chosen_ranges_is_recorded(run, start_cupti, monkeypatch):
+    monkeypatch.setenv(RANGE_VARIABLE, "step [23]")
+    script = """
+for step in range(1, 5):
+    kerntrace.resume()  # which the pattern overrules
+    with kerntrace.range("around"), kerntrace.range(f"step {step}"):
+        with kerntrace.range(f"step {step}"), kerntrace.range("inside"):
+            pass
+        launch(step, 1)
+    launch(9, 1)
+with kerntrace.range("Step 2"):
+    launch(9, 1)
+"""
+    _, trace = run(start_cupti + script, "--paused")
+    assert count(where(trace.activity, kind="kernel"), "stream") == {2: 1, 3: 1}
+    assert rows(where(trace.activity, kind="stream_range"), "name") == [("step 2",), ("step 3",)]
+    assert count(where(trace.activity, kind="host_range"), "name") == {
+        "step 2": 2,
+        "step 3": 2,
+        "inside": 2,
+        "recording paused": 2,
+    }
+
+
+def test_the_chosen_ranges_are_counted_across_threads(run, start_cupti, monkeypatch):
+    monkeypatch.setenv(RANGE_VARIABLE, "chosen*")
+    script = """
+import contextlib, threading
+begun, may_end = threading.Event(), threading.Event()
+@kerntrace.range("chosen too")
+def outlast():
+    begun.set()
+    may_end.wait()
+thread = threading.Thread(target=outlast)
+with kerntrace.range("chosen"):
+    thread.start()
+    begun.wait()
+launch(1, 1)
+may_end.set()
+thread.join()
+launch(2, 1)
+with contextlib.suppress(KeyError), kerntrace.range("chosen"):
+    launch(3, 1)
+    raise KeyError
+launch(4, 1)
+"""
+    _, trace = run(start_cupti + script, "--paused")
+    assert count(where(trace.activity, kind="kernel"), "stream") == {1: 1, 3: 1}
+
+
+def test_a_faulted_gpu_does_not_make_a_chosen_range_raise():
+    switches = []
+
+    def fail():
+        switches.append(gate.is_open)
+        raise DeviceError("cuCtxSynchronize failed")
+
+    gate = RangeGate("step", fail, fail)
+    gate.enter("step")
+    gate.leave("step")
+    assert switches == [True, False]
 
 
 def test_a_pause_drops_activity_and_shows(run, start_cupti):

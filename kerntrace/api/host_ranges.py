@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from kerntrace.client import state
 
 if TYPE_CHECKING:
-    from kerntrace.client.host_log import OpenRange
+    from kerntrace.client.host_log import HostLog, OpenRange
+    from kerntrace.client.range_gate import RangeGate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class range:
-    """Marks host code on its thread's track, and the work that it queues on the current stream's.
+    """Marks host code on its thread's track, and the work that it queues on the streams' tracks.
 
     Use it in a `with` statement, or as a decorator. It never waits for the GPU.
     """
@@ -28,31 +29,38 @@ class range:
         if not isinstance(name, str):
             raise TypeError('a range has a name; write kerntrace.range("name")')
         self._name = name
-        self._open: list[tuple[int, OpenRange]] = []  # each with its thread
-        self._place: tuple[str, int] | None = None
+        self._open: list[OpenRange] = []
+        self._place: tuple[str, str, int] | None = None
 
     def __enter__(self) -> None:
-        if state.is_recording and not state.is_paused:
-            from kerntrace.client.recorders import host_log
-
-            caller = sys._getframe(1)
-            place = self._place or (caller.f_code.co_filename, caller.f_lineno)
-            self._open.append((get_ident(), host_log.begin(self._name, *place)))
+        if state.is_recording:
+            if _gate:
+                _gate.enter(self._name)
+            if not state.is_paused:
+                caller = sys._getframe(1)
+                place = self._place or (self._name, caller.f_code.co_filename, caller.f_lineno)
+                self._open.append(_host_log().begin(place))
 
     def __exit__(self, *_: object) -> None:
         if self._open:
-            from kerntrace.client.recorders import host_log
+            _host_log().end(self._take_latest())
+        if _gate:
+            _gate.leave(self._name)
 
+    def _take_latest(self) -> OpenRange:
+        """This thread's, if it has one: a generator may end on another thread than it began on."""
+        latest, thread = self._open[-1], get_ident()
+        if latest.thread.ident != thread:
             every = self._open.copy()
-            latest = ([each for each in every if each[0] == get_ident()] or every)[-1]
-            self._open.remove(latest)
-            host_log.end(latest[1])
+            latest = ([each for each in every if each.thread.ident == thread] or every)[-1]
+        self._open.remove(latest)
+        return latest
 
     def __call__(self, function: Function) -> Function:
         import inspect
 
         caller = sys._getframe(1)
-        place = caller.f_code.co_filename, caller.f_lineno
+        place = self._name, caller.f_code.co_filename, caller.f_lineno
 
         def fresh() -> range:
             copy = range(self._name)
@@ -85,7 +93,8 @@ def pause() -> None:
 
 def resume() -> None:
     """Record again, after `pause` or `kerntrace run --paused`. It waits for the GPU first."""
-    _set_paused(False)
+    if not _gate or _gate.is_open:
+        _set_paused(False)
 
 
 def _set_paused(paused: bool) -> None:
@@ -93,3 +102,19 @@ def _set_paused(paused: bool) -> None:
         from kerntrace.client.recorders import set_paused
 
         set_paused(paused)
+
+
+@functools.cache
+def _host_log() -> HostLog:
+    from kerntrace.client.recorders import host_log  # which loads NumPy
+
+    return host_log
+
+
+def _make_gate() -> RangeGate:
+    from kerntrace.client.range_gate import RangeGate
+
+    return RangeGate(state.range_pattern, resume, pause)
+
+
+_gate = _make_gate() if state.range_pattern else None

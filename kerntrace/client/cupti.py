@@ -26,6 +26,12 @@ def is_injected() -> bool:
     return _helper() is not None
 
 
+def watching_flag() -> ctypes.c_int:
+    """The helper's own variable, which is set while it records the work that is queued."""
+    helper = _helper()
+    return ctypes.c_int.in_dll(helper, "kerntrace_is_watching") if helper else ctypes.c_int()
+
+
 def flush() -> None:
     if helper := _helper():
         helper.kerntrace_flush()

@@ -1,27 +1,28 @@
-"""Collects a process's `kerntrace.range`s, and hands them to the recorder from its own thread."""
+"""Collects a process's `kerntrace.range`s, and hands them to the recorder from its own thread.
+
+While CUPTI is watching, a range takes two host times and no lock, and decode/stream_ranges.py finds
+its slices on streams. Otherwise, CUDA events time those.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import itertools
 import os
 import sys
 import threading
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
-from kerntrace.client.stream_clock import Stamp, StreamClock
-from kerntrace.common.arrays import Array
+from kerntrace.client import cupti
+from kerntrace.client.range_events import EventPair, RangeEvents
+from kerntrace.common.arrays import Array, join
 from kerntrace.common.files import short_path
 from kerntrace.common.host_clock import host_clock_ns
-from kerntrace.device import driver
+from kerntrace.decode.stream_ranges import RangeFlag
 from kerntrace.errors import DeviceError
-from kerntrace.frontends.streams import current_streams
 from kerntrace.recording.format import (
     ACTIVITY,
     PAUSED_RANGE,
@@ -32,86 +33,78 @@ from kerntrace.recording.format import (
 )
 
 _PERIOD_SECONDS = 0.05
-_COLUMNS = [
-    "kind",
-    "correlation",
-    "start_ns",
-    "end_ns",
-    "name",
-    "amount",
-    "device",
-    "track",
-    "is_open",
-]
+# As plain numbers, since an enum's member is slow to look up and to combine.
+_DERIVED, _DERIVED_BEGIN = RangeFlag.DERIVED.value, RangeFlag.DERIVED_BEGIN.value
+_SENT_OPEN = RangeFlag.SENT_OPEN.value
+_STREAM_COLUMNS = ["correlation", "name", "device", "track", "start_ns", "end_ns", "amount"]
+
+ScriptPlace = tuple[str, str, int]  # a range's name, file and line
 
 
 class Sink(Protocol):
     def add_activity(self, rows: Array, names: list[Name], dropped: int) -> None: ...
 
 
-@dataclass
-class _OnStream:
-    device: int
-    stream: int
-    begin: Stamp
-    end: Stamp | None = None
-
-
-@dataclass(eq=False)
 class OpenRange:
-    serial: int
-    place: tuple[str, str, int]  # name, file and line
-    thread: threading.Thread
-    start_ns: int = 0
-    end_ns: int | None = None
-    streams: list[_OnStream] = field(default_factory=list)
-    is_before_cuda: bool = False
-    is_sent: bool | None = None  # False once it has been sent as still open
+    """`end_ns` is set last, so the flushing thread finds all else in place once it sees that."""
+
+    __slots__ = ("end_ns", "events", "flags", "place", "serial", "start_ns", "thread")
+    serial: int  # given when it is first flushed
+
+    def __init__(self, place: ScriptPlace, flags: int, events: list[EventPair] | None) -> None:
+        self.place, self.flags = place, flags
+        self.events = events  # None if it has not looked for streams, or has found none
+        self.thread = threading.current_thread()
+        self.end_ns = 0
+        self.start_ns = host_clock_ns()
 
 
 class HostLog:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
+        self._cupti_is_watching = cupti.watching_flag()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
         atexit.register(self._flush_at_exit)
 
     def _start_afresh(self) -> None:
-        self._lock, self._flushing = threading.RLock(), threading.RLock()
-        self._serials = itertools.count(1)
-        self._ranges: list[OpenRange] = []
-        self._stamps: dict[int, list[Stamp]] = defaultdict(list)  # not yet read, by device
-        self._clocks: dict[int, StreamClock] = {}
-        self._names: dict[object, int] = {}
+        self._starting, self._flushing = threading.RLock(), threading.RLock()
+        self._events = RangeEvents()
+        self._new: list[OpenRange] = []  # any thread appends, and only a flush takes away
+        self._sent_open: list[OpenRange] = []
+        self._awaiting_events: list[OpenRange] = []
+        self._last_serial = 0
+        self._name_ids: dict[ScriptPlace, int] = {}
+        self._named_threads: set[int] = set()
         self._thread: threading.Thread | None = None
         self._has_finaliser = self._is_exiting = False
         self._pause: OpenRange | None = None
 
-    def begin(self, name: str, file: str, line: int, *, on_streams: bool = True) -> OpenRange:
-        entry = OpenRange(next(self._serials), (name, file, line), threading.current_thread())
-        with self._lock:
-            self._ranges.append(entry)
-            if self._thread is None:
-                self._start_thread()
-            streams = self._streams() if on_streams else []
-            entry.is_before_cuda = on_streams and not streams
-            entry.start_ns = host_clock_ns()  # after all that may take long the first time
-            for device, stream in streams:
-                if stamp := self._stamp(device, stream):
-                    entry.streams.append(_OnStream(device, stream, stamp))
+    def begin(self, place: ScriptPlace) -> OpenRange:
+        if self._thread is None:  # before the range's time is taken
+            self._start_thread()
+        if self._cupti_is_watching.value:
+            entry = OpenRange(place, _DERIVED, None)
+        else:
+            streams = self._events.streams()  # which may take long the first time
+            entry = OpenRange(place, 0, None)
+            entry.events = self._events.begin(streams) if streams else None
+        self._new.append(entry)
+        if self._thread is None:  # it has just run out of work
+            self._start_thread()
         return entry
 
     def end(self, entry: OpenRange) -> None:
-        with self._lock:
-            end_ns = host_clock_ns()
-            for each in entry.streams:
-                each.end = self._stamp(each.device, each.stream)
-            for device, stream in self._streams() if entry.is_before_cuda else ():
-                if stamp := self._stamp(device, stream):
-                    # With nothing queued yet, the stream would have reached an event at once.
-                    begin = Stamp(None, stamp.track, entry.start_ns)
-                    entry.streams.append(_OnStream(device, stream, begin, stamp))
-            entry.end_ns = end_ns
+        end_ns = host_clock_ns()
+        if entry.events is not None:
+            self._events.end(entry.events)
+        elif self._cupti_is_watching.value:
+            entry.flags = _DERIVED  # even if CUDA started within it
+        else:
+            # Either nothing had been queued when it began, or CUPTI saw what had.
+            entry.flags = _DERIVED_BEGIN if entry.flags else 0
+            entry.events = self._events.end_only(entry.start_ns)
+        entry.end_ns = end_ns
         if self._is_exiting:  # in an exit handler that runs after ours
             self.flush(is_last=True)
 
@@ -119,120 +112,132 @@ class HostLog:
         """Put the pause on the calling thread's track, so that it is not taken for idle time."""
         if self._pause:
             self.end(self._pause)
-        self._pause = self.begin(PAUSED_RANGE, "", 0, on_streams=False) if paused else None
+        self._pause = OpenRange((PAUSED_RANGE, "", 0), 0, []) if paused else None
+        if self._pause:
+            self._new.append(self._pause)
+            self._start_thread()
 
     def flush(self, *, is_last: bool = False) -> None:
         """Send what is known. After the last flush of a recording, nothing is left over."""
         with self._flushing:
-            with self._lock:
-                entries, self._ranges = self._ranges, []
-                stamps, self._stamps = self._stamps, defaultdict(list)
-            unread = {device: self._read(device, some) for device, some in stamps.items()}
-            rows: list[tuple[int, ...]] = []
+            new = self._new[:]
+            del self._new[: len(new)]
+            for serial, entry in enumerate(new, self._last_serial + 1):
+                entry.serial = serial & 0xFFFFFFFF
+            self._last_serial += len(new)
+
+            ended, still_open = _split_by_end(new)
+            ended_since, long_open = _split_by_end(self._sent_open)
+            self._sent_open = long_open + still_open
+            self._awaiting_events += [each for each in ended_since + ended if each.events]
+            self._events.read(is_last=is_last)
+
             names: list[Name] = []
-            unsettled = [each for each in entries if not self._describe(each, rows, names, is_last)]
-            dropped = sum(len(entry.streams) for entry in unsettled) if is_last else 0
-            with self._lock:
-                if is_last:
-                    self._names.clear()
-                else:
-                    self._ranges[:0] = unsettled
-                    for device, some in unread.items():
-                        self._stamps[device][:0] = some
-            if rows or dropped:
-                table = np.zeros(len(rows), ACTIVITY)
-                table[_COLUMNS] = rows
+            tables = [
+                self._host_rows(ended_since, names, was_open=True),
+                self._host_rows(ended, names),
+                self._host_rows(self._sent_open if is_last else still_open, names, is_open=True),
+                self._stream_rows(),
+            ]
+            dropped = 0
+            if is_last:
+                unsettled = self._sent_open + self._awaiting_events
+                dropped = sum(len(each.events or ()) for each in unsettled)
+                self._sent_open, self._awaiting_events = [], []
+                self._name_ids, self._named_threads = {}, set()
+            if len(rows := join(ACTIVITY, tables)) or dropped:
                 with contextlib.suppress(DeviceError):  # `kerntrace run` has gone
-                    self._sink.add_activity(table, names, dropped)
+                    self._sink.add_activity(rows, names, dropped)
 
     def _flush_at_exit(self) -> None:
         self._is_exiting = True
         self.flush(is_last=True)
 
     def _start_thread(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="kerntrace-ranges", daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python is exiting, and atexit will flush
-            self._thread.start()
-        # A forked worker ends without atexit.
-        if not self._has_finaliser and (util := sys.modules.get("multiprocessing.util")):
-            util.Finalize(None, self._flush_at_exit, exitpriority=0)
-            self._has_finaliser = True
+        with self._starting:
+            if self._thread:
+                return
+            self._thread = threading.Thread(target=self._run, name="kerntrace-ranges", daemon=True)
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and atexit will flush
+                self._thread.start()
+            # A forked worker ends without atexit.
+            if not self._has_finaliser and (util := sys.modules.get("multiprocessing.util")):
+                util.Finalize(None, self._flush_at_exit, exitpriority=0)
+                self._has_finaliser = True
 
     def _run(self) -> None:
         while True:
             time.sleep(_PERIOD_SECONDS)
-            self.flush()
-            with self._lock:
-                if not self._ranges:
-                    self._thread = None
-                    return
+            with self._flushing:
+                self.flush()
+                with self._starting:
+                    # Cleared first: a range that begins now is either seen here, or starts another.
+                    thread, self._thread = self._thread, None
+                    if not (self._new or self._sent_open or self._awaiting_events):
+                        return
+                    self._thread = thread
 
-    def _streams(self) -> list[tuple[int, int]]:
-        """The current streams on devices that the script has begun to use, each with a clock."""
-        streams = current_streams() if self._clocks or driver.has_started() else []
-        for device, _ in streams:
-            with contextlib.suppress(DeviceError):
-                if device not in self._clocks and driver.is_active(device):
-                    with driver.on_device(device):
-                        self._clocks[device] = StreamClock()
-        return [(device, stream) for device, stream in streams if device in self._clocks]
+    def _host_rows(
+        self,
+        entries: list[OpenRange],
+        names: list[Name],
+        *,
+        is_open: bool = False,
+        was_open: bool = False,
+    ) -> Array:
+        """A column at a time, since this holds the script's GIL."""
+        rows = np.zeros(len(entries), ACTIVITY)
+        if not entries:
+            return rows
+        places, threads = [each.place for each in entries], [each.thread for each in entries]
+        thread_ids = {each: self._name_thread(each, names) for each in dict.fromkeys(threads)}
+        self._name_places(places, names)
+        rows["kind"], rows["is_open"] = ActivityKind.HOST_RANGE, is_open
+        rows["correlation"] = [each.serial for each in entries]
+        rows["start_ns"] = [each.start_ns for each in entries]
+        rows["end_ns"] = host_clock_ns() if is_open else [each.end_ns for each in entries]
+        rows["name"] = np.fromiter(map(self._name_ids.__getitem__, places), np.uint64)
+        rows["track"] = np.fromiter(map(thread_ids.__getitem__, threads), np.uint32)
+        if not is_open:
+            rows["amount"] = [each.flags for each in entries]
+        if was_open:
+            rows["amount"][rows["amount"] > 0] |= _SENT_OPEN
+        return rows
 
-    def _stamp(self, device: int, stream: int) -> Stamp | None:
-        try:
-            with driver.on_device(device):
-                stamp = self._clocks[device].stamp(stream)
-        except DeviceError:  # the script will get this error from its own next call
-            return None
-        self._stamps[device] += [stamp] if stamp else []
-        return stamp
+    def _stream_rows(self) -> Array:
+        """Take the slices that events have timed."""
+        found = []
+        for entry in self._awaiting_events:
+            pairs, entry.events = entry.events or [], []
+            for pair in pairs:
+                if times := pair.measured():
+                    name = self._name_ids[entry.place]
+                    found.append((entry.serial, name, pair.device, pair.begin.track, *times))
+                else:
+                    entry.events.append(pair)
+        self._awaiting_events = [each for each in self._awaiting_events if each.events]
+        rows = np.zeros(len(found), ACTIVITY)
+        rows["kind"], rows[_STREAM_COLUMNS] = ActivityKind.STREAM_RANGE, found
+        return rows
 
-    def _read(self, device: int, stamps: list[Stamp]) -> list[Stamp]:
-        try:
-            with driver.on_device(device):
-                return self._clocks[device].read(stamps)
-        except DeviceError:
-            return []
+    def _name_thread(self, thread: threading.Thread, new: list[Name]) -> int:
+        number = thread.native_id or 0
+        if number not in self._named_threads:
+            self._named_threads.add(number)
+            new.append(Name(thread_name_id(os.getpid(), number), thread.name))
+        return number
 
-    def _describe(
-        self, entry: OpenRange, rows: list[tuple[int, ...]], names: list[Name], is_last: bool
-    ) -> bool:
-        """Add the rows that are ready, and return whether that was all of them."""
-        name, serial = self._name(entry, names), entry.serial & 0xFFFFFFFF
-        end_ns, thread = entry.end_ns, entry.thread.native_id or 0
-        is_open = end_ns is None
-        if entry.is_sent is None or (not entry.is_sent and (is_last or not is_open)):
-            span = entry.start_ns, end_ns or host_clock_ns()
-            rows.append((ActivityKind.HOST_RANGE, serial, *span, name, 0, 0, thread, is_open))
-            entry.is_sent = not is_open
-        if is_open:
-            return False
-        waiting = []
-        for each in entry.streams:
-            begin, end = each.begin, each.end
-            if begin.ns is None or end is None or end.ns is None:
-                waiting.append(each)
-            else:
-                place = name, max(begin.error_ns, end.error_ns), each.device, begin.track
-                rows.append(
-                    (
-                        ActivityKind.STREAM_RANGE,
-                        serial,
-                        min(begin.ns, end.ns),
-                        end.ns,
-                        *place,
-                        False,
-                    )
-                )
-        entry.streams = waiting
-        return not waiting
-
-    def _name(self, entry: OpenRange, new: list[Name]) -> int:
-        thread = entry.thread.native_id or 0
-        if thread not in self._names:
-            self._names[thread] = thread_name_id(os.getpid(), thread)
-            new.append(Name(self._names[thread], entry.thread.name))
-        if entry.place not in self._names:
-            self._names[entry.place] = number = range_name_id(*entry.place)
-            text, file, line = entry.place
+    def _name_places(self, places: list[ScriptPlace], new: list[Name]) -> None:
+        for place in set(places).difference(self._name_ids):
+            self._name_ids[place] = number = range_name_id(*place)
+            text, file, line = place
             new.append(Name(number, text, short_path(file) if os.path.isabs(file) else file, line))
-        return self._names[entry.place]
+
+
+def _split_by_end(entries: list[OpenRange]) -> tuple[list[OpenRange], list[OpenRange]]:
+    """Give those that have ended, and the others. Each is asked once, as it may end meanwhile."""
+    ended: list[OpenRange] = []
+    still_open: list[OpenRange] = []
+    for entry in entries:
+        (ended if entry.end_ns else still_open).append(entry)
+    return ended, still_open

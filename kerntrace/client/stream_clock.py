@@ -42,12 +42,13 @@ class StreamClock:
         # Through this, a call keeps the GIL: getting it back would take longer than the call.
         self._quick = ctypes.PyDLL("libcuda.so.1")
 
-    def stamp(self, stream: int) -> Stamp | None:
+    def stamp(self, stream: int, track: int | None = None) -> Stamp | None:
         """Return nothing during a graph capture, where an event would not be timed."""
         status, capture = cuda().cuStreamIsCapturing(stream)
         if status or capture:
             return None
-        track = cupti.stream_id(int(call("cuCtxGetCurrent")), stream)
+        if track is None:
+            track = cupti.stream_id(int(call("cuCtxGetCurrent")), stream)
         if track is None:
             track = int(call("cuStreamGetId", stream)) & 0xFFFFFFFF
         event = self._new_event()

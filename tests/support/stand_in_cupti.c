@@ -1,8 +1,10 @@
 // Not CUPTI: a stand-in that hands made-up records to kerntrace's helper.
+#define _GNU_SOURCE
 #include <cupti.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { STRIDE = 512 };
 static CUpti_BuffersCallbackRequestFunc request;
@@ -34,6 +36,22 @@ void make_up_work(void) {
     ADD(CUpti_ActivityKernel9, CONCURRENT_KERNEL, -now, -now, .name = "unfinished");
 }
 
+// A launch by the calling thread, and its kernel. One of no duration never ends.
+void make_up_launch(uint32_t stream, int64_t ns) {
+    static uint32_t number = 100;
+    uint64_t now;
+    cuptiGetTimestamp(&now);
+    ADD(CUpti_ActivityAPI, DRIVER, 0, 0, .cbid = 1, .threadId = gettid(), .correlationId = ++number);
+    ADD(CUpti_ActivityKernel9, CONCURRENT_KERNEL, 1, ns, .name = "launched", .streamId = stream,
+        .correlationId = number);
+}
+
+void make_up_wait(void) {
+    uint64_t now;
+    cuptiGetTimestamp(&now);
+    ADD(CUpti_ActivityAPI, DRIVER, 0, 0, .cbid = 2, .threadId = gettid(), .correlationId = 99);
+}
+
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     uint8_t *buffer;
     size_t size, most, used = __atomic_exchange_n(&count, 0, __ATOMIC_SEQ_CST) * STRIDE;
@@ -55,7 +73,8 @@ CUptiResult cuptiGetTimestamp(uint64_t *ns) {
 }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
-    *name = domain == CUPTI_CB_DOMAIN_DRIVER_API ? "cuLaunchKernel_ptsz" : "cudaGetDevice_v3020";
+    *name = id == 1 ? "cuLaunchKernel_ptsz" : "cuCtxSynchronize";
+    if (domain != CUPTI_CB_DOMAIN_DRIVER_API) *name = "cudaGetDevice_v3020";
     return id < 3 ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
 }
 

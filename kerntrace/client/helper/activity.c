@@ -38,6 +38,11 @@ static const char *calls[2][MAX_CALL_ID];  // the driver's and the runtime's tha
 static uint64_t names_sent[1 << 12];
 static int64_t clock_lead;  // CUPTI's clock less the host's
 
+// Whether work that is queued now will be recorded. Each host range reads it, in client/cupti.py.
+volatile int kerntrace_is_watching;
+
+static void stop_watching(void) { kerntrace_is_watching = 0; }
+
 static void put(const void *data, size_t size) { send_all(channel, data, size); }
 
 static void post(uint32_t type, uint64_t number, const void *data, uint32_t size) {
@@ -83,6 +88,11 @@ static const char *name_copy(CUpti_ActivityMemcpyKind kind) {
     }
 }
 
+// The other calls that are shown wait for the GPU, or edit a graph.
+static int queues_work(const char *call) {
+    return call && !strstr(call, "Synchronize") && !strstr(call, "Node");
+}
+
 #define ON_STREAM(which, work, ...)                                                       \
     (struct row){which, work->correlationId, work->start, work->end, .device = work->deviceId, \
                  .track = work->streamId, .graph = work->graphId, __VA_ARGS__}
@@ -96,11 +106,13 @@ static const char *describe(const CUpti_Activity *record, struct row *row) {
     const CUpti_ActivityMemset4 *fill = (const void *)record;
     switch (record->kind) {
     case CUPTI_ACTIVITY_KIND_DRIVER:
-    case CUPTI_ACTIVITY_KIND_RUNTIME:
-        *row = (struct row){ROW_CALL, call->correlationId, call->start, call->end,
-                            .track = call->threadId};
+    case CUPTI_ACTIVITY_KIND_RUNTIME: {
         if (call->cbid >= MAX_CALL_ID) return NULL;
-        return calls[record->kind == CUPTI_ACTIVITY_KIND_RUNTIME][call->cbid];
+        const char *name = calls[record->kind == CUPTI_ACTIVITY_KIND_RUNTIME][call->cbid];
+        *row = (struct row){ROW_CALL, call->correlationId, call->start, call->end,
+                            .amount = queues_work(name), .track = call->threadId};
+        return name;
+    }
     case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
         *row = ON_STREAM(ROW_KERNEL, kernel, .amount = kernel->gridId,
                          .grid = {kernel->gridX, kernel->gridY, kernel->gridZ},
@@ -192,6 +204,7 @@ static void *flush_now_and_then(void *unused) {
 static void finish(void) {
     if (owner != getpid()) return;  // a forked child must leave CUPTI alone
     pthread_mutex_lock(&control);
+    stop_watching();
     if (owner) flush(1), say_goodbye("");
     owner = 0;
     pthread_mutex_unlock(&control);
@@ -265,6 +278,8 @@ int InitializeInjection(void) {
             sigset_t all, before;  // the script's signals are for its own threads
             pthread_t thread;
             owner = getpid();
+            kerntrace_is_watching = !paused;
+            pthread_atfork(NULL, NULL, stop_watching);
             atexit(finish);
             sigfillset(&all);
             pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -290,8 +305,10 @@ void kerntrace_finish(void) { finish(); }
 
 // The GPU is idle.
 void kerntrace_pause(int pause) {
+    if (pause) stop_watching();
     kerntrace_flush();
     paused = pause;
+    kerntrace_is_watching = !pause && owner == getpid();
 }
 
 // Leaves CUPTI to the next tool, for good. It is not finalised: that would not let another copy
@@ -301,6 +318,7 @@ void kerntrace_step_aside(const char *reason) {
     if (owner != getpid()) return;
     pthread_mutex_lock(&control);
     if (owner) {
+        stop_watching();
         switch_off();
         flush(1);
         say_goodbye(reason);
