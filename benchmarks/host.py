@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.shared import Row, python
 
 SCRIPT = """
-import timeit, cupy, kerntrace
+import gc, timeit, cupy, kerntrace
 source = '#include <kerntrace.cuh>\\nextern "C" __global__ void k() { KT_MARK("k"); }'
 kernel = cupy.RawKernel(source, "k", ("-I" + kerntrace.get_include(),))
 
@@ -17,6 +17,8 @@ def empty_range():
 for step in (lambda: kernel((1,), (1,), ()), empty_range):
     times = timeit.repeat(step, cupy.cuda.Device().synchronize, number=200, repeat=21)
     print(sorted(times)[10] / 200 * 1e6)
+# Long enough to include the thread that sends the ranges on, which takes the script's GIL.
+print(timeit.timeit(empty_range, "gc.enable()", number=100_000, globals={"gc": gc}) * 10)
 """
 
 
@@ -26,5 +28,7 @@ def measure():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script.py").write_text(SCRIPT)
         for label, command in ways.items():
-            launch, in_range = map(float, python(*command, "script.py", cwd=folder).split())
+            printed = python(*command, "script.py", cwd=folder)
+            launch, in_range, sustained = map(float, printed.split())
             yield Row(f"a launch and a host range, {label}", f"{launch:.1f}, {in_range:.1f} µs")
+            yield Row(f"each of 100,000 host ranges, {label}", f"{sustained:.1f} µs")
