@@ -134,7 +134,6 @@ def test_the_helper_reads_every_kind_of_record(run, start_cupti, tmp_path):
 
 def test_while_cupti_watches_ranges_get_their_slices_with_no_cuda_call(run, start_cupti, tmp_path):
     script = """
-import sys, time
 from kerntrace.device import driver
 from kerntrace.client.recorders import host_log
 driver.cuda = driver.has_started = None  # so that a call would raise
@@ -147,21 +146,23 @@ with kerntrace.range("outer"):
         wait()
     with kerntrace.range("empty"):
         pass
-with kerntrace.range("unfinished"):
-    launch(8, 3 * 10**12)
-    launch(8, 0)
 """
     _, trace = run(start_cupti + script)
     slices = where(trace.activity, kind="stream_range")
     assert count(slices, "name", "stream", "status", "line") == {
-        ("outer", 7, "complete", 7): 1,
-        ("first", 7, "complete", 8): 1,
-        ("second", 7, "complete", 11): 1,
-        ("unfinished", 8, "no_end", 16): 1,
+        ("outer", 7, "complete", 6): 1,
+        ("first", 7, "complete", 7): 1,
+        ("second", 7, "complete", 10): 1,
     }
-    first, second, _ = spans(where(trace.activity, kind="kernel"))[1]
+    first, second = spans(where(trace.activity, kind="kernel"))[1]
     assert [each.tolist() for each in spans(where(slices, name="second"))] == [[first], [second]]
     assert rows(where(slices, stream=7), "error_ns") == [(0,)] * 3
+    check_export(tmp_path / "script.ktrace", tmp_path)
+
+
+def test_a_slice_whose_last_kernel_never_ended_says_so(run, start_cupti, tmp_path):
+    _, trace = run(f"{start_cupti}with kerntrace.range('step'): launch(8, 1000); launch(8, 0)")
+    assert rows(where(trace.activity, kind="stream_range"), "stream", "status") == [(8, "no_end")]
     check_export(tmp_path / "script.ktrace", tmp_path)
 
 
