@@ -1,4 +1,4 @@
-"""What `kerntrace run` is to run, and where it is to write."""
+"""What `kerntrace run` or `overhead` is to run, and where it is to write."""
 
 from __future__ import annotations
 

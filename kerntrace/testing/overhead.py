@@ -5,72 +5,31 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from kerntrace.analysis.statistics import CONFIDENCE, median_interval
 from kerntrace.api.capturing import capture
 from kerntrace.client.recorders import recorder
-from kerntrace.common.units import counted, format_time
 from kerntrace.config import Auto
 from kerntrace.errors import KerntraceError
 from kerntrace.testing.launches import Request, device_arrays, on_stream_of
 from kerntrace.testing.timing import Launch, Workspace, differing, time_pairs
+from kerntrace.testing.verdict import Overhead as Overhead
+from kerntrace.testing.verdict import judge
+from kerntrace.testing.wall_time import measure_function
 
 _WARM_UP_SECONDS, _TIMING_SECONDS = 0.05, 0.5
 _FEWEST_PAIRS, _MOST_PAIRS = 16, 128
 _SECOND_LOOK = 4  # times as many pairs, if the first look is inconclusive
 
 
-@dataclass(frozen=True)
-class Overhead:
-    """Times are medians. `ratio` is the median of traced over untraced, pair by pair."""
-
-    kernel: str
-    untraced_ns: float
-    traced_ns: float
-    ratio: float
-    interval: tuple[float, float]  # holds the true ratio with 99% confidence
-    pairs: int
-    events: int  # kept from one launch
-    ns_per_event: float  # the added time, over the events that a warp slot records in turn
-    max_percent: float
-    identical: bool | None  # None if even two untraced launches differ
-    differing: tuple[str, ...]
-
-    @property
-    def percent(self) -> float:
-        return 100 * (self.ratio - 1)
-
-    @property
-    def verdict(self) -> Literal["pass", "fail", "inconclusive"]:
-        low, high = (100 * (bound - 1) for bound in self.interval)
-        if high <= self.max_percent:
-            return "pass"
-        return "fail" if low > self.max_percent else "inconclusive"
-
-    def __str__(self) -> str:
-        low, high = (100 * (bound - 1) for bound in self.interval)
-        outputs = {
-            True: "outputs are bit-identical",
-            False: f"outputs differ in {', '.join(self.differing)}",
-            None: f"{', '.join(self.differing)} differs even between untraced launches",
-        }[self.identical]
-        return (
-            f"{self.kernel}: {self.percent:+.1f}% traced ({low:+.1f}% to {high:+.1f}% with "
-            f"{CONFIDENCE:.0%} confidence) against a budget of {self.max_percent:g}%: "
-            f"{self.verdict}. {format_time(self.untraced_ns)} -> {format_time(self.traced_ns)}, "
-            f"{counted(self.events, 'event')} at {self.ns_per_event:.1f} ns each; {outputs}"
-        )
-
-
 def measure_overhead(
     kernel: Any,
-    grid: Any,
-    block: Sequence[int] | int | None,
-    args: Sequence[Any],
+    grid: Any = None,
+    block: Sequence[int] | int | None = None,
+    args: Sequence[Any] | None = None,
     *,
     shared_mem: int = 0,
     max_percent: float = 5.0,
@@ -86,7 +45,17 @@ def measure_overhead(
     Every launch starts from what the device arrays in `args` hold now, and they are left so.
     List in `arrays` any others that the kernel writes, through pointers or tensor maps.
     `baseline`, called like the kernel, takes the place of its untraced build.
+
+    Given only a function of no arguments, it times calls of that inside and outside a capture, by
+    the wall clock. It then neither restores nor compares any array.
     """
+    _check_budget(max_percent)
+    if grid is None and block is None and args is None:
+        if shared_mem or arrays or baseline or kwargs:
+            raise TypeError("a function takes only max_percent and auto; a kernel needs its grid")
+        return measure_function(kernel, max_percent, Auto.parse(auto))
+    if args is None:
+        raise TypeError("a kernel needs its grid, its block and its args")
     mode, request = Auto.parse(auto), Request(grid, block, tuple(args), kwargs or {}, shared_mem)
     name, untraced, traced = request.both_builds(kernel, baseline, mode)
     named = device_arrays("args", args) | device_arrays("arrays", arrays)
@@ -97,9 +66,9 @@ def measure_overhead(
 
 def assert_overhead(
     kernel: Any,
-    grid: Any,
-    block: Sequence[int] | int | None,
-    args: Sequence[Any],
+    grid: Any = None,
+    block: Sequence[int] | int | None = None,
+    args: Sequence[Any] | None = None,
     *,
     max_percent: float,
     identical: bool = False,
@@ -111,6 +80,8 @@ def assert_overhead(
 ) -> Overhead:
     """Fail unless `measure_overhead` passes and, if asked, the outputs are the same."""
     __tracebackhide__ = True
+    if identical and args is None:
+        raise TypeError("a function's outputs are not compared; leave out `identical`")
     result = measure_overhead(
         kernel,
         grid,
@@ -140,8 +111,7 @@ def compare(
     auto: Auto = Auto.OFF,
 ) -> Overhead:
     """`scratch` arrays are restored like the others, but not compared."""
-    if not max_percent >= 0:
-        raise ValueError(f"max_percent is a number of 0 or more, not {max_percent}")
+    _check_budget(max_percent)
     with Workspace(arrays, scratch or {}) as workspace:
         workspace.outputs(untraced)  # which may autotune, and so launch many times
         expected = workspace.outputs(untraced)
@@ -167,25 +137,17 @@ def compare(
             measure = functools.partial(time_pairs, untraced, traced, workspace)
             pairs = _warm_up(measure)
             for count in (pairs, _SECOND_LOOK * pairs):
-                times = measure(count)
-                ratio, low, high = median_interval(times[:, 1] / times[:, 0])
-                untraced_ns, traced_ns = np.median(times, axis=0).tolist()
-                result = Overhead(
-                    kernel=name,
-                    untraced_ns=untraced_ns,
-                    traced_ns=traced_ns,
-                    ratio=ratio,
-                    interval=(low, high),
-                    pairs=len(times),
-                    events=events,
-                    ns_per_event=(ratio - 1) * untraced_ns / per_slot,
-                    max_percent=max_percent,
-                    identical=False if set(changed) - set(unstable) else None if unstable else True,
-                    differing=tuple(sorted(set(changed) - set(unstable)) or unstable),
-                )
+                result = judge(name, measure(count), events, per_slot, max_percent)
                 if result.verdict != "inconclusive":
                     break
-    return result
+    if by_tracing := set(changed) - set(unstable):
+        return replace(result, identical=False, differing=tuple(sorted(by_tracing)))
+    return replace(result, identical=None if unstable else True, differing=tuple(unstable))
+
+
+def _check_budget(max_percent: float) -> None:
+    if not max_percent >= 0:
+        raise ValueError(f"max_percent is a number of 0 or more, not {max_percent}")
 
 
 def _warm_up(measure: Callable[[int], Any]) -> int:
