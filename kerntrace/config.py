@@ -106,6 +106,7 @@ class RunSettings:
     config: ProbeConfig = DEFAULT_CONFIG
     launches: LaunchChoice = LaunchChoice()
     paused: bool = False
+    only_range: str = ""  # a pattern; the run is paused outside the host ranges that fit it
     cupti: bool = True
     in_process: bool = False
     max_size: int = DEFAULT_CAP

@@ -8,8 +8,7 @@ import time
 import pytest
 
 import kerntrace
-from kerntrace.client.range_gate import RangeGate
-from kerntrace.client.state import RANGE_VARIABLE
+from kerntrace.client.range_switch import RangeSwitch
 from kerntrace.errors import DeviceError
 from tests.support.commands import ROOT, cli, python, write
 from tests.support.exported import check_export
@@ -225,8 +224,7 @@ for step in (threading.Thread.start, threading.Thread.join):
     assert rows(where(trace.activity, name="after our handler"), "status") == [("complete",)]
 
 
-def test_only_inside_the_chosen_ranges_is_recorded(run, start_cupti, monkeypatch):
-    monkeypatch.setenv(RANGE_VARIABLE, "step [23]")
+def test_only_inside_the_chosen_ranges_is_recorded(run, start_cupti):
     script = """
 for step in range(1, 5):
     kerntrace.resume()  # which the pattern overrules
@@ -238,7 +236,8 @@ for step in range(1, 5):
 with kerntrace.range("Step 2"):
     launch(9, 1)
 """
-    _, trace = run(start_cupti + script, "--paused")
+    _, trace = run(start_cupti + script, "--range", "step [23]")
+    assert "only what was inside a range like 'step [23]' was recorded" in trace.notes
     assert count(where(trace.activity, kind="kernel"), "stream") == {2: 1, 3: 1}
     assert rows(where(trace.activity, kind="stream_range"), "name") == [("step 2",), ("step 3",)]
     assert count(where(trace.activity, kind="host_range"), "name") == {
@@ -249,8 +248,7 @@ with kerntrace.range("Step 2"):
     }
 
 
-def test_the_chosen_ranges_are_counted_across_threads(run, start_cupti, monkeypatch):
-    monkeypatch.setenv(RANGE_VARIABLE, "chosen*")
+def test_the_chosen_ranges_are_counted_across_threads(run, start_cupti):
     script = """
 import contextlib, threading
 begun, may_end = threading.Event(), threading.Event()
@@ -271,7 +269,7 @@ with contextlib.suppress(KeyError), kerntrace.range("chosen"):
     raise KeyError
 launch(4, 1)
 """
-    _, trace = run(start_cupti + script, "--paused")
+    _, trace = run(start_cupti + script, "--range", "chosen*")
     assert count(where(trace.activity, kind="kernel"), "stream") == {1: 1, 3: 1}
 
 
@@ -279,12 +277,12 @@ def test_a_faulted_gpu_does_not_make_a_chosen_range_raise():
     switches = []
 
     def fail():
-        switches.append(gate.is_open)
+        switches.append(switch.is_open)
         raise DeviceError("cuCtxSynchronize failed")
 
-    gate = RangeGate("step", fail, fail)
-    gate.enter("step")
-    gate.leave("step")
+    switch = RangeSwitch("step", fail, fail)
+    switch.enter("step")
+    switch.leave("step")
     assert switches == [True, False]
 
 

@@ -17,14 +17,14 @@ from kerntrace.decode.index import encode_index, read_index
 from kerntrace.decode.survey import survey_recording
 from kerntrace.recording.chunk_file import append_index
 from kerntrace.recording.chunk_file import as_json as chunk_of
-from kerntrace.recording.format import Checkpoint, Chunk
+from kerntrace.recording.format import ActivityKind, Checkpoint, Chunk, Cut
 from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Stratum
 from kerntrace.recording.merge import read_recordings
 from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.reports.summary import as_json, show_short
 from kerntrace.reports.terminal import as_text
-from tests.support.commands import ROOT
+from tests.support.commands import DATA
 from tests.support.sampled import (
     EXCLUDED,
     PASSED_OVER,
@@ -35,8 +35,7 @@ from tests.support.sampled import (
     sampled_rings,
     true_share,
 )
-
-DATA = ROOT / "tests" / "data"
+from tests.support.synthetic import Rings
 
 
 @pytest.fixture
@@ -164,8 +163,9 @@ def test_slowdown_is_measured_against_unprobed_launches_of_the_same_shape(analys
     assert "Probes change its time by +12.0% (+12.0% to +12.0%), in 24 launches" in text_of(
         analysis
     )
-    assert analyse(every(5, 15), slowdown=0.12).figures.of(1).slowdown.interval is None
-    assert analyse(every(5, 10), slowdown=0.12).figures.of(1).slowdown is None
+    few = analyse(every(5, 25), slowdown=0.12).figures.of(1).slowdown
+    assert few.interval == pytest.approx((12, 12), abs=0.01)
+    assert analyse(every(5, 20), slowdown=0.12).figures.of(1).slowdown is None
     assert analyse(every(5, 60), cupti=False).figures.of(1).slowdown is None
 
 
@@ -296,3 +296,15 @@ def test_the_truth_is_within_the_margin_nine_times_in_ten(kernel, picks):
     assert hits >= 0.9 * tries
     if kernel == "steady":  # a margin that is merely wide would pass too
         assert np.median(margins) < 0.1 / picks**0.5
+
+
+def test_a_launch_whose_row_was_let_go_is_not_matched_to_a_later_replay(tmp_path):
+    rings = Rings()
+    rings.warp(1000).exit(9000)
+    rings.act(ActivityKind.KERNEL, "k", 10**9, 10**9 + 9000, amount=1)
+    rings.save(tmp_path / "k.ktrace")
+    recording = read_recording(tmp_path / "k.ktrace")
+    recording.cut = Cut(activities=1, activity_until_ns=10**6)
+    survey = survey_recording(recording)
+    assert survey.launches["activity"].tolist() == [-1]
+    assert survey.activity["start_ns"].tolist() == [10**9]

@@ -6,13 +6,14 @@ timed every launch and knows its shape, so it can say what is missing, and how l
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from kerntrace.analysis.left_out import LeftOut
-from kerntrace.common.arrays import Array, alike, merge_spans
+from kerntrace.common.arrays import Array, alike, distinct, merge_spans, pick
 from kerntrace.common.symbols import matches
 from kerntrace.config import Auto
 from kerntrace.decode.survey import Survey
@@ -60,9 +61,9 @@ class Coverage:
         is_matched[launches["activity"]] = True
         is_kernel = activity["kind"] == ActivityKind.KERNEL
         self.is_trial = is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
-        self._timed = activity[is_kernel & ~is_trial]
+        self._timed = pick(activity, is_kernel & ~is_trial)
         self._names, self._which = survey.activity_names(self._timed)
-        self._left_no_warps = activity[is_kernel & ~is_matched[:-1] & ~is_trial]
+        self._left_no_warps = pick(activity, is_kernel & ~is_matched[:-1] & ~is_trial)
         self._build_of = self._find_builds(self._left_no_warps)
         # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
         self._is_twice = (launches["activity"] < 0) & np.isin(
@@ -116,8 +117,12 @@ class Coverage:
 
     def without_warps(self, builds: list[int]) -> Array:
         """CUPTI's rows for these builds' launches that left none, in order."""
-        rows: Array = self._left_no_warps[np.isin(self._build_of, builds)]
-        return rows
+        own = (self._unrecorded[each] for each in builds if each in self._unrecorded)
+        return pick(self._left_no_warps, np.sort(np.concatenate([np.zeros(0, int), *own])))
+
+    @functools.cached_property
+    def _unrecorded(self) -> dict[int, Array]:
+        return {int(self._build_of[rows[0]]): rows for rows in alike(self._build_of)}
 
     def untimed_kernels(self) -> list[str]:
         """Name those with launches that were left out, and that CUPTI never saw end."""
@@ -129,6 +134,10 @@ class Coverage:
 
     def unseen_kernels(self) -> list[Unseen]:
         """Find traced kernels with launches that left no warps, the most missing time first."""
+        return self._unseen
+
+    @functools.cached_property
+    def _unseen(self) -> list[Unseen]:
         totals = self._by_traced_name(self._timed)
         left_out = self.left_out.by_name(self.left_out.of_build)
         found = [
@@ -174,13 +183,14 @@ class Coverage:
             for some in alike(kernels):
                 info = self.survey.catalog.kernels[int(kernels[some[0]])]
                 known["registers"][some] = info.untraced_registers & 0xFFFF
-            builds = np.where(builds < 0, _like_the_last(rows, known, kernels), builds)
+            builds[builds < 0] = _like_the_last(pick(rows, builds < 0), known, kernels)
         return builds
 
 
 def _like_the_last(rows: Array, known: Array, kernels: Array) -> Array:
     builds = np.full(len(rows), -1)
-    name = np.unique(np.append(known["name"], rows["name"]), return_inverse=True)[1]
+    names = np.append(known["name"], rows["name"])
+    name = np.searchsorted(distinct(names), names)
     for like in alike(name, np.append(known["registers"], rows["registers"])):
         examples, sought = like[like < len(known)], like[like >= len(known)] - len(known)
         if len(examples):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage, own_work, warps_of
-from kerntrace.common.arrays import Array, alike, distinct, merge_spans, pick
+from kerntrace.common.arrays import Array, alike, distinct, join, merge_spans, pick
 from kerntrace.common.labels import short_labels
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
@@ -49,7 +49,7 @@ class GpuTime:
     def __init__(self, coverage: Coverage) -> None:
         self._coverage, self._survey = coverage, coverage.survey
         self._numbers: dict[tuple[str, str], int] = {}
-        work = self._work = np.concatenate([self._timed_work(), self._untimed_work()])
+        work = self._work = join(_WORK, [self._timed_work(), self._untimed_work()])
         recording = self._survey.recording
         self.has_all = recording.has_all_activity and not any(
             each.has_lost_activity for each in recording.processes.values()

@@ -11,14 +11,15 @@ from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.statistics import median_interval
 from kerntrace.common.arrays import Array
 
-_FEWEST, _MOST = 3, 256  # probed launches
+# Probed launches. The lowest and the highest of five hold their median 15 times in 16.
+_FEWEST, _MOST = 5, 256
 _NEIGHBOURS = 4  # on each side
 
 
 @dataclass(frozen=True)
 class Slowdown:
     percent: float
-    interval: tuple[float, float] | None  # with 99% confidence, if there are enough launches
+    interval: tuple[float, float]
     launches: int  # probed ones that were compared
 
 
@@ -51,8 +52,9 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
             ratios.append((row["end_ns"] - row["start_ns"]) / max(float(np.median(near)), 1))
     if len(ratios) < _FEWEST:
         return None
-    percent, low, high = (100 * (each - 1) for each in median_interval(np.array(ratios)))
-    return Slowdown(percent, (low, high) if math.isfinite(high) else None, len(ratios))
+    within = np.clip(median_interval(np.array(ratios)), min(ratios), max(ratios))
+    percent, low, high = (100 * (within - 1)).tolist()
+    return Slowdown(percent, (low, high), len(ratios))
 
 
 def _shapes(rows: Array) -> Array:

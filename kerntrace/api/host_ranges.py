@@ -12,7 +12,7 @@ from kerntrace.client import state
 
 if TYPE_CHECKING:
     from kerntrace.client.host_log import HostLog, OpenRange
-    from kerntrace.client.range_gate import RangeGate
+    from kerntrace.client.range_switch import RangeSwitch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,8 +34,8 @@ class range:
 
     def __enter__(self) -> None:
         if state.is_recording:
-            if _gate:
-                _gate.enter(self._name)
+            if _switch:
+                _switch.enter(self._name)
             if not state.is_paused:
                 caller = sys._getframe(1)
                 place = self._place or (self._name, caller.f_code.co_filename, caller.f_lineno)
@@ -44,8 +44,8 @@ class range:
     def __exit__(self, *_: object) -> None:
         if self._open:
             _host_log().end(self._take_latest())
-        if _gate:
-            _gate.leave(self._name)
+        if _switch:
+            _switch.leave(self._name)
 
     def _take_latest(self) -> OpenRange:
         """This thread's, if it has one: a generator may end on another thread than it began on."""
@@ -93,7 +93,7 @@ def pause() -> None:
 
 def resume() -> None:
     """Record again, after `pause` or `kerntrace run --paused`. It waits for the GPU first."""
-    if not _gate or _gate.is_open:
+    if not _switch or _switch.is_open:
         _set_paused(False)
 
 
@@ -111,10 +111,10 @@ def _host_log() -> HostLog:
     return host_log
 
 
-def _make_gate() -> RangeGate:
-    from kerntrace.client.range_gate import RangeGate
+def _make_switch() -> RangeSwitch:
+    from kerntrace.client.range_switch import RangeSwitch
 
-    return RangeGate(state.range_pattern, resume, pause)
+    return RangeSwitch(state.range_pattern, resume, pause)
 
 
-_gate = _make_gate() if state.range_pattern else None
+_switch = _make_switch() if state.range_pattern else None

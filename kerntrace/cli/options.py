@@ -23,11 +23,9 @@ _SMALLEST_CAP, _MOST_LAUNCHES = 1 << 20, 1 << 48
 
 # Everything after the script's name is the script's own.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}
-script_argument = click.argument("script", type=click.Path(exists=True))
 recordings_argument = click.argument(
     "recordings", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
-script_arguments = click.argument("args", nargs=-1, type=click.UNPROCESSED)
 
 
 def _parsed_by(parse: Callable[[str], object], unset: object = None) -> Callable[..., object]:
@@ -181,7 +179,7 @@ max_size_option = click.option(
     "--max-size",
     metavar="SIZE",
     callback=_parsed_by(_parse_cap, DEFAULT_CAP),
-    help="The recording's largest size. Beyond it, the oldest data goes. [default: 1G]",
+    help="The recording's largest size. Beyond it, the oldest warps go. [default: 1G]",
 )
 max_slices_option = click.option(
     "--max-slices",

@@ -34,6 +34,12 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 @options.list_option("--sms", "Record only on these SMs.")
 @options.launch_options
 @click.option("--paused", is_flag=True, help="Record nothing until kerntrace.resume().")
+@click.option(
+    "--range",
+    "only_range",
+    metavar="PATTERN",
+    help="Record only inside a kerntrace.range with such a name. Both its ends wait for the GPU.",
+)
 @options.seconds_option("--timeout", "End the script after this long, and exit with 124.")
 @options.seconds_option("--hang-after", "Report a launch that records nothing for this long.")
 @click.option("--no-cupti", is_flag=True, help="Leave out untraced kernels, copies and calls.")
@@ -56,6 +62,7 @@ def run_command(
     budget: float | None,
     probes_all: bool,
     paused: bool,
+    only_range: str | None,
     timeout: float | None,
     hang_after: float | None,
     no_cupti: bool,
@@ -77,6 +84,8 @@ def run_command(
     from kerntrace.supervisor.script import exit_like
 
     name, command = read_target(words)
+    if only_range == "":
+        raise click.BadParameter("it takes a range's name", param_hint="'--range'")
     needs_all = {
         "--all": probes_all,
         "--count": count,
@@ -87,7 +96,8 @@ def run_command(
         ring_size=ring_size,
         config=ProbeConfig(kernels, blocks, sms, auto, route),
         launches=_choose_launches(skip, count, budget, needs_all),
-        paused=paused,
+        paused=paused or bool(only_range),
+        only_range=only_range or "",
         cupti=not no_cupti,
         in_process=in_process,
         max_size=max_size,

@@ -74,7 +74,9 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
                 run.note(without_cupti(no_cupti))
             if no_boundary and settings.config.auto is not Auto.OFF and not driver.why_no_gpu():
                 run.note(f"kernels that come as machine code are not probed, as {no_boundary}")
-            if settings.paused:
+            if settings.only_range:
+                run.note(f"only what was inside a range like {settings.only_range!r} was recorded")
+            elif settings.paused:
                 run.note("nothing was recorded until the script called kerntrace.resume()")
             no_gpu = driver.why_no_gpu()
             importlib.import_module("kerntrace.perfetto.writer")
@@ -112,6 +114,8 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
     }
     if settings.paused:
         variables[protocol.PAUSED_VARIABLE] = "1"
+    if settings.only_range:
+        variables[protocol.RANGE_VARIABLE] = settings.only_range
     no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"
     try:
         variables[protocol.HELPER_VARIABLE] = str(native_library(protocol.HELPER_LIBRARY))
@@ -137,6 +141,8 @@ def _stand_at_the_boundary(settings: RunSettings, folder: Path, variables: dict[
 
 def _why_no_warps(run: RunState, status: int, *, has_boundary: bool) -> str:
     config = run.settings.config
+    if run.settings.only_range and not run.has_resumed:
+        return f"the script began no kerntrace.range that fits --range {run.settings.only_range!r}"
     if run.settings.paused and not run.has_resumed:
         return "--paused was given, and the script never called kerntrace.resume()"
     if run.modules.modules():

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from kerntrace.errors import DeviceError
 
 
-class RangeGate:
+class RangeSwitch:
     """Counts those ranges across threads. The first to begin resumes, and the last to end pauses.
 
     A GPU's fault is left for the script's own next call to report.

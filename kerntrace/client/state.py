@@ -2,9 +2,7 @@
 
 import os
 
-from kerntrace.protocol import PAUSED_VARIABLE, SOCKET_VARIABLE
-
-RANGE_VARIABLE = "KERNTRACE_RANGE"  # a shell pattern: record only inside ranges of such a name
+from kerntrace.protocol import PAUSED_VARIABLE, RANGE_VARIABLE, SOCKET_VARIABLE
 
 is_recording = bool(os.environ.get(SOCKET_VARIABLE))
 range_pattern = os.environ.get(RANGE_VARIABLE, "") if is_recording else ""

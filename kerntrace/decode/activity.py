@@ -66,7 +66,7 @@ def find_kernels(activity: Array, pid: Array, device: Array, grid_id: Array, ns:
     rows = np.flatnonzero(activity["kind"] == ActivityKind.KERNEL)
     if not len(rows) or not count:
         return found
-    kernels = activity[rows]
+    kernels = pick(activity, rows)
     theirs = kernels["pid"], kernels["device"], kernels["amount"] & 0xFFFFFFFF, kernels["start_ns"]
     *keys, times = map(np.concatenate, zip((pid, device, grid_id, ns), theirs, strict=True))
     order = order_by(*keys, times)

@@ -47,7 +47,7 @@ class LiveDecoder:
             new = [
                 dataclasses.replace(each, round=self._round)
                 for each in recording.records.get(number, ())
-                if each.start + recording.cut.shift > after
+                if each.offset > after
             ]
             mains, ripe_round = source.behind, self._round - 2
             if is_idle or is_last:

@@ -58,7 +58,7 @@ class ActivityGaps:
     def of(cls, recording: Recording) -> ActivityGaps:
         is_damaged = any(file.damage for file in recording.files)
         return cls(
-            _NEVER if is_damaged else recording.cut.until_ns or -_NEVER,
+            _NEVER if is_damaged else recording.cut.activity_until_ns or -_NEVER,
             frozenset(
                 pid
                 for pid in recording.pids

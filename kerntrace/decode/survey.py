@@ -14,11 +14,14 @@ from kerntrace.decode.alignment import Alignment
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.decoder import time_error_ns
 from kerntrace.decode.index import read_index
-from kerntrace.decode.launches import find_launches
+from kerntrace.decode.launches import NEVER, find_launches
 from kerntrace.decode.scan import Scan, scan_recording
 from kerntrace.decode.segments import Segment, split_into_segments
+from kerntrace.decode.stream_ranges import ActivityGaps
 from kerntrace.recording.contents import Recording
-from kerntrace.recording.format import Name
+from kerntrace.recording.format import ActivityKind, Name
+
+_CLOCK_SLACK_NS = 50_000
 
 
 def survey_recording(
@@ -45,7 +48,7 @@ class Survey:
         self.events, self.kept = scan.events, scan.kept
         self.lost = scan.lost + recording.cut.records
         self.time_error_ns = max(map(time_error_ns, recording.sources.values()), default=0)
-        self.activity = settle(recording.activity)
+        self.activity = settle(recording.activity, ActivityGaps.of(recording))
         self.causes = find_causes(self.activity)
         self._alignment = Alignment(recording)
 
@@ -186,12 +189,14 @@ class Survey:
 
     def activity_names(self, rows: Array) -> tuple[list[Name], Array]:
         """The different names of some activity, and which is each row's."""
-        ids, which = np.unique(rows["name"], return_inverse=True)
+        column = np.ascontiguousarray(rows["name"])
+        ids = distinct(column)
+        which = np.searchsorted(ids, column)
         return [
             self.recording.names.get(each, Name(each, "unknown")) for each in ids.tolist()
         ], which
 
-    @property
+    @functools.cached_property
     def clock_error_ns(self) -> int:
         """How far a host time can be from a GPU time, by the worst disagreement that was seen."""
         activity, work = self.activity, np.flatnonzero(self.causes >= 0)
@@ -207,6 +212,10 @@ class Survey:
             own = launches["source"] == source
             guess[own] = alignment.to_host(source, guess[own])
         pid, device = (self.of_source(launches, name) for name in ("pid", "device"))
+        if self.recording.cut.activities:
+            # Where a launch's row has been let go, a later replay of its graph must not stand in.
+            left = activity["start_ns"][activity["kind"] == ActivityKind.KERNEL]
+            pid[guess < left.min(initial=NEVER) - _CLOCK_SLACK_NS] = -1
         launches["activity"] = find_kernels(activity, pid, device, launches["grid_id"], guess)
         for source in sources:
             own = launches[launches["source"] == source]

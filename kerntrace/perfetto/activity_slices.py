@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.common.arrays import Array, alike
+from kerntrace.common.arrays import Array, alike, pick
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.arrows import Arrows
@@ -18,7 +18,7 @@ from kerntrace.recording.format import ActivityKind, thread_name_id
 def add_activity(
     survey: Survey, numbers: Array, arrows: Arrows, tracks: Tracks, sequence: PacketSequence
 ) -> None:
-    rows = survey.activity[numbers]
+    rows = pick(survey.activity, numbers)
     is_host, pid = rows["kind"][0] >= ActivityKind.CALL, int(rows["pid"][0])
     ids, index = np.unique(rows["track"], return_inverse=True)
 
@@ -49,7 +49,7 @@ def add_activity(
             details += wire.number(TrackEvent, "source_location_iid", location[some])
         if launch[some[0]] >= 0:
             details += sequence.argument("launch", launch[some])
-        details += _arguments(sequence, rows[some]) + flows.field(numbers[some])
+        details += _arguments(sequence, pick(rows, some)) + flows.field(numbers[some])
         sequence.add_begins(slices, some, details)
     sequence.add_ends(slices)
 

@@ -50,7 +50,7 @@ ACTIVITY = np.dtype(
         ("start_ns", "<i8"),
         ("end_ns", "<i8"),
         ("name", "<u8"),
-        ("amount", "<i8"),  # a kernel's grid id, the bytes moved, or a stream range's error in ns
+        ("amount", "<i8"),  # a kernel's grid id, bytes moved, a stream range's error, or flags
         ("device", "<u4"),
         ("track", "<u4"),  # the stream or the thread
         ("grid", "<u4", 3),

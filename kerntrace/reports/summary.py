@@ -43,9 +43,9 @@ def describe_clocks(survey: Survey) -> str:
         errors.append(f"Warps' times are good to {survey.time_error_ns} ns.")
     sources = len(survey.recording.sources)
     if sources > 1 or (sources and len(survey.activity)):
-        of_events = survey.activity["amount"][survey.activity["kind"] == ActivityKind.STREAM_RANGE]
-        worst = format_time(survey.clock_error_ns + of_events.max(initial=0))
-        rest = f", and ranges on streams to {worst}" if len(of_events) else ""
+        of_ranges = survey.activity["amount"][survey.activity["kind"] == ActivityKind.STREAM_RANGE]
+        worst = format_time(survey.clock_error_ns + of_ranges.max(initial=0))
+        rest = f", and ranges on streams to {worst} at worst" if len(of_ranges) else ""
         errors.append(f"Host and GPU are aligned to {format_time(survey.clock_error_ns)}{rest}.")
     return " ".join(errors)
 
@@ -236,9 +236,9 @@ def _show_kernel(
 
 
 def _describe_slowdown(slowdown: Slowdown) -> str:
-    bounds = " ({:+.1f}% to {:+.1f}%)".format(*slowdown.interval) if slowdown.interval else ""
+    low, high = slowdown.interval
     return (
-        f"Probes change its time by {slowdown.percent:+.1f}%{bounds}, in "
+        f"Probes change its time by {slowdown.percent:+.1f}% ({low:+.1f}% to {high:+.1f}%), in "
         f"{counted(slowdown.launches, 'launch')} against unprobed ones of the same shape"
     )
 

@@ -23,6 +23,7 @@ _OF_ONE_RUN = (
     protocol.SOCKET_VARIABLE,
     protocol.CONFIG_VARIABLE,
     protocol.PAUSED_VARIABLE,
+    protocol.RANGE_VARIABLE,
     protocol.HELPER_VARIABLE,
     protocol.BOUNDARY_VARIABLE,
     protocol.PROBES_ALL_VARIABLE,

@@ -34,8 +34,8 @@ function drawFacts(kernel) {
   };
   if (kernel.slowdown) {
     const signed = (value) => `${value < 0 ? "" : "+"}${value.toFixed(1)}%`;
-    const bounds = kernel.slowdown.interval?.map(signed).join(" to ");
-    facts["Time with probes"] = `${signed(kernel.slowdown.percent)}${bounds ? ` (${bounds})` : ""}`;
+    const bounds = kernel.slowdown.interval.map(signed).join(" to ");
+    facts["Time with probes"] = `${signed(kernel.slowdown.percent)} (${bounds})`;
   }
   return element(
     "dl.facts",
