@@ -107,6 +107,7 @@ class RunSettings:
     launches: LaunchChoice = LaunchChoice()
     paused: bool = False
     only_range: str = ""  # a pattern; the run is paused outside the host ranges that fit it
+    standby: bool = False
     cupti: bool = True
     in_process: bool = False
     max_size: int = DEFAULT_CAP

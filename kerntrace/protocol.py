@@ -21,6 +21,7 @@ SOCKET_VARIABLE = "KERNTRACE_SOCKET"
 CONFIG_VARIABLE = "KERNTRACE_FILTER"
 PAUSED_VARIABLE = "KERNTRACE_PAUSED"
 RANGE_VARIABLE = "KERNTRACE_RANGE"  # a shell pattern: record only inside ranges of such a name
+STANDBY_VARIABLE = "KERNTRACE_STANDBY"
 HELPER_VARIABLE = "KERNTRACE_HELPER"  # programs that `kerntrace nvcc` has built read this
 BOUNDARY_VARIABLE = "KERNTRACE_BOUNDARY"  # the folder that stands before the driver's
 PROBES_ALL_VARIABLE = "KERNTRACE_PROBES_ALL"  # and not only the kernels with markers

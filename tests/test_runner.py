@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import kerntrace
 from kerntrace.supervisor.processes import Life, life_of
 from tests.support.commands import cli, python, write
 
@@ -21,12 +22,13 @@ def heed_the_keyboard():
         signal.signal(number, signal.SIG_DFL)
 
 
-def start(tmp_path, text, *options):
+def start(tmp_path, text, *options, stdin=None):
     """Start a script, and wait for its first line."""
     write(tmp_path / "s.py", text)
     run = subprocess.Popen(
         [sys.executable, "-m", "kerntrace", "run", *options, "s.py"],
         cwd=tmp_path,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -115,6 +117,8 @@ def test_any_command(tmp_path, words, name, output):
         (["--count=0", "s.py"], 2, "not in the range"),
         (["--budget=2%", "--timeout=5", "s.py"], 2, "--timeout needs each one probed"),
         (["--all", "--skip=1", "s.py"], 2, "leave it out to use --skip"),
+        (["--range=", "s.py"], 2, "takes a range's name"),
+        (["--standby", "--route=ptx", "s.py"], 2, "--standby works with neither"),
         (["--auto=all", "s.py"], 2, "'waits', 'warps'"),
         (["s.py", "s.ktrace"], 1, "also the input"),
         (["s.py", "--read=s.ktrace"], 1, "also the input"),
@@ -185,6 +189,26 @@ def test_a_script_may_take_its_time_over_a_signal(tmp_path, number):
     run, _ = start(tmp_path, text, "--timeout=50", "--hang-after=0.1")
     run.send_signal(number)
     assert (run.communicate(timeout=30)[0], run.returncode) == ("saved\n", 5)
+
+
+def test_on_standby_sigusr2_switches_recording_and_does_not_reach_the_script(tmp_path):
+    text = """
+        import kerntrace
+        print(flush=True)
+        while name := input():
+            with kerntrace.range(name): pass
+            print(flush=True)
+        """
+    run, _ = start(tmp_path, text, "--standby", stdin=subprocess.PIPE)
+    assert f"kill -USR2 {run.pid}" in run.stderr.readline()
+    for name, answer in zip("abcd", ["records", "stands by"] * 2, strict=True):
+        print(name, file=run.stdin, flush=True)
+        run.stdout.readline()
+        run.send_signal(signal.SIGUSR2)
+        assert answer in run.stderr.readline()
+    run.communicate("\n", timeout=60)
+    assert run.returncode == 0
+    assert kerntrace.load(tmp_path / "s.ktrace").activity["name"].to_pylist() == ["b", "d"]
 
 
 def test_sigusr1_writes_a_snapshot_and_the_script_goes_on(tmp_path):

@@ -40,6 +40,7 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
     metavar="PATTERN",
     help="Record only inside a kerntrace.range with such a name. Both its ends wait for the GPU.",
 )
+@click.option("--standby", is_flag=True, help="Record nothing until SIGUSR2, which switches it.")
 @options.seconds_option("--timeout", "End the script after this long, and exit with 124.")
 @options.seconds_option("--hang-after", "Report a launch that records nothing for this long.")
 @click.option("--no-cupti", is_flag=True, help="Leave out untraced kernels, copies and calls.")
@@ -63,6 +64,7 @@ def run_command(
     probes_all: bool,
     paused: bool,
     only_range: str | None,
+    standby: bool,
     timeout: float | None,
     hang_after: float | None,
     no_cupti: bool,
@@ -86,6 +88,8 @@ def run_command(
     name, command = read_target(words)
     if only_range == "":
         raise click.BadParameter("it takes a range's name", param_hint="'--range'")
+    if standby and (in_process or route is Route.PTX):
+        raise click.UsageError("--standby works with neither --in-process nor --route ptx")
     needs_all = {
         "--all": probes_all,
         "--count": count,
@@ -98,6 +102,7 @@ def run_command(
         launches=_choose_launches(skip, count, budget, needs_all),
         paused=paused or bool(only_range),
         only_range=only_range or "",
+        standby=standby,
         cupti=not no_cupti,
         in_process=in_process,
         max_size=max_size,

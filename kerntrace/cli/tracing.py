@@ -78,6 +78,11 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
                 run.note(f"only what was inside a range like {settings.only_range!r} was recorded")
             elif settings.paused:
                 run.note("nothing was recorded until the script called kerntrace.resume()")
+            if settings.standby:
+                run.note("only what came between one SIGUSR2 and the next was recorded")
+                tell(f"standing by. To start recording, and to stop: kill -USR2 {os.getpid()}")
+                if no_boundary and not driver.why_no_gpu():
+                    run.warn(f"--standby cannot switch the rings, as {no_boundary}")
             no_gpu = driver.why_no_gpu()
             importlib.import_module("kerntrace.perfetto.writer")
             gc.freeze()  # going through all those modules would hold up the drain
@@ -116,6 +121,8 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
         variables[protocol.PAUSED_VARIABLE] = "1"
     if settings.only_range:
         variables[protocol.RANGE_VARIABLE] = settings.only_range
+    if settings.standby:
+        variables[protocol.STANDBY_VARIABLE] = "1"
     no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"
     try:
         variables[protocol.HELPER_VARIABLE] = str(native_library(protocol.HELPER_LIBRARY))
@@ -141,6 +148,8 @@ def _stand_at_the_boundary(settings: RunSettings, folder: Path, variables: dict[
 
 def _why_no_warps(run: RunState, status: int, *, has_boundary: bool) -> str:
     config = run.settings.config
+    if run.switch and not run.switch.was_ever_on:
+        return "--standby was given, and no SIGUSR2 came"
     if run.settings.only_range and not run.has_resumed:
         return f"the script began no kerntrace.range that fits --range {run.settings.only_range!r}"
     if run.settings.paused and not run.has_resumed:

@@ -33,14 +33,14 @@ def read_feed(link: socket.socket, process: Process, run: RunState) -> None:
             if len(body := feed.read(size)) < size:
                 break
             if kind == Feed.ROWS:
-                writer.add_activity(pid, rows := np.frombuffer(body, ACTIVITY))
+                run.add_activity(pid, rows := np.frombuffer(body, ACTIVITY))
                 if run.sampler.is_sampling:
                     run.kernel_times.add(rows)
             elif kind == Feed.NAME:
                 text = run.kernel_times.names[number] = demangle(body.decode(errors="replace"))
                 writer.add_names([Name(number, text)])
             elif kind == Feed.DROPPED:
-                writer.add_activity(pid, np.zeros(0, ACTIVITY), dropped=number)
+                run.add_activity(pid, np.zeros(0, ACTIVITY), dropped=number)
             elif kind == Feed.NOTE:
                 note(without_cupti(body.decode(errors="replace")))
             elif kind == Feed.SYNC:

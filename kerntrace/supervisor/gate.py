@@ -31,6 +31,8 @@ GATE_HEAD = np.dtype(
         ("stands_open", "u4"),  # so that it admits every launch, and counts none
         ("is_sampling", "u4"),
         ("takes_new", "u4"),  # a kernel's first launch needs no ticket
+        ("wants_standby", "u4"),  # where the next differs, the process has yet to follow
+        ("is_on_standby", "u4"),
     ]
 )
 GATE_BYTES = GATE_HEAD.itemsize + GATE_ROWS * GATE_ROW.itemsize

@@ -6,6 +6,7 @@ import functools
 import socket
 from collections import defaultdict
 
+from kerntrace.common.arrays import Array
 from kerntrace.common.messages import print_warning
 from kerntrace.config import RunSettings
 from kerntrace.device import driver
@@ -20,6 +21,7 @@ from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor import processes
 from kerntrace.supervisor.kernel_times import KernelTimes
 from kerntrace.supervisor.sampler import CROWDED, Sampler
+from kerntrace.supervisor.standby import OutsideSwitch
 
 
 class RunState:
@@ -32,6 +34,7 @@ class RunState:
         self.kernel_times = KernelTimes(self.modules)
         self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
         self.collector.on_crowding = functools.partial(self.sampler.begin, CROWDED)
+        self.switch = OutsideSwitch(writer) if settings.standby else None
         self.warnings: set[str] = set()
         self.left_out: set[str] = set()  # kernels that the filter did not match
         self.untouched: dict[str, str] = {}  # those that the driver's boundary declined, and why
@@ -48,6 +51,12 @@ class RunState:
         self.has_python |= processes.is_python(pid)
         self.writer.add_process(process := Process(pid, socket.gethostname(), rank))
         return process
+
+    def add_activity(self, pid: int, rows: Array, dropped: int = 0) -> None:
+        if self.switch:
+            rows, dropped = self.switch.keep(pid, rows), dropped if self.switch.is_on(pid) else 0
+        if len(rows) or dropped:
+            self.writer.add_activity(pid, rows, dropped)
 
     def note(self, text: str) -> None:
         """Put something in the recording, once. The summary will show it."""

@@ -54,6 +54,7 @@ class Sampler:
     ) -> None:
         """`pulse_of` takes a pid, and `mean_ns_of` a gate's rows."""
         self._writer, self._choice, self._cap = writer, settings.launches, settings.max_size
+        self._needs_gates = self._choice.may_sample or bool(str(self._choice)) or settings.standby
         self._pulse_of, self._mean_ns_of = pulse_of, mean_ns_of
         self._chance = chance or random.Random()
         self._watched: tuple[_Watched, ...] = ()
@@ -71,7 +72,7 @@ class Sampler:
 
     def open_gate(self, pid: int) -> Gate | None:
         """Give none if every launch is to be probed."""
-        if not (self._choice.may_sample or str(self._choice)):
+        if not self._needs_gates:
             return None
         with self._lock:
             gate = Gate(pid, self._choice)

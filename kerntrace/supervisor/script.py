@@ -24,6 +24,7 @@ _OF_ONE_RUN = (
     protocol.CONFIG_VARIABLE,
     protocol.PAUSED_VARIABLE,
     protocol.RANGE_VARIABLE,
+    protocol.STANDBY_VARIABLE,
     protocol.HELPER_VARIABLE,
     protocol.BOUNDARY_VARIABLE,
     protocol.PROBES_ALL_VARIABLE,
@@ -41,11 +42,13 @@ class Script:
         self.process = subprocess.Popen(command, env=environment, close_fds=False)
         self.events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.has_exited = threading.Event()
+        is_switched = protocol.STANDBY_VARIABLE in environment
+        self._kept = {signal.SIGUSR1, signal.SIGUSR2} if is_switched else {signal.SIGUSR1}
         threading.Thread(target=self._await_exit, daemon=True).start()
 
     def pass_on(self, number: int, _: FrameType | None) -> None:
         from_keyboard = number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
-        if number != signal.SIGUSR1 and not from_keyboard:  # that reaches it by itself
+        if number not in self._kept and not from_keyboard:  # that reaches it by itself
             self.process.send_signal(number)
         self.events.put(number)
 

@@ -79,6 +79,8 @@ class TracedProcess:
         ended_ns = self._writer.now()
         self._twins.close()
         if self._gate:
+            if self._run.switch:
+                self._run.switch.leave(self._gate)
             self._run.sampler.close_gate(self._gate)
         for source, device in self._relayed.items():
             last = Checkpoint.at_exit(source, ended_ns, self._faults.get(device))
@@ -112,7 +114,7 @@ class TracedProcess:
             except DeviceError as error:
                 return {"cannot_share": str(error)}
             try:
-                self._run.collector.open(rings, self.pid, device, on=not self._is_paused)
+                self._run.collector.open(rings, self.pid, device, on=self._is_on)
             except KerntraceError:
                 self._run.spare_rings[rings.device].append(rings)
                 raise
@@ -193,7 +195,11 @@ class TracedProcess:
         if request["bytes"] != GATE_BYTES:
             raise ProtocolError
         try:
-            self._gate = self._gate or self._run.sampler.open_gate(self.pid)
+            if not self._gate:
+                self._gate = self._run.sampler.open_gate(self.pid)
+                if self._gate and self._run.switch:
+                    self._run.switch.join(self._gate)
+                    self._switch_rings()
             self._lent += [self._gate.share()] if self._gate else []
         except OSError as error:
             self._run.warn(f"every launch of process {self.pid} is probed: {explain(error)}")
@@ -246,7 +252,7 @@ class TracedProcess:
         row["kind"], row["name"], row["track"] = ActivityKind.HOST_RANGE, name.id, request["thread"]
         row["start_ns"], row["end_ns"] = request["start_ns"], host_clock_ns()
         self._writer.add_names([name])
-        self._writer.add_activity(self.pid, row)
+        self._run.add_activity(self.pid, row)
 
     def _on_flush(self, request: Message) -> Message:
         self._writer.start()
@@ -258,14 +264,27 @@ class TracedProcess:
         rows = np.frombuffer(base64.b64decode(request["rows"]), format.ACTIVITY)
         if request["names"]:
             self._writer.add_names([Name(*name) for name in request["names"]])
-        self._writer.add_activity(self.pid, rows, request["dropped"])
+        self._run.add_activity(self.pid, rows, request["dropped"])
 
     def _on_set_paused(self, request: Message) -> None:
         self._is_paused = request["paused"]
         self._run.has_paused = True
         self._run.has_resumed |= not self._is_paused
+        self._switch_rings()
+
+    def _on_follow_switch(self, _: Message) -> None:
+        if self._run.switch and self._gate:
+            self._run.switch.follow(self._gate)
+            self._switch_rings()
+
+    def _switch_rings(self) -> None:
         for rings in self._rings.values():
-            self._run.collector.switch(rings, on=not self._is_paused)
+            self._run.collector.switch(rings, on=self._is_on)
+
+    @property
+    def _is_on(self) -> bool:
+        switch = self._run.switch
+        return not self._is_paused and (switch is None or switch.is_on(self.pid))
 
     def _on_leave_out(self, request: Message) -> None:
         self._run.left_out.update(request["kernels"])
@@ -288,6 +307,8 @@ class TracedProcess:
     def _on_add_source(self, request: Message) -> None:
         self._writer.add_source(source := SourceInfo(**request["fields"]))
         self._relayed[source.id] = source.device
+        if self._run.switch:
+            self._run.warn(f"--standby cannot switch off the rings that process {self.pid} drains")
 
     def _on_add_anchor(self, request: Message) -> None:
         self._writer.add_anchor(Anchor(**request["fields"]))

@@ -59,6 +59,9 @@ class Watch:
                 return status if self._status is None else self._status
             if event == signal.SIGUSR1:
                 self._snapshot("a snapshot, as SIGUSR1 asks")
+            elif event == signal.SIGUSR2 and self._run.switch:
+                what = "records" if self._run.switch.toggle() else "stands by"
+                tell(f"each process {what} from its next launch on, as SIGUSR2 asks")
             elif event in ENDING_SIGNALS:
                 self._see_that_it_can_answer(signal.Signals(event))
 

@@ -127,7 +127,9 @@ def run(folder, asked, tmp_path, monkeypatch):
     def run(text, config=AUTO, launches=EVERY_LAUNCH, **variables):
         writer = RecordingWriter(tmp_path / "k.ktrace", config=config, packs=False)
         paused = protocol.PAUSED_VARIABLE in variables
-        state = RunState(writer, RunSettings(config=config, launches=launches, paused=paused))
+        standby = protocol.STANDBY_VARIABLE in variables
+        settings = RunSettings(config=config, launches=launches, paused=paused, standby=standby)
+        state = RunState(writer, settings)
         state.collector.open = state.collector.close = lambda *_, **__: None
         variables = {
             "LD_LIBRARY_PATH": str(folder / "front"),

@@ -4,9 +4,12 @@ import shutil
 
 import pytest
 
+import kerntrace
 from kerntrace.config import LaunchChoice
+from kerntrace.device.collector import Collector
 from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.reader import read_recording
+from kerntrace.supervisor.traced_process import TracedProcess
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
@@ -173,3 +176,51 @@ def test_sampling_probes_the_first_launch_and_then_the_one_with_the_ticket(run):
 def test_a_run_that_fits_probes_every_launch_and_says_nothing(run, choice):
     said, notes = run("f = function_in(); say({launch(f) for _ in range(99)})", launches=choice)
     assert (said, notes, read_recording("k.ktrace").launch_logs) == ([{"twin"}], [], [])
+
+
+@pytest.fixture
+def switched(monkeypatch):
+    """The program can ask for what SIGUSR2 does. Gives each state that the rings are put in."""
+    states = []
+
+    def toggle(process, _):
+        process._run.switch.toggle()
+
+    monkeypatch.setattr(TracedProcess, "_on_toggle", toggle, raising=False)
+    monkeypatch.setattr(Collector, "switch", lambda *_, on: states.append(on))
+    return states
+
+
+@pytest.mark.parametrize("choice", [LaunchChoice(), LaunchChoice(may_sample=False)])
+def test_a_process_follows_the_outside_switch_at_its_next_launch(run, switched, choice):
+    said, _ = run(
+        ASK
+        + """
+        function = function_in()
+        for _ in range(4):
+            say(launch(function)), ask("toggle")
+        """,
+        launches=choice,
+        KERNTRACE_STANDBY="1",
+    )
+    assert (said, switched) == (["own", "twin", "own", "twin"], [True, False, True])
+    (pause,) = kerntrace.load("k.ktrace").activity.to_pylist()
+    assert (pause["name"], pause["kind"]) == ("recording paused", "host_range")
+
+
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_a_graphs_replay_follows_it_too_but_only_once_the_gpu_is_idle(run, switched, is_idle):
+    said, _ = run(
+        ASK
+        + f"""
+        call("cuGraphAddKernelNode", 0, 0, 0, 0, words(function_in()))
+        replay(5), ask("toggle"), fail("cuStreamQuery", NOT_READY)
+        say(replay(5), replay(5)), ask("toggle"), ask("toggle")
+        if {is_idle}:
+            hooks.clear()
+        replay(5), replay(5)
+        """,
+        LD_PRELOAD="./libhasty.so",
+        KERNTRACE_STANDBY="1",
+    )
+    assert (said, switched) == (["twin", "twin"], [False, True] if is_idle else [False])

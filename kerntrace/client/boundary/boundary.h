@@ -74,6 +74,7 @@ void free_module(struct module *);
 void note_stream(uint64_t context, CUstream);
 void forget_stream(CUstream);
 int await_idle(uint64_t context);
+void follow_switch(void);
 
 // twins.c
 CUfunction choose(CUfunction, CUstream, enum use, uint64_t blocks);

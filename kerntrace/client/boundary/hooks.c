@@ -166,6 +166,7 @@ static CUresult given_work(CUresult status, CUstream stream) {
 // If the driver refuses the original too, the first error counts: that may have ended a capture.
 #define LAUNCH_BY(name, stream, blocks, ...)                                         \
     const CUfunction original = function;                                            \
+    follow_switch();                                                                 \
     function = choose(original, stream, LAUNCH, blocks);                             \
     CUresult status = REAL(name, __VA_ARGS__);                                       \
     if (status && function != original) {                                            \
@@ -189,6 +190,7 @@ static CUresult given_work(CUresult status, CUstream stream) {
         LAUNCH_BY(cuLaunchKernelEx##suffix, stream, blocks, config, function, arguments, extra);   \
     }                                                                                              \
     CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                           \
+        follow_switch();                                                                           \
         return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);         \
     }
 LAUNCHES(, CU_STREAM_LEGACY)

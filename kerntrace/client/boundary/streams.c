@@ -1,8 +1,9 @@
-// Finds a moment at which loading a twin is safe.
+// Finds a moment at which loading a twin is safe, or switching recording cuts no launch in two.
 //
 // Loading waits for every running kernel. One may be waiting for the very launch that is held up.
 
 #define _GNU_SOURCE
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "boundary.h"
@@ -17,7 +18,11 @@ static struct work {
     pthread_t thread;
     CUevent end;      // where the stream cannot be asked: it has gone, or is one thread's own
 } busy[MOST_STREAMS];
-static int count, has_waited_in_vain;
+static int count, has_waited_in_vain, can_be_switched;
+
+__attribute__((constructor)) static void start(void) {
+    can_be_switched = getenv("KERNTRACE_STANDBY") != NULL;
+}
 
 // Asking about such a stream's work would end its capture.
 static int is_capturing(CUstream stream) {
@@ -83,4 +88,13 @@ int await_idle(uint64_t context) {
     const int64_t deadline = host_ns() + (has_waited_in_vain ? 0 : PATIENCE_NS);
     while ((has_waited_in_vain = !is_idle(context)) && host_ns() < deadline) usleep(POLL_US);
     return !has_waited_in_vain;
+}
+
+// Just before a launch. If the GPU stays busy, a later one tries again.
+void follow_switch(void) {
+    if (!can_be_switched || !has_been_switched()) return;
+    const uint64_t context = current_context();
+    pthread_mutex_lock(&asking);
+    if (context && await_idle(context)) ask(-1, NULL, "follow_switch", "\"is_idle\":true");
+    pthread_mutex_unlock(&asking);
 }

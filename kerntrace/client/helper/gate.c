@@ -65,12 +65,18 @@ static int decide(struct gate_row *row, uint64_t earlier) {
 
 int admit(uint32_t kernel, uint64_t blocks) {
     pthread_once(&has_asked, map_gate);
+    if (gate && gate->wants_standby) return 0;
     if (!gate || gate->stands_open || kernel > MAX_KERNEL_ID || !blocks || blocks >> 63) return 1;
     pthread_mutex_lock(&counting);
     struct gate_row *row = row_of(kernel, blocks);
     const int is_admitted = !row || decide(row, kernels[kernel]->launches++);
     pthread_mutex_unlock(&counting);
     return is_admitted;
+}
+
+int has_been_switched(void) {
+    pthread_once(&has_asked, map_gate);
+    return gate && gate->wants_standby != gate->is_on_standby;
 }
 
 // For kerntrace/frontends/gate.py. A graph keeps its probes, as any replay may be wanted.

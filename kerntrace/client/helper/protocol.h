@@ -25,7 +25,7 @@ struct gate_row {
 };
 struct gate {
     uint64_t skip, count, ticket;
-    volatile uint32_t used, stands_open, is_sampling, takes_new;
+    volatile uint32_t used, stands_open, is_sampling, takes_new, wants_standby, is_on_standby;
     struct gate_row rows[GATE_ROWS];
 };
 

@@ -35,4 +35,5 @@ CUdeviceptr rings_in(uint64_t context, const struct grant *grant, const int *rec
 
 // gate.c, for which `asking` is not held. Counts a launch, and says whether it gets its probes.
 int admit(uint32_t kernel, uint64_t blocks);
+int has_been_switched(void);
 #pragma GCC visibility pop
