@@ -10,6 +10,7 @@ NAMES = [
     "auto",
     "attention",
     "whole_program",
+    "sampling",
     "verdicts",
     "export",
     "drain",

@@ -75,6 +75,10 @@ class ProbeConfig:
     def cuts_launches(self) -> bool:
         return bool(self.blocks or self.sms)
 
+    def sms_with_rings(self, device_sms: int) -> int:
+        """Those up to the last that records. Every probe checks its slot against such a limit."""
+        return min(max((last + 1 for _, last in self.sms), default=device_sms), device_sms)
+
     def __str__(self) -> str:
         """Empty if it leaves nothing out."""
         return _as_options(self.kernels, blocks=self.blocks, sms=self.sms)

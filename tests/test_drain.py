@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from kerntrace.common.buffers import Buffers
+from kerntrace.common.spans import parse_spans
+from kerntrace.config import ProbeConfig
 from kerntrace.device import gathering
 from kerntrace.device.copy_plan import plan_copies
 from kerntrace.device.drain import Drain
@@ -182,6 +184,15 @@ def test_rings_fit_their_budget(budget, free, main_kib):
     geometry = choose_geometry(132, 64, budget, free)
     assert geometry.main_bytes == main_kib << 10
     assert geometry.ring_bytes <= (budget or min(1 << 30, free // 20))
+
+
+@pytest.mark.parametrize(
+    ("sms", "with_rings", "main_kib"),
+    [("0-3", 4, 2048), ("3,10-11", 12, 512), ("100-", 132, 64), ("999", 132, 64)],
+)
+def test_ring_memory_goes_to_the_sms_up_to_the_last_that_records(sms, with_rings, main_kib):
+    assert ProbeConfig(sms=parse_spans(sms)).sms_with_rings(132) == with_rings
+    assert choose_geometry(with_rings, 64, None, 80 << 30).main_bytes == main_kib << 10
 
 
 def test_an_impossible_ring_size_names_one_that_works():

@@ -189,6 +189,9 @@ def filters(path):
     assert sorted(places) == [(0, 1, 0), (1, 0, 0), (1, 1, 1)]
     trace, _ = run_modelled(path, source, (6, 1, 1), WARP, config=ProbeConfig(sms=((1, 1),)))
     assert count(trace.marks, "sm") == {1: 3}
+    # What was built with no filter must keep to the SMs that have rings too.
+    trace, _ = run_modelled(path, source, (6, 1, 1), WARP, state="first SM")
+    assert count(trace.marks, "sm") == {0: 3}
 
 
 def nothing_is_stored_unless_it_is_on(path):

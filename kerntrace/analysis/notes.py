@@ -68,7 +68,8 @@ def _advise_on_rings(survey: Survey) -> str:
     less = f"record less, with {', or '.join(ways)}"
     if size > MAX_RING_BYTES:
         return f"No ring size holds so many: {less}"
-    mib = -(-Geometry.with_main_ring(source.sms, source.slots_per_sm, size).ring_bytes >> 20)
+    sms = survey.recording.config.sms_with_rings(source.sms)
+    mib = -(-Geometry.with_main_ring(sms, source.slots_per_sm, size).ring_bytes >> 20)
     return f"A ring size of {mib}M would have held them; or {less}"
 
 

@@ -14,6 +14,7 @@ from kerntrace.device import driver
 from kerntrace.device.collector import WATCHFUL_NS, Collector
 from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError
+from kerntrace.protocol import inherited_config
 from kerntrace.recording.format import Anchor, Checkpoint, SourceInfo
 
 _EXIT_WAIT_SECONDS = 2
@@ -27,7 +28,7 @@ class Relay:
         settings, _ = ask("describe")
         self.origin_ns: int = settings["origin_ns"]
         # Whatever ends the process takes the rings too, so nothing is left in them for long.
-        self._collector = Collector(self, settings["ring_size"], WATCHFUL_NS)
+        self._collector = Collector(self, settings["ring_size"], WATCHFUL_NS, inherited_config())
         self._rings: list[Rings] = []
 
     def attach(self, device: int, *, on: bool) -> tuple[int, int]:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.device import driver
 from kerntrace.device.drain import RESCUE_NS, Drain, Pulse, Writer
 from kerntrace.device.rings import Rings
@@ -19,9 +20,16 @@ _STILL_SECONDS = 0.02
 
 
 class Collector:
-    def __init__(self, writer: Writer, ring_size: int | None, rescue_ns: int = RESCUE_NS) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        ring_size: int | None,
+        rescue_ns: int = RESCUE_NS,
+        config: ProbeConfig = DEFAULT_CONFIG,
+    ) -> None:
         """A stuck warp's last records are taken after one to two times `rescue_ns`."""
         self._writer, self._ring_size, self._rescue_ns = writer, ring_size, rescue_ns
+        self._config = config
         self.on_crowding: Callable[[], None] = lambda: None  # called from the drain's thread
         self._drains: dict[Rings, Drain] = {}
         self._sources: dict[Rings, SourceInfo] = {}
@@ -48,7 +56,7 @@ class Collector:
         if source_id >= MAX_SOURCES:
             raise DeviceError(f"a recording holds at most {MAX_SOURCES:,} processes and devices")
         with driver.on_device(rings.device):
-            rings.open(self._ring_size, on=on)
+            rings.open(self._ring_size, self._config, on=on)
         if not drained:
             return
         geometry = rings.geometry
@@ -57,7 +65,7 @@ class Collector:
             pid=pid,
             device=device,
             device_name=driver.device_name(rings.device),
-            sms=geometry.sms,
+            sms=rings.device_sms,
             slots_per_sm=geometry.slots_per_sm,
             main_bytes=geometry.main_bytes,
             side_bytes=geometry.side_bytes,

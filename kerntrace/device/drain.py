@@ -71,7 +71,8 @@ class Drain:
         self._rescue_ns, self._on_crowding = rescue_ns, on_crowding
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
-        self._table = rings.table_copy.bytes.view(np.uint32).reshape(geometry.slots, -1)
+        table = rings.table_copy.bytes[: geometry.slots * ring_layout.ROW_BYTES]
+        self._table = table.view(np.uint32).reshape(geometry.slots, -1)
         # One half is copied into while the other is gathered from.
         self._halves, self._half = np.split(rings.staging.bytes.view(np.uint64), 2), 0
         self._undelivered: tuple[int, Array, Gathering] | None = None
@@ -189,7 +190,7 @@ class Drain:
 
     def _look(self) -> None:
         rings = self._rings
-        rings.copier.read(rings.table_copy.address, rings.table_address, rings.table_bytes)
+        rings.copier.read(rings.table_copy.address, rings.table_address, self._table.nbytes)
         rings.copier.wait()
         state = self._seen, self._published, self._drained, self._is_waiting
         sizes = rings.geometry.main_bytes, rings.geometry.side_bytes

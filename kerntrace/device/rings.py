@@ -6,6 +6,7 @@ import struct
 
 from kerntrace import ring_layout
 from kerntrace.common.units import format_size
+from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.device import memory
 from kerntrace.device.calibration import Calibrator
 from kerntrace.device.driver import call
@@ -54,6 +55,7 @@ class Rings:
         self._calibrator = Calibrator(self.copier)
         self.calibration = self._calibrator.measure()
         sms, slots_per_sm = self.calibration.sms, self.calibration.slots_per_sm
+        self.device_sms = sms
         self.geometry = Geometry.with_main_ring(sms, slots_per_sm, ring_layout.MAX_RING_BYTES)
         self.table_bytes = self.geometry.slots * ring_layout.ROW_BYTES
         head_bytes = memory.round_up(ring_layout.CONTROL_BYTES + self.table_bytes)
@@ -70,13 +72,12 @@ class Rings:
     def calibrate(self) -> None:
         self.calibration = self._calibrator.measure()
 
-    def open(self, budget: int | None, *, on: bool) -> None:
+    def open(self, budget: int | None, config: ProbeConfig = DEFAULT_CONFIG, *, on: bool) -> None:
         """Make the rings ready to record. No traced kernel may be running."""
         self.calibrate()
         free_bytes, _ = call("cuMemGetInfo")
-        geometry = choose_geometry(
-            self.geometry.sms, self.geometry.slots_per_sm, budget, free_bytes
-        )
+        sms = config.sms_with_rings(self.device_sms)
+        geometry = choose_geometry(sms, self.geometry.slots_per_sm, budget, free_bytes)
         size = memory.round_up(geometry.ring_bytes)
         rings = Mapping.allocate(self.device, self.main_address, size, shareable=self._shareable)
         self.geometry = geometry

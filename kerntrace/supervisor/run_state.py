@@ -30,7 +30,7 @@ class RunState:
         room = min(MOST_KEPT_BYTES, settings.max_size // 16)  # the size cap never lets source go
         self.modules = ModuleTable(SnippetKeeper(room) if settings.keeps_source else None)
         rescue_ns = WATCHFUL_NS if settings.hang_after else RESCUE_NS
-        self.collector = Collector(writer, settings.ring_size, rescue_ns)
+        self.collector = Collector(writer, settings.ring_size, rescue_ns, settings.config)
         self.kernel_times = KernelTimes(self.modules)
         self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
         self.collector.on_crowding = functools.partial(self.sampler.begin, CROWDED)

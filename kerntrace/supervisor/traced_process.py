@@ -154,10 +154,12 @@ class TracedProcess:
             return {}
         built = ProbeConfig.from_fields(table["only"])
         is_whole = all(matches(config.kernels, name) for name in names)
+        # Only those SMs have rings.
+        within = ", up to the last SM of --sms" if config.sms else ""
         if not is_whole or (built.blocks, built.sms) != (config.blocks, config.sms):
             self._run.warn(
                 f"{names[0]} and its module record what they were built to "
-                f"({str(built) or 'every warp'}), whatever this run's filter says"
+                f"({str(built) or 'every warp'}), whatever this run's filter says{within}"
             )
         return reply
 

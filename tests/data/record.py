@@ -15,6 +15,7 @@ from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
 BY_PTX = "--auto", "--route=ptx"
+SAMPLED = "--auto", "--budget=2", "--sms=0", "--max-size=64M"
 COMMANDS = {
     **{
         name: [SCENES, name] for name in ("half_a_minute", "relay", "streams", "variety", "workers")
@@ -30,6 +31,7 @@ COMMANDS = {
     "after": [*BY_PTX, "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
+    "training": [*SAMPLED, "tests/unedited/training.py", "eager", "10"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
 

@@ -259,7 +259,14 @@ def test_a_thousand_of_pytorchs_kernels(tmp_path):
 
     def compare(shard):
         words = ROOT / "tests" / "unedited" / "operators.py", shard, shards
-        options = "--auto", "--ring-size=256M", "--max-slices=100", "-o", f"{shard}.pftrace"
+        options = (
+            "--auto",
+            "--all",
+            "--ring-size=256M",
+            "--max-slices=100",
+            "-o",
+            f"{shard}.pftrace",
+        )
         traced = cli("run", *options, *words, cwd=tmp_path, timeout=3000 / shards + 60)
         plain, trace = python(*words, cwd=tmp_path), kerntrace.load(tmp_path / f"{shard}.ktrace")
         differing.update(set(traced.stdout.splitlines()) ^ set(plain.stdout.splitlines()))

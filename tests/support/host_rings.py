@@ -18,7 +18,7 @@ class HostRings:
         self.control_address, self.table_address = BASE, BASE + CONTROL_BYTES
         self.table_bytes, self.main_address = geometry.slots * ROW_BYTES, BASE + MAIN_AT
         self.memory = np.zeros(1 << 20, np.uint8)
-        self.table_copy = self._buffer(1 << 18, self.table_bytes)
+        self.table_copy = self._buffer(1 << 18, 2 * self.table_bytes)  # as if --sms left half out
         self.staging = self._buffer(1 << 19, 2 * 8 * staging_records)
 
     def _buffer(self, offset, size):

@@ -59,7 +59,8 @@ class Launch:
     def __init__(self, path, kernels, sites, drain_every, state, machine=Machine):
         self.rings, self._path = (rings := HostRings(GEOMETRY)), path
         Rings.switch(rings, on=state != "off")
-        link = ring_layout.LINK.pack(rings.control_address, GEOMETRY.slots, FIRST_KERNEL_ID)
+        slots = GEOMETRY.slots_per_sm if state == "first SM" else GEOMETRY.slots
+        link = ring_layout.LINK.pack(rings.control_address, slots, FIRST_KERNEL_ID)
         sizes = dataclasses.astuple(GEOMETRY)
         source = SourceInfo(0, 1, 0, "a model", *sizes, 32, CYCLES_PER_NS * 10**6, TIMER_ORIGIN)
         self._writer = writer = RecordingWriter(path)

@@ -1,0 +1,129 @@
+"""Launches that are left out on purpose, in programs of each kind. No speed target is set here."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import kerntrace
+from kerntrace.testing import assert_overhead
+from tests.support import kernels
+from tests.support.commands import ROOT, cli, cli_in_process, python, write
+from tests.support.rows import count
+
+pytestmark = [pytest.mark.requires_gpu, pytest.mark.usefixtures("sm_90")]
+
+# `k LAUNCHES BLOCKS` prints a checksum. Without arguments, it launches once for each line of input.
+PROGRAM = r"""
+#include <cstdio>
+#include <cstdlib>
+#include <unistd.h>
+__global__ void stir(unsigned* data) {
+    unsigned* own = data + blockIdx.x * blockDim.x + threadIdx.x;
+    for (int i = 0; i < 20; ++i) { *own = *own * 33 + i; __syncthreads(); }
+}
+int main(int count, char** words) {
+    const int blocks = count > 2 ? atoi(words[2]) : 4;
+    unsigned *data, first;
+    cudaMalloc(&data, blocks * 256 * 4), cudaMemset(data, 1, blocks * 256 * 4);
+    for (int left = count > 1 ? atoi(words[1]) : 0; left--; usleep(count > 3 ? 1000 : 0))
+        stir<<<blocks, 256>>>(data);
+    while (count == 1 && getchar() != EOF) stir<<<blocks, 256>>>(data), puts(""), fflush(stdout);
+    cudaMemcpy(&first, data, 4, cudaMemcpyDeviceToHost);
+    printf("%u\n", first);
+}"""
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    source = write(tmp_path_factory.mktemp("stir") / "k.cu", PROGRAM)
+    subprocess.run(["nvcc", "-arch=sm_90", source, "-o", source.with_suffix("")], check=True)
+    return source.with_suffix("")
+
+
+def summary_of(program, folder, options, *arguments):
+    words = [str(each) for each in (program, *arguments)]
+    plain = subprocess.run(words, check=True, capture_output=True, text=True)
+    assert cli("run", "--auto", *options, *words, cwd=folder).stdout == plain.stdout
+    summary = json.loads(cli_in_process("summary", "k.ktrace", "--json", cwd=folder).stdout)
+    return summary, summary["kernels"][0]
+
+
+def test_skip_and_count(program, tmp_path):
+    summary, kernel = summary_of(program, tmp_path, ["--skip=5", "--count=8"], 20, 4)
+    assert (kernel["launches"], kernel["recorded_launches"], kernel["warps"]) == (20, 8, 8 * 32)
+    assert (summary["left_out"], summary["lost"], summary["unseen"]) == (12, 0, [])
+    assert kernel["slowdown"]["launches"] == 8
+
+
+@pytest.mark.alone
+def test_a_budget_loses_nothing_and_estimates_what_a_whole_recording_shows(program, tmp_path):
+    summary, sampled = summary_of(program, tmp_path, ["--budget=2"], 8000, 2000, "paced")
+    assert (summary["lost"], summary["unseen"], sampled["launches"]) == (0, [], 8000)
+    assert sampled["recorded_launches"] + summary["left_out"] == 8000
+    summary, whole = summary_of(program, tmp_path, ["--skip=20", "--count=10"], 30, 2000, "paced")
+    assert summary["lost"] == 0
+    truth = {(row["name"], row["kind"]): row["share"] for row in whole["waits"]}
+    assert all(row["share_error"] is not None for row in sampled["waits"])
+    assert {(row["name"], row["kind"]): row["share"] for row in sampled["waits"]} == pytest.approx(
+        truth, abs=0.02
+    )
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_a_flood_is_sampled_unless_all_is_asked_for(program, tmp_path, is_sampled):
+    options = ["--max-size=256M"] if is_sampled else ["--max-size=256M", "--all"]
+    summary, kernel = summary_of(program, tmp_path, options, 10_000, 2000)
+    assert (kernel["launches"], summary["left_out"] > 5000) == (10_000, is_sampled)
+
+
+def test_standby(program, tmp_path):
+    command = sys.executable, "-m", "kerntrace", "run", "--auto", "--standby", program
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as run:
+        assert "standing by" in run.stderr.readline()
+        for launches in (2, 3, 4, 5):
+            for _ in range(launches):
+                print(file=run.stdin, flush=True)
+                run.stdout.readline()
+            run.send_signal(signal.SIGUSR2)
+            assert "as SIGUSR2 asks" in run.stderr.readline()
+        run.communicate(timeout=60)
+    trace = kerntrace.load(tmp_path / "k.ktrace")
+    assert count(trace.launches, "warps", "partial_warps") == {(32, 0): 3 + 5}
+    assert count(trace.activity, "kind")["kernel"] == 3 + 5
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+def test_pytorch_gives_the_same_bits_with_some_launches_left_out(how, tmp_path):
+    pytest.importorskip("transformers")
+    words = ROOT / "tests" / "unedited" / "llama.py", how, 3
+    traced = cli("run", "--auto", "--skip=1", "--count=1", *words, cwd=tmp_path, timeout=400)
+    assert traced.stdout == python(*words, cwd=tmp_path, timeout=400).stdout
+    trace = kerntrace.load(tmp_path / "llama.ktrace")
+    kernels_launched = trace._survey.launches["kernel"].tolist()
+    assert len(set(kernels_launched)) == len(kernels_launched) > 20
+    assert trace.left_out > len(kernels_launched)
+    assert not [note for note in trace.notes if "left no warps" in note or "kept their" in note]
+
+
+def test_few_sms_get_deep_rings(run):
+    launch = 'cupy.RawKernel(TICKS, "ticks")((1000,), (32,), (np.int32(100_000), np.int32(0)))'
+    options = "--sms=0-1", "--max-slices=100"
+    _, trace = run(f"{launch}\ncupy.cuda.Device().synchronize()", *options, TICKS=kernels.TICKS)
+    assert (trace.lost, set(count(trace.warps, "sm"))) == (0, {0, 1})
+    assert trace.kept == 100_005 * len(trace.warps)
+
+
+def test_a_function_has_a_budget(cupy):
+    kernel = kerntrace.Kernel(kernels.TICKS, "ticks")
+    result = assert_overhead(
+        lambda: kernel((1,), (32,), (cupy.int32(100), cupy.int32(100_000))), max_percent=50
+    )
+    assert (result.events, result.untraced_ns > 10**7) == (100, True)
