@@ -48,10 +48,10 @@ def library_run(path, ns=10_000, kernels=("gemm",), launches=10):
 def test_a_closed_librarys_kernel_is_labelled(tmp_path, monkeypatch):
     close = RecordingWriter.close
 
-    def close_with_reasons(writer):
+    def close_with_reasons(writer, status):
         writer.add_untouched_kernel("gemm", label_of("cuBLAS"))
         writer.add_untouched_kernel("odd", "it is odd")
-        close(writer)
+        close(writer, status)
 
     monkeypatch.setattr(RecordingWriter, "close", close_with_reasons)
     path = library_run(tmp_path / "k.ktrace", kernels=("gemm", "odd", "other"))

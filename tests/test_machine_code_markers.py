@@ -359,10 +359,10 @@ def recording(path, untouched, timed, monkeypatch):
     for at, (name, ns) in enumerate(timed.items(), 1):
         rings.act(ActivityKind.KERNEL, name, at * 10**6, at * 10**6 + ns, amount=at)
 
-    def add_and_close(writer):
+    def add_and_close(writer, status):
         for name, reason in untouched:
             writer.add_untouched_kernel(name, reason)
-        close(writer)
+        close(writer, status)
 
     with monkeypatch.context() as patch:
         patch.setattr(RecordingWriter, "close", add_and_close)

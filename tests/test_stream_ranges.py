@@ -120,7 +120,7 @@ def test_gaps_come_from_the_recording():
     assert ActivityGaps.of(recording) == NO_GAPS
     recording.processes[first] = Process(first, "", None, has_lost_activity=True)
     assert ActivityGaps.of(recording) == ActivityGaps(last_of=frozenset([first]))
-    recording.cut, recording.lacks_activity = Cut(activities=5, until_ns=77), True
+    recording.cut, recording.lacks_activity = Cut(activities=5, activity_until_ns=77), True
     assert ActivityGaps.of(recording) == ActivityGaps(77, frozenset([first, second]))
     recording.files[0].damage[100] = 8
     assert ActivityGaps.of(recording).until_ns == NEVER
