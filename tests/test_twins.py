@@ -381,6 +381,15 @@ def test_a_worker_that_dies_costs_one_kernel_and_the_next_one_trims_the_cache(
     assert not list(tmp_path.rglob("*.build"))
 
 
+def test_a_worker_that_hangs_is_ended_and_costs_one_kernel(whole, make, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kerntrace.supervisor.twins._WORKER", "import time; time.sleep(50)")
+        patch.setattr("kerntrace.supervisor.twins._PATIENCE_SECONDS", 0.1)
+        with pytest.raises(InstrumentError, match=r"took over 0\.1 s"):
+            make(whole, "one")
+    assert "not in the module" in make(whole, "two").declined["two"]
+
+
 def test_no_worker_is_started_for_ptx_or_for_a_closed_librarys_name(fatbin, make, monkeypatch):
     monkeypatch.setattr(TwinMaker, "_ask_worker", pytest.fail)
     others = write_fatbin(each for each in read_fatbin(fatbin) if each.label != "sm_90")

@@ -8,8 +8,10 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 
 from kerntrace.common.symbols import demangle
 from kerntrace.compiler import cache
@@ -25,6 +27,7 @@ COPIES_CONSTANTS = (
     "kerntrace adds a copy on the device before each launch of a kernel that reads __constant__ "
     "variables, and those copies are on the streams' tracks"
 )
+_PATIENCE_SECONDS = 600.0
 _WORKER = "from kerntrace.compiler.worker import main; main()"
 
 
@@ -61,6 +64,10 @@ class TwinMaker:
             )
         assert self._worker.stdin
         assert self._worker.stdout
+        # The program waits for this, so a tool that hangs must not hang that too.
+        alarm = threading.Timer(_PATIENCE_SECONDS, _kill_with_its_tools, [self._worker])
+        alarm.daemon = True
+        alarm.start()
         try:
             pickle.dump(job, self._worker.stdin)
             self._worker.stdin.flush()
@@ -68,9 +75,17 @@ class TwinMaker:
         except (OSError, EOFError, pickle.PickleError):
             self.close()
             raise InstrumentError(
-                "the process that probes kernels ended; please report that"
+                f"the process that probes kernels ended, or took over {_PATIENCE_SECONDS:g} s; "
+                "please report that"
             ) from None
+        finally:
+            alarm.cancel()
         return twin
+
+
+def _kill_with_its_tools(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(worker.pid, signal.SIGKILL)
 
 
 def file_of(twin: InstrumentedModule, slots: int, kernel_id: int) -> int:
