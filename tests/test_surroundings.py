@@ -231,3 +231,18 @@ def test_a_demangled_name_is_freed_by_a_preloaded_allocator(tmp_path):
     code = "from kerntrace.common.symbols import demangle; demangle('_Z4gemmIfEvPT_')"
     environment = os.environ | {"LD_PRELOAD": str(tmp_path / "a.so")}
     assert "freed" in python("-c", code, cwd=tmp_path, env=environment).stdout
+
+
+def test_a_thread_that_outlives_the_main_one_can_be_the_first_to_use_kerntrace(tmp_path):
+    text = f"""
+        import threading, kerntrace
+        def late():
+            threading.main_thread().join()
+            with kerntrace.range("late"):
+                from kerntrace.testing import assert_resources
+                assert_resources({kernels.TICKS!r})
+                print(kerntrace.load({str(DATA / "markers.v1.ktrace")!r}).kept > 0)
+        threading.Thread(target=late).start()
+        """
+    assert cli("run", write(tmp_path / "s.py", text), cwd=tmp_path).stdout == "True\n"
+    assert kerntrace.load(tmp_path / "s.ktrace").activity["name"].to_pylist() == ["late"]

@@ -8,7 +8,8 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures  # whose pool cannot be imported once the main thread has ended
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -152,7 +153,7 @@ def _submitter(threads: int) -> Iterator[_Submit]:
         except RuntimeError as error:  # no room for a thread's stack
             raise MemoryError from error
 
-    pool = ThreadPoolExecutor(threads, "kerntrace-decode") if threads > 1 else None
+    pool = futures.ThreadPoolExecutor(threads, "kerntrace-decode") if threads > 1 else None
     try:
         yield submit
     finally:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # whose pool cannot be imported once the main thread has ended
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -274,10 +274,13 @@ class RecordingWriter:
                     self.failure = error
 
 
-def _start_packers() -> ThreadPoolExecutor:
+def _start_packers() -> futures.ThreadPoolExecutor:
     """All at once, since starting them as the first records come would hold up the drain."""
     count = min(max(usable_cores() // 2, 1), _MOST_PACKERS)
-    packers, all_started = ThreadPoolExecutor(count, "kerntrace-pack"), threading.Barrier(count)
+    packers, all_started = (
+        futures.ThreadPoolExecutor(count, "kerntrace-pack"),
+        threading.Barrier(count),
+    )
     for _ in range(count):
         packers.submit(all_started.wait)
     return packers

@@ -9,12 +9,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from kerntrace.common.files import get_include
 from kerntrace.common.symbols import demangle
+from kerntrace.common.threads import meanwhile
 from kerntrace.compiler import options, tools
 from kerntrace.compiler.includes import Headers, scan_own_headers
 from kerntrace.compiler.module import UNNAMED_SOURCE, Binary, InstrumentedModule, RoundingChange
@@ -109,8 +109,7 @@ def _own_headers(source: Source) -> Headers:
 
 
 def _compile_both(source: Source) -> tuple[tools.Ptx, tools.Ptx]:
-    with ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(compile_source, source, traced=True)
+    with meanwhile(lambda: compile_source(source, traced=True)) as compiling:
         plain = compile_source(source, traced=False)
         try:
             return plain, compiling.result()
@@ -157,8 +156,7 @@ class _Builder:
         self._names = {symbol: name for name, symbol in source.names}
 
     def build(self, plain: Module) -> InstrumentedModule:
-        with ThreadPoolExecutor(1) as pool:
-            first_attempt = pool.submit(self._attempt, {})
+        with meanwhile(lambda: self._attempt({})) as first_attempt:
             untraced = self._assemble(plain.text)
             attempt = first_attempt.result()
         before, spinning = read_resources(untraced.log), kernels_that_spin(plain)
@@ -266,8 +264,7 @@ class RoundingCheck:
 
     def changed_lines(self, traced: bytes) -> list[rounding.Line]:
         if self._undecided:
-            with ThreadPoolExecutor(1) as pool:
-                listing = pool.submit(tools.disassemble, traced)
+            with meanwhile(lambda: tools.disassemble(traced)) as listing:
                 before, after = self._untraced_census, rounding.count_machine_code(listing.result())
         else:
             before, after = map(rounding.count_ptx, (self._plain, self._marked))

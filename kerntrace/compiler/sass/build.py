@@ -6,10 +6,10 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from kerntrace.common.symbols import demangle, matches
+from kerntrace.common.threads import meanwhile
 from kerntrace.common.units import counted
 from kerntrace.compiler.module import (
     CONTROL,
@@ -124,8 +124,7 @@ def probe_kernels(
     probed, changes, has_waits = list[ProbedKernel](), {}, config.auto is Auto.WAITS
     for batch in _batches([each for each in kernels if each.symbol not in declined]):
         earlier = sum(len(each.sites[1:]) for each in probed) if one_table else None
-        with ThreadPoolExecutor(1) as pool:
-            lines = pool.submit(read_lines, cubin, batch if has_waits else [])
+        with meanwhile(functools.partial(read_lines, cubin, batch if has_waits else [])) as lines:
             for patch, new in _patch(batch, cubin, config, earlier, declined):
                 changes[patch.function.section] = new
                 own_lines = lines.result().get(patch.function.symbol, [])
