@@ -4,8 +4,10 @@ import ctypes
 import gc
 import inspect
 import itertools
+import re
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +25,7 @@ from kerntrace.frontends import cupy as cupy_front_end
 from kerntrace.frontends import gate, inductor
 from kerntrace.frontends import triton as triton_front_end
 from kerntrace.frontends.twins import forced
+from kerntrace.protocol import CHOICE_VARIABLE
 from kerntrace.recording.format import OwnWork
 from kerntrace.recording.sites import Kind
 from tests.support import kernels
@@ -295,3 +298,76 @@ def test_cupy_is_handed_a_traced_module(monkeypatch):
     cupy_front_end.install(recorder := StandInRecorder())
     module = compiler._compile_module_with_cache(kernels.TICKS, (), arch="90")
     assert bytes(ctypes.c_uint64(recorder.attach(3)[0])) in module.cubin
+
+
+@pytest.fixture
+def gated_cupy(monkeypatch):
+    """Compiles through the real hook. CuPy's two classes, which need a driver, are stand-ins."""
+    import cupy
+    from cupy.cuda import compiler
+
+    launched, attributes = [], Counter()
+
+    class Function:
+        def __init__(self, module, name):
+            self.ptr = module.kind
+
+        def __call__(self, grid, block, args, shared_mem=0, stream=None):
+            launched.append((self.ptr, grid, shared_mem))
+
+        def linear_launch(self, size, args, shared_mem=0, block_max_size=128, stream=None):
+            launched.append((self.ptr, size, shared_mem))
+
+    class Module:
+        ptr, kind, mapping = 0, "plain", None
+
+        def load(self, cubin):
+            self.ptr, self.kind = 1, "traced"
+
+        def _set_mapping(self, mapping):
+            pass
+
+        def get_function(self, name):
+            return Function(self, name)
+
+    real = compiler.function.Function.linear_launch.__doc__
+    assert re.findall(r"(\w+)(?:=\w+)?,", real)[:6] == list(
+        inspect.signature(Function.linear_launch).parameters
+    )
+    monkeypatch.setenv(CHOICE_VARIABLE, "1")
+    monkeypatch.setattr(compiler, "_compile_module_with_cache", lambda *_, **__: Module())
+    monkeypatch.setattr(compiler, "function", SimpleNamespace(Module=Module, Function=Function))
+    monkeypatch.setattr(compiler, "runtime", SimpleNamespace(getDevice=lambda: 0))
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: SimpleNamespace(ptr=7))
+    monkeypatch.setattr(cupy.cuda.driver, "funcGetAttribute", lambda at, of: attributes[of, at])
+    monkeypatch.setattr(
+        cupy.cuda.driver, "funcSetAttribute", lambda *key: attributes.update({key[:2]: key[2]})
+    )
+    hook = cupy_front_end.install(StandInRecorder())
+    return lambda source: hook(source, (), arch="90"), launched, attributes
+
+
+def test_cupy_launches_its_own_build_with_the_same_attributes(gated_cupy, every_other_launch):
+    load, launched, attributes = gated_cupy
+    function, roomy = load(kernels.TICKS).get_function("ticks"), 8
+    attributes["traced", roomy] = 99_000
+    function((2, 3), (32,), ())
+    function((0,), (32,), (), shared_mem=99_000, stream=SimpleNamespace(ptr=9))
+    for _ in range(2):
+        function.linear_launch(257, (), 5)
+    assert launched == [
+        ("traced", (2, 3), 0),
+        ("plain", (0,), 99_000),
+        ("traced", 257, 5),
+        ("plain", 257, 5),
+    ]
+    assert every_other_launch == [(1, 6, 7), (1, 1, 9), (1, 3, 7), (1, 3, 7)]
+    assert attributes["plain", roomy] == 99_000
+
+
+def test_a_cupy_module_with_variables_keeps_to_one_build(gated_cupy, every_other_launch):
+    load, launched, _ = gated_cupy
+    function = load('__device__ int n; extern "C" __global__ void k() { ++n; }').get_function("k")
+    for _ in range(2):
+        function((1,), (1,), ())
+    assert ([kind for kind, *_ in launched], every_other_launch) == (["traced"] * 2, [])

@@ -93,7 +93,8 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
         if names := left_out.by_name(unasked - left_out.probed):
             yield (
                 f"{counted(names.total(), 'launch')} kept their probes, as do all in a graph or a "
-                f"capture, and those of CuPy, Numba and `kerntrace nvcc`: {_some_kernels(names)}"
+                f"capture, those of Numba and `kerntrace nvcc`, and some of CuPy's: "
+                f"{_some_kernels(names)}"
             )
     has_failed = survey.recording.exit_status or any(
         each.fault for each in survey.recording.checkpoints.values()

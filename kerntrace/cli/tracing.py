@@ -121,6 +121,8 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
         variables[protocol.PAUSED_VARIABLE] = "1"
     if settings.only_range:
         variables[protocol.RANGE_VARIABLE] = settings.only_range
+    if str(settings.launches) or settings.launches.budget_percent:
+        variables[protocol.CHOICE_VARIABLE] = "1"
     if settings.standby:
         variables[protocol.STANDBY_VARIABLE] = "1"
     no_cupti = cupti.why_taken() if settings.cupti else "--no-cupti was given"

@@ -22,7 +22,9 @@ from kerntrace.compiler.ptx.build import Source
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError, explain
 from kerntrace.frontends import boundary
+from kerntrace.frontends.cupy_launches import behind_the_gate
 from kerntrace.frontends.linking import Recorder, link_build, report_omissions, warn_untraced
+from kerntrace.protocol import CHOICE_VARIABLE
 from kerntrace.recording.format import OwnWork
 
 COMPILER_MODULE = "cupy.cuda.compiler"
@@ -43,6 +45,7 @@ class Loaded:
 
     build: InstrumentedModule
     traced: Any
+    first_kernel_id: int
     load_untraced: Callable[[], Any]
 
 
@@ -51,7 +54,7 @@ class Hook:
 
     def __init__(self, compiler: Any, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.choose: Callable[[Loaded], Any] = lambda loaded: loaded.traced
+        self.choose: Callable[[Loaded], Any] = self._gated_if_asked
         self.traces_everything = False
         self._compiler, self._original = compiler, getattr(compiler, _ENTRY_POINT)
         self._parameters = list(inspect.signature(self._original).parameters)
@@ -83,9 +86,9 @@ class Hook:
             build = self._build(source, options, keywords, config)
             report_omissions(self.recorder, build)
             if build.kernels:
-                traced = self._load(build, origin, keywords)
+                traced, first_id = self._load(build, origin, keywords)
                 self.recorder.show_own_work(OwnWork.SET_UP, began_ns)
-                return self.choose(Loaded(build, traced, load_untraced))
+                return self.choose(Loaded(build, traced, first_id, load_untraced))
             if config.auto is not Auto.OFF or not headers.mention_kerntrace:
                 return load_untraced()
             if not (build.left_out or build.declined):
@@ -115,6 +118,19 @@ class Hook:
             and module.ptr not in self._variables
         ]
 
+    def _gated_if_asked(self, loaded: Loaded) -> Any:
+        """That takes a second build of each module, and some Python at each launch."""
+        if CHOICE_VARIABLE not in os.environ or loaded.build.variables:
+            return loaded.traced
+        with boundary.hands_off(boundary.MODULES):
+            untraced = loaded.load_untraced()
+        kernels = enumerate(loaded.build.kernels, loaded.first_kernel_id)
+        stand_in = behind_the_gate(
+            loaded.traced, untraced, {each.symbol: at for at, each in kernels}
+        )
+        self._variables[stand_in.ptr] = {}
+        return stand_in
+
     def _build(
         self, text: str, options: tuple[str, ...], keywords: dict[str, Any], config: ProbeConfig
     ) -> InstrumentedModule:
@@ -139,16 +155,19 @@ class Hook:
             Source(text, f"sm_{arch}", options, names, cooperative=cooperative, config=config)
         )
 
-    def _load(self, build: InstrumentedModule, origin: Origin, keywords: dict[str, Any]) -> Any:
+    def _load(
+        self, build: InstrumentedModule, origin: Origin, keywords: dict[str, Any]
+    ) -> tuple[Any, int]:
         device = self._compiler.runtime.getDevice()
         module = self._compiler.function.Module()
         with boundary.hands_off(boundary.MODULES):
-            module.load(link_build(self.recorder, build, origin, device).cubin)
+            cubin, first_id = link_build(self.recorder, build, origin, device)
+            module.load(cubin)
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables
         if keywords.get("log_stream"):
             keywords["log_stream"].write(origin.translate_log(build.log))
-        return module
+        return module, first_id
 
     def _load_untraced(
         self, source: str, options: tuple[str, ...], keywords: dict[str, Any], origin: Origin
@@ -176,29 +195,6 @@ def install(recorder: Recorder) -> Hook:
         hook = Hook(compiler, recorder)
         setattr(compiler, _ENTRY_POINT, hook)
     return hook
-
-
-def intercept_launches(module: Any, before_launch: Callable[..., None]) -> Any:
-    """Return a stand-in for a module, which calls `before_launch(symbol, grid, block, ...)`."""
-    function = sys.modules[COMPILER_MODULE].function
-
-    class HookedFunction(function.Function):  # type: ignore[misc,name-defined]
-        def __call__(self, *arguments: Any, **keywords: Any) -> None:
-            before_launch(self.symbol, *arguments, **keywords)
-            super().__call__(*arguments, **keywords)
-
-    class HookedModule(function.Module):  # type: ignore[misc,name-defined]
-        def get_function(self, name: str) -> Any:
-            intercepted = HookedFunction(module, name)
-            intercepted.symbol = name
-            return intercepted
-
-        def get_global_var(self, name: str) -> Any:
-            return module.get_global_var(name)
-
-    stand_in = HookedModule()
-    stand_in._set_mapping(module.mapping)
-    return stand_in
 
 
 def _memoised_modules() -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -24,6 +24,7 @@ _OF_ONE_RUN = (
     protocol.CONFIG_VARIABLE,
     protocol.PAUSED_VARIABLE,
     protocol.RANGE_VARIABLE,
+    protocol.CHOICE_VARIABLE,
     protocol.STANDBY_VARIABLE,
     protocol.HELPER_VARIABLE,
     protocol.BOUNDARY_VARIABLE,

@@ -14,6 +14,7 @@ from kerntrace.client.recorders import recorder
 from kerntrace.device import driver
 from kerntrace.errors import KerntraceError
 from kerntrace.frontends import cupy as frontend
+from kerntrace.frontends.cupy_launches import intercept_launches
 from kerntrace.protocol import BUDGET_VARIABLE, RESULTS_VARIABLE
 
 _SHAPES_PER_KERNEL = 8
@@ -42,7 +43,7 @@ class _MeasuredModule:
         self._names = {kernel.symbol: kernel.name for kernel in loaded.build.kernels}
         self._measured: dict[str, set[str]] = defaultdict(set)
         self._lock = threading.Lock()
-        self.stand_in = frontend.intercept_launches(self._untraced, self._before_launch)
+        self.stand_in = intercept_launches(self._untraced, self._before_launch)
 
     def _before_launch(self, symbol: str, grid: Any, block: Any, args: Any, **options: Any) -> None:
         import cupy

@@ -113,6 +113,20 @@ def test_pytorch_gives_the_same_bits_with_some_launches_left_out(how, tmp_path):
     assert not [note for note in trace.notes if "left no warps" in note or "kept their" in note]
 
 
+def test_cupys_launches_are_chosen_too(run):
+    script = """
+        ticks, x = cupy.RawKernel(TICKS, "ticks"), cupy.zeros(1000)
+        ticks.max_dynamic_shared_size_bytes = 100_000
+        for marks in range(5):
+            ticks((1,), (32,), (np.int32(marks), np.int32(0)), shared_mem=100_000)
+            x += 1
+        print(x.get()[0])
+    """
+    done, trace = run(script, "--auto", "--skip=2", "--count=2", TICKS=kernels.TICKS)
+    assert (done.stdout, len(trace.marks), trace.left_out) == ("5.0\n", 2 + 3, 6)
+    assert sorted(count(trace.launches, "kernel").values()) == [2, 2]
+
+
 def test_few_sms_get_deep_rings(run):
     launch = 'cupy.RawKernel(TICKS, "ticks")((1000,), (32,), (np.int32(100_000), np.int32(0)))'
     options = "--sms=0-1", "--max-slices=100"
