@@ -2,7 +2,6 @@
 
 import os
 import select
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +18,7 @@ SCRIPT, SECONDS = ROOT / "tests" / "unedited" / "training.py", 60
 def traced(how, folder):
     """Give the steady step, and the seconds from the script's exit to the command's."""
     command = "-m", "kerntrace", "run", "--auto", SCRIPT, how, SECONDS
-    with start(*command, cwd=folder, stderr=subprocess.DEVNULL) as run:
+    with start(*command, cwd=folder) as run:  # its summary is worth seeing
         select.select([os.pidfd_open(int(run.stdout.readline()))], [], [])
         exited = time.perf_counter()
         return float(run.communicate()[0]), time.perf_counter() - exited

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -17,14 +18,14 @@ from kerntrace.decode.index import encode_index, read_index
 from kerntrace.decode.survey import survey_recording
 from kerntrace.recording.chunk_file import append_index
 from kerntrace.recording.chunk_file import as_json as chunk_of
-from kerntrace.recording.format import ActivityKind, Checkpoint, Chunk, Cut
+from kerntrace.recording.format import ActivityKind, Checkpoint, Chunk, Cut, KernelInfo, ModuleInfo
 from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Stratum
 from kerntrace.recording.merge import read_recordings
 from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.reports.summary import as_json, show_short
 from kerntrace.reports.terminal import as_text
-from tests.support.commands import DATA
+from tests.support.commands import DATA, cli_in_process
 from tests.support.sampled import (
     EXCLUDED,
     PASSED_OVER,
@@ -308,3 +309,68 @@ def test_a_launch_whose_row_was_let_go_is_not_matched_to_a_later_replay(tmp_path
     survey = survey_recording(recording)
     assert survey.launches["activity"].tolist() == [-1]
     assert survey.activity["start_ns"].tolist() == [10**9]
+
+
+def diff(tmp_path, before, after, status, **options):
+    for name, launches in {"a": before, "b": after}.items():
+        sampled_rings(launches, **options).save(tmp_path / f"{name}.ktrace")
+    words = "diff", "a.ktrace", "b.ktrace", "--fail-above=5"
+    return " ".join(cli_in_process(*words, cwd=tmp_path, status=status).stdout.split())
+
+
+def test_diff_does_not_take_the_probes_cost_for_a_change(tmp_path):
+    text = diff(tmp_path, every(10, 100), [Made(WHOLE)] * 100, 3, slowdown=0.3)
+    assert (text.count("sampled unlike"), "slower" in text) == (2, False)
+    text = diff(tmp_path, every(10, 100), [Made(WHOLE)] * 80 + every(4, 20), 0, slowdown=0.3)
+    assert (text.count("+0.0%"), "slower" in text) == (3, False)
+    text = diff(tmp_path, every(10, 100), every(4, 20, ns=160_000), 1, slowdown=0.3)
+    assert "Over 5%: k, launch, by 24.6%" in text
+
+
+def test_diff_weights_a_wait_by_what_its_picks_stand_for(tmp_path):
+    late = every(60, 900, wait_ns=96_000)
+    early = [Made(WHOLE, 3200)] * 60, every(10, 60, wait_ns=3200)
+    text = diff(tmp_path, early[1] + late, early[0] + late, 0)
+    (percent,) = re.findall(r"barrier wait .*? (\S+)% ±\S+ within noise", text)
+    assert abs(float(percent)) < 4
+
+
+def test_diff_does_not_call_a_kernel_gone_that_was_left_out(tmp_path):
+    def two_kernels(fate):
+        rings = sampled_rings([Made(fate)] * 4)
+        rings.modules = [*rings.modules, ModuleInfo(2, [KernelInfo("other", 1, 1, [])], [])]
+        for at in range(3):
+            rings.warp(10**8 + at * 10**6, kernel=2, grid=99 + at).exit(10**8 + at * 10**6 + 640)
+        return rings
+
+    for fate in (WHOLE, EXCLUDED):
+        two_kernels(fate).save(tmp_path / fate)
+    text = cli_in_process("diff", WHOLE, EXCLUDED, "--fail-above=5", cwd=tmp_path, status=3).stdout
+    assert ("may be lost" in text, "gone" in text) == (True, False)
+
+
+def test_builds_that_cupti_cannot_tell_apart_do_not_take_each_others_launches(tmp_path):
+    short, long = sampled_rings(every(10, 100)), every(10, 100, ns=1_280_000)
+    both = sampled_rings(long, start_ns=PERIOD_NS * 3 // 2, kernel=2, into=short)
+    both.save(tmp_path / "k.ktrace")
+    figures = Analysis(survey_recording(read_recording(tmp_path / "k.ktrace"))).figures
+    found = [(k.launches, k.mean_launch_ns, k.slowdown) for k in map(figures.of, (1, 2))]
+    assert found == [(100, pytest.approx(ns, abs=64), None) for ns in (128_000, 1_280_000)]
+
+
+@pytest.mark.parametrize(
+    ("others", "is_found"),
+    [(every(10, 50), True), ([Made(PASSED_OVER, blocks=99)], False), ([Made(EXCLUDED)], False)],
+)
+def test_no_finding_speaks_for_launches_that_nothing_stands_for(analyse, others, is_found):
+    findings = as_json(analyse([Made(WHOLE)] * 2 + others))["findings"]
+    assert [each["cause"] for each in findings] == ["too few SMs"] * is_found
+
+
+def test_a_whole_recording_merged_with_a_sampled_one_gets_no_false_note(tmp_path):
+    paths = [tmp_path / "a.ktrace", tmp_path / "b.ktrace"]
+    sampled_rings(every(5, 20)).save(paths[0])
+    (whole := sampled_rings([Made(WHOLE)] * 3)).launch_logs = []
+    whole.save(paths[1], command=["whole"])
+    notes = as_json(Analysis(survey_recording(read_recordings(paths))))["notes"]
+    assert [each.split()[1] for each in notes] == ["recordings", "sampled"]

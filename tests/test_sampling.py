@@ -101,9 +101,10 @@ def test_a_pick_starts_only_when_its_process_has_none_left_to_drain(ranks):
 
 
 @pytest.mark.parametrize(("budget", "ranks"), [(2, 1), (0.2, 1), (20, 1), (2, 4)])
-def test_probed_launches_take_no_more_than_the_budget(budget, ranks):
-    run = SimulatedRun([Launch(1, 100 * MS, 999)], budget=budget, ranks=ranks)
-    run.run_until(10 * MINUTE, 250 * MS)
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_probed_launches_take_no_more_than_the_budget(budget, ranks, is_sparse):
+    run = SimulatedRun([Launch(1, 100 * MS, 999, is_sparse=is_sparse)], budget=budget, ranks=ranks)
+    run.run_until(5 * MINUTE, 250 * MS)
     steady = run.probed[ranks:]
     assert 0.3 * budget < 100 * sum(each.launch.ns for each in steady) / run.disk.ns <= budget
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
-from kerntrace.analysis.gpu_time import IDLE, Consumer, GpuTime, labels_of
+from kerntrace.analysis.gpu_time import IDLE, KERNEL, Consumer, GpuTime, labels_of
 from kerntrace.common.arrays import Array, alike, distinct, pick
 from kerntrace.common.units import with_role
 from kerntrace.decode import tally
@@ -39,10 +39,24 @@ class Sample:
     is_per_launch: bool
     share: float
     is_partial: bool = False  # records are missing, so that it may be too low
+    is_skewed: bool = False  # by which launches had probes
+    weights: Array | None = None  # in a sampled kernel
 
     @property
     def mean(self) -> float:
-        return float(self.means.mean())
+        return float(np.average(self.means, weights=self.weights))
+
+    @property
+    def count(self) -> float:
+        """How many equally weighted means these are worth."""
+        weights = self.weights
+        return len(self.means) if weights is None else weights.sum() ** 2 / (weights @ weights)
+
+    @property
+    def variance(self) -> float:
+        """Of its mean."""
+        squares = np.average((self.means - self.mean) ** 2, weights=self.weights)
+        return float(squares / (self.count - 1))
 
 
 @dataclass(frozen=True)
@@ -63,10 +77,9 @@ class Change:
         """Half the width of Welch's 95% interval, in percent, by the fewer degrees of freedom."""
         if not self.before or not self.after or self.percent is None:
             return None
-        sides = self.before.means, self.after.means
-        if (freedom := min(map(len, sides)) - 1) < 1:
+        if (freedom := min(self.before.count, self.after.count) - 1) < 1:
             return None
-        spread = math.sqrt(sum(float(each.var(ddof=1)) / len(each) for each in sides))
+        spread = math.sqrt(self.before.variance + self.after.variance)
         return (
             100 * _STUDENT[max(at for at in _STUDENT if at <= freedom)] * spread / self.before.mean
         )
@@ -79,6 +92,8 @@ class Change:
             return "gone" if self.before else "new"
         if self.before.is_partial or self.after.is_partial:
             return "partial"
+        if self.before.is_skewed or self.after.is_skewed:
+            return "sampled unlike"
         if self.percent is None or self.noise is None:
             return "noise unknown"
         if abs(self.percent) <= self.noise:
@@ -97,6 +112,8 @@ class Change:
             return "one recording has none of it, and lacks warps" if self.may_be_lost else ""
         if self.before.is_partial or self.after.is_partial:
             return "some of its warps are missing; record less, so that nothing is lost"
+        if self.before.is_skewed or self.after.is_skewed:
+            return "its probed launches are not alike in the two; give both runs the same --budget"
         if self.noise is None or not (self.before.is_per_launch and self.after.is_per_launch):
             return "the noise is unknown; launch it more than once"
         if round(self.percent or 0, 1) > percent and not self.exceeds(percent):
@@ -127,7 +144,10 @@ def compare_gpu_time(before: GpuTime, after: GpuTime) -> list[TimeChange]:
         pairs = (before, old.get(key)), (after, new.get(key))
         works = [table.work_of(row) for table, row in pairs if row and row.kind != IDLE]
         is_alike = len({timed for each in works for timed in distinct(each["is_timed"])}) < 2
-        first, second = (_mean_launches(table, row, is_alike) for table, row in pairs)
+        is_mixed = key[0] == KERNEL and any(
+            key[1] in each.coverage.left_out.names for each, _ in pairs
+        )
+        first, second = (_mean_launches(table, row, is_alike, is_mixed) for table, row in pairs)
         may_be_lost = not (after if key in old else before).is_complete
         change = Change(Key(key[1], key[0], LAUNCH), first, second, may_be_lost)
         found.append(TimeChange(label, old.get(key), new.get(key), change))
@@ -139,12 +159,26 @@ def compare_gpu_time(before: GpuTime, after: GpuTime) -> list[TimeChange]:
     return sorted(found, key=rank)
 
 
-def _mean_launches(table: GpuTime, row: Consumer | None, is_timed_alike: bool) -> Sample | None:
+def _mean_launches(
+    table: GpuTime, row: Consumer | None, is_timed_alike: bool, is_mixed: bool
+) -> Sample | None:
     if not row or row.kind == IDLE:
         return None
     work = table.work_of(row)
-    ns = np.delete(work["end_ns"] - work["start_ns"], _cold(work["pid"])).astype(float)
-    return Sample(ns, True, row.share or 0, row.is_lower_bound or not is_timed_alike)
+    is_unprobed = table.coverage.is_unprobed(work["activity"]) if is_mixed else None
+    ns, is_skewed = _warm(work["end_ns"] - work["start_ns"], work["pid"], is_unprobed)
+    return Sample(ns, True, row.share or 0, row.is_lower_bound or not is_timed_alike, is_skewed)
+
+
+def _warm(ns: Array, pid: Array, is_unprobed: Array | None) -> tuple[Array, bool]:
+    """Where either side left launches out, only those without probes can be compared.
+
+    Give the times, and whether it has none of those.
+    """
+    is_skewed = is_unprobed is not None and not is_unprobed.any()
+    if is_unprobed is not None and not is_skewed:
+        ns, pid = ns[is_unprobed], pid[is_unprobed]
+    return np.delete(ns, _cold(pid)).astype(float), is_skewed
 
 
 def compare(before: Coverage, after: Coverage) -> list[Change]:
@@ -185,6 +219,7 @@ class _Side:
             builds[survey.catalog.kernels[kernel].name].append(kernel)
         self.launches = {name: self._coverage.launches_of(ids) for name, ids in builds.items()}
         self._unseen = {each.name for each in self._coverage.unseen_kernels()}
+        self._unseen |= set(coverage.left_out.names)
         # Unlike a filter's, what survives a loss is no fair sample: long ranges lose their ends.
         cells = survey.scan.cells
         damaged = cells["kernel"][(cells["site"] == tally.WARPS) & (cells["value"] != tally.WHOLE)]
@@ -202,8 +237,21 @@ class _Side:
             are_whole = all(each.is_whole.all() for each in both)
             are_timed = all((each.timed_ns >= 0).all() for each in both)
             ns = times.timed_ns if are_timed and not are_whole else times.best_ns
-            warm = np.delete(ns, _cold(times.pid)).astype(float)
-            yield Key(kernel, LAUNCH, "launch"), Sample(warm, True, 1, not (are_whole or are_timed))
+            is_mixed = any(kernel in each._coverage.left_out.names for each in (self, other))
+            warm, is_skewed = _warm(ns, times.pid, times.is_unprobed if is_mixed else None)
+            sample = Sample(warm, True, 1, not (are_whole or are_timed), is_skewed)
+            yield Key(kernel, LAUNCH, "launch"), sample
+
+    def _weigh(self) -> tuple[Array, set[str]]:
+        """Give each launch's weight, and the kernels for which weights are not enough."""
+        survey, left_out = self._coverage.survey, self._coverage.left_out
+        weights, skewed = np.ones(len(survey.launches)), set()
+        for kernel in +left_out.passed_over:
+            picks = left_out.representatives(kernel)
+            weights[picks.launches] += picks.stands_for
+            if not left_out.is_represented(kernel):
+                skewed.add(survey.catalog.kernels[kernel].name)
+        return weights, skewed
 
     def samples(self) -> Iterator[tuple[Key, Sample]]:
         """Waits go by their kind, since their lines move when the source is edited."""
@@ -216,7 +264,7 @@ class _Side:
         ]
         warm = np.delete(np.arange(len(launches)), _cold(launches[["source", "kernel"]]))
         warp_ns = np.bincount(kernel[warm], launches["warp_ns"][warm], len(kernels))
-        is_repeated = np.bincount(kernel) > 1
+        is_repeated, (weights, skewed) = np.bincount(kernel) > 1, self._weigh()
 
         keys = [
             (WAIT, f"{site.name} wait") if site.kind is Kind.WAIT else (RANGE, site.name)
@@ -265,7 +313,7 @@ class _Side:
                 )
                 share = float(own["total_ns"].sum() / max(warp_ns[number], 1))
                 means = own["total_ns"] / own["count"]
-                yield (
-                    key,
-                    Sample(means, bool(is_repeated[number]), share, key.kernel in self._lossy),
-                )
+                is_per_launch, flaws = bool(is_repeated[number]), (self._lossy, skewed)
+                is_partial, is_skewed = (key.kernel in each for each in flaws)
+                own_weights = weights[own["value"]] if is_per_launch else None
+                yield key, Sample(means, is_per_launch, share, is_partial, is_skewed, own_weights)

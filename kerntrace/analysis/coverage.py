@@ -39,6 +39,7 @@ class LaunchTimes:
     span_ns: Array  # from its first warp's start to its last warp's exit, or -1 if it left none
     timed_ns: Array  # by CUPTI, or -1
     is_whole: Array  # so that its span is its true length
+    is_unprobed: Array
     warps_launched: int | None  # if every launch was timed or is whole
 
     @property
@@ -112,13 +113,45 @@ class Coverage:
             span_ns=np.append(_length(launches), np.full(len(extra), -1))[order],
             timed_ns=np.append(timed_ns, _length(extra))[order],
             is_whole=np.append(is_whole, np.zeros(len(extra), bool))[order],
+            is_unprobed=np.append(np.zeros(len(own), bool), self._can_be_unprobed(extra))[order],
             warps_launched=int(launched) if (is_timed | is_whole).all() else None,
         )
 
     def without_warps(self, builds: list[int]) -> Array:
-        """CUPTI's rows for these builds' launches that left none, in order."""
+        """CUPTI's rows for these builds' launches that left none, in order.
+
+        It gives none if another build's, left out like theirs, would look the same.
+        """
+        if any(self._lookalikes.get(each, set()).difference(builds) for each in builds):
+            return self._left_no_warps[:0]
         own = (self._unrecorded[each] for each in builds if each in self._unrecorded)
         return pick(self._left_no_warps, np.sort(np.concatenate([np.zeros(0, int), *own])))
+
+    def unprobed(self, builds: list[int]) -> Array:
+        rows = self.without_warps(builds)
+        return pick(rows, self._can_be_unprobed(rows))
+
+    def is_unprobed(self, rows: Array) -> Array:
+        """For some of CUPTI's rows, by their numbers. -1 stands for a launch that it lacks."""
+        found: Array = (rows >= 0) & ~np.isin(rows, self.survey.launches["activity"])
+        found[found] = self._can_be_unprobed(pick(self.survey.activity, rows[found]))
+        return found
+
+    def _can_be_unprobed(self, rows: Array) -> Array:
+        """Before sampling began, a launch with no warps may have lost them."""
+        if not (self.survey.lost and (onset := self.left_out.log.onset)):
+            return np.ones(len(rows), bool)
+        is_later: Array = rows["start_ns"] >= self.survey.from_host(np.array([onset.host_ns]))
+        return is_later
+
+    @functools.cached_property
+    def _lookalikes(self) -> dict[int, set[int]]:
+        """For each build with launches left out, all such of its name and its registers."""
+        groups: dict[tuple[str, int], set[int]] = defaultdict(set)
+        for kernel in self.left_out.of_build:
+            info = self.survey.catalog.kernels[kernel]
+            groups[info.name, info.untraced_registers].add(kernel)
+        return {kernel: group for group in groups.values() for kernel in group}
 
     @functools.cached_property
     def _unrecorded(self) -> dict[int, Array]:
@@ -128,9 +161,7 @@ class Coverage:
         """Name those with launches that were left out, and that CUPTI never saw end."""
         left_out, timed = self.left_out, self._by_traced_name(self._timed)
         launched = left_out.by_name(left_out.of_build + left_out.probed)
-        return [
-            name for name in left_out.by_name(left_out.of_build) if timed[name][0] < launched[name]
-        ]
+        return [name for name in left_out.names if timed[name][0] < launched[name]]
 
     def unseen_kernels(self) -> list[Unseen]:
         """Find traced kernels with launches that left no warps, the most missing time first."""
@@ -139,7 +170,7 @@ class Coverage:
     @functools.cached_property
     def _unseen(self) -> list[Unseen]:
         totals = self._by_traced_name(self._timed)
-        left_out = self.left_out.by_name(self.left_out.of_build)
+        left_out = self.left_out.names
         found = [
             Unseen(name, count - left_out[name], totals[name][0], ns / count)
             for name, (count, ns) in self._by_traced_name(self._left_no_warps).items()

@@ -50,14 +50,14 @@ def _in(analysis: Analysis, consumer: Consumer) -> Iterator[Finding]:
     for kernel in map(analysis.figures.of, consumer.builds):
         if analysis.has_hung(kernel):
             continue
-        ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(analysis, kernel)
+        ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(kernel)
         yield from _uneven_warps(analysis, consumer.label, kernel, ns)
         if analysis.gpu_time.share_beside_others(consumer) <= _MOST_BESIDE_OTHERS:
             yield from _idle_sms(analysis, consumer.label, kernel, ns)
 
 
-def _time_of(analysis: Analysis, kernel: KernelFigures) -> int:
-    return int(analysis.figures.coverage.launches_of([kernel.id]).best_ns.sum())
+def _time_of(kernel: KernelFigures) -> int:
+    return round(kernel.mean_launch_ns * kernel.launches)
 
 
 def _uneven_warps(
@@ -77,6 +77,9 @@ def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) ->
     tail = details.tail
     # Under a filter, even a whole launch is one that happened to fit it.
     if tail.is_partial or analysis.survey.recording.config.cuts_launches:
+        return
+    left_out = analysis.figures.coverage.left_out  # those may have had other grids
+    if left_out.excluded[kernel.id] or not left_out.is_represented(kernel.id):
         return
     if tail.idle_share >= _LEAST_IDLE and tail.mean_ns >= _LEAST_TAIL_NS:
         evidence = (

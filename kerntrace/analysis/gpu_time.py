@@ -47,7 +47,7 @@ class GpuTime:
     """Work is timed by CUPTI, and a launch that it lacks by its warps."""
 
     def __init__(self, coverage: Coverage) -> None:
-        self._coverage, self._survey = coverage, coverage.survey
+        self.coverage, self._survey = coverage, coverage.survey
         self._numbers: dict[tuple[str, str], int] = {}
         work = self._work = join(_WORK, [self._timed_work(), self._untimed_work()])
         recording = self._survey.recording
@@ -92,7 +92,7 @@ class GpuTime:
         return self._numbers.setdefault((kind, name), len(self._numbers))
 
     def _timed_work(self) -> Array:
-        coverage, activity = self._coverage, self._survey.activity
+        coverage, activity = self.coverage, self._survey.activity
         is_work = activity["kind"] <= ActivityKind.MEMSET
         rows, is_trial = pick(activity, is_work), coverage.is_trial[is_work]
         work = np.zeros(len(rows), _WORK)
@@ -116,14 +116,14 @@ class GpuTime:
         return work
 
     def _untimed_work(self) -> Array:
-        survey, is_untimed = self._survey, self._coverage.is_untimed
+        survey, is_untimed = self._survey, self.coverage.is_untimed
         launches = pick(survey.launches, is_untimed)
         work = np.zeros(len(launches), _WORK)
         for name in ("start_ns", "end_ns", "warps", "activity"):
             work[name] = launches[name]
         for name in ("pid", "device"):
             work[name] = survey.of_source(launches, name)
-        work["is_lower_bound"] = ~self._coverage.is_whole[is_untimed]
+        work["is_lower_bound"] = ~self.coverage.is_whole[is_untimed]
         for some in alike(launches["kernel"]):
             name = survey.catalog.kernels[int(launches["kernel"][some[0]])].name
             work["consumer"][some] = self._number(KERNEL, name)
@@ -135,12 +135,12 @@ class GpuTime:
         for kernel in distinct(survey.launches["kernel"]).tolist():
             builds[survey.catalog.kernels[kernel].name].append(kernel)
         whole = pick(cells, (cells["site"] == tally.WARPS) & (cells["value"] == tally.WHOLE))
-        left_out = self._coverage.left_out.by_name(self._coverage.left_out.of_build)
+        left_out = self.coverage.left_out.names
         for (kind, name), number in self._numbers.items():
             own = pick(self._work, self._rows[number])
             ns, ids = int(_length(own).sum()), builds[name] if kind == KERNEL else []
             is_bound = not self.has_all or bool(own["is_lower_bound"].any())
-            may_lack_launches = self._coverage.may_lack_warps and not own["is_timed"].all()
+            may_lack_launches = self.coverage.may_lack_warps and not own["is_timed"].all()
             # Without CUPTI, nothing times a launch that was left out.
             may_lack_launches |= (
                 kind == KERNEL and bool(left_out[name]) and not own["is_timed"].all()

@@ -11,6 +11,7 @@ from kerntrace.common.arrays import Array
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum
 
+MOST_UNREPRESENTED = 0.01
 _SLACK_NS = 1_000_000  # between the clocks; picks are many times further apart
 
 
@@ -37,6 +38,7 @@ class LeftOut:
                 self._strata[kernel].append(stratum)
         self.of_build = self.excluded + self.passed_over
         self.total = self.of_build.total()
+        self.names = self.by_name(self.of_build)
         self._picks: dict[Stratum, list[Pick]] = defaultdict(list)
         for pick in sorted(self.log.picks, key=lambda each: each.host_ns):
             self._picks[pick.stratum].append(pick)
@@ -46,6 +48,10 @@ class LeftOut:
         for kernel, count in counts.items():
             named[self._survey.catalog.kernels[kernel].name] += count
         return named
+
+    def is_represented(self, kernel: int) -> bool:
+        """Whether each size that sampling passed over has a pick, but for a trifle."""
+        return self.representatives(kernel).unrepresented <= MOST_UNREPRESENTED
 
     def representatives(self, kernel: int) -> Representatives:
         """A launch that was passed over is stood for by the nearest pick of its stratum.

@@ -84,12 +84,16 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
             f"{counted(count, 'launch')} without probes, and chose {len(left_out.log.picks):,} to "
             "stand for them. --all probes every launch"
         )
-    kernels, recorded = np.unique(survey.launches["kernel"], return_counts=True)
-    unseen = set(left_out.of_build) - set(kernels.tolist())
+    unseen = set(left_out.of_build) - set(distinct(survey.launches["kernel"]).tolist())
     if names := left_out.by_name(Counter(unseen)):
         yield f"these kernels were only left out, or lost all their warps: {_some_kernels(names)}"
-    if onset or rule:
-        unasked = Counter(dict(zip(kernels.tolist(), recorded.tolist(), strict=True)))
+    if (onset or rule) and survey.recording.is_intact:
+        # A process has no counts if it ended before sampling began, or is from another run.
+        has_counts = np.isin(
+            survey.of_source(survey.launches, "pid"), [each.pid for each in left_out.log.counts]
+        )
+        has_counts |= bool(rule) and len(survey.recording.files) == 1
+        unasked = Counter(survey.launches["kernel"][has_counts].tolist())
         if names := left_out.by_name(unasked - left_out.probed):
             yield (
                 f"{counted(names.total(), 'launch')} kept their probes, as do all in a graph or a "
@@ -129,7 +133,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
     if survey.lost and not (watched and survey.recording.has_all_activity):
         names = {each: kernel.name for each, kernel in survey.catalog.kernels.items()}
         named = {names[each] for each in distinct(launches["kernel"]).tolist()}
-        named |= set(coverage.left_out.by_name(coverage.left_out.of_build))
+        named |= set(coverage.left_out.names)
         if silent := sorted(set(names.values()) - named - {each.name for each in unseen}):
             listed = _some(list(map(shortened, silent)))
             yield f"these traced kernels have no warps, and may have lost them all: {listed}"

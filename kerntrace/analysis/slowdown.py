@@ -34,11 +34,7 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
         return None
     probed = survey.activity[launches["activity"][launches["activity"] >= 0]]
     probed = probed[:: max(math.ceil(len(probed) / _MOST), 1)]
-    unprobed = coverage.without_warps([kernel])
-    if left_out.passed_over[kernel] and left_out.log.onset:
-        # Earlier ones were probed, and have lost their records.
-        (onset_ns,) = survey.from_host(np.array([left_out.log.onset.host_ns]))
-        unprobed = unprobed[unprobed["start_ns"] >= onset_ns]
+    unprobed = coverage.unprobed([kernel])
 
     ratios, alike = [], {}
     for row in probed:

@@ -18,7 +18,8 @@ LAUNCHES, MODULES = 1, 2
 def _boundary() -> Any:
     if folder := os.environ.get(BOUNDARY_VARIABLE):
         with contextlib.suppress(OSError):  # the run may have ended
-            return ctypes.CDLL(os.path.join(folder, DRIVER_NAME))
+            # Its functions only set flags, and keep the GIL, as some are called at each launch.
+            return ctypes.PyDLL(os.path.join(folder, DRIVER_NAME))
     return None
 
 

@@ -21,7 +21,9 @@ def admits(kernel_id: int, blocks: int, stream: int) -> bool:
 def _admit() -> Callable[[int, int, int], int] | None:
     if path := os.environ.get(HELPER_VARIABLE):
         with contextlib.suppress(OSError):
-            admit = ctypes.CDLL(path).kerntrace_admit
+            ctypes.CDLL(path).kerntrace_admit(0, ctypes.c_uint64(0), None)  # waits for the table
+            # This one keeps the GIL: beside a busy thread, getting it back takes milliseconds.
+            admit = ctypes.PyDLL(path).kerntrace_admit
             admit.argtypes = ctypes.c_uint32, ctypes.c_uint64, ctypes.c_void_p
             return admit
     return None

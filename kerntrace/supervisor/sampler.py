@@ -40,6 +40,7 @@ class _Watched:
     ticket: tuple[int, int] | None = None  # its row, and when it was issued
     under_way: tuple[int, int] | None = None  # its row, and when it was queued
     before: Pulse = field(default_factory=Pulse)
+    expected_ns: int = 0  # the length of the launch that the last ticket was for
     rests_until_ns: int = 0
 
 
@@ -155,14 +156,18 @@ class Sampler:
         if pulse.moved_ns >= queued_ns or now - queued_ns > _SILENCE_NS:
             # Ranks that wait for each other all pay for each one's pick.
             budget = onset.budget_percent / len(self._watched)
-            rest_ns = rest_after(pulse.moving_ns - own.before.moving_ns, budget)
+            # A long launch with few records keeps the rings moving for only part of its time.
+            probed_ns = max(pulse.moving_ns - own.before.moving_ns, own.expected_ns)
+            rest_ns = rest_after(probed_ns, budget)
             own.under_way, own.rests_until_ns = None, pulse.moved_ns + rest_ns
             if pulse.overflows > own.before.overflows:
                 own.picker.note_overflow(row)
 
     def _issue_ticket(self, own: _Watched, now: int, rows: Array, pulse: Pulse) -> None:
-        if choice := own.picker.choose(now, rows["picks"], self._mean_ns_of(rows)):
+        mean_ns = self._mean_ns_of(rows)
+        if choice := own.picker.choose(now, rows["picks"], mean_ns):
             row, more = choice
+            own.expected_ns = int(mean_ns[row])
             if row not in own.announced:  # so that the scan keeps its launches apart
                 own.announced.add(row)
                 self._writer.add_launch_log(LaunchLog(counts=_counts_like(own.gate, rows, row)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -50,13 +51,14 @@ class OutsideSwitch:
             self._followed[gate.pid] = list(self._asked)
             gate.head["wants_standby"] = gate.head["is_on_standby"] = not _is_on(self._asked)
 
-    def follow(self, gate: Gate) -> None:
-        """Its process has found its GPU idle."""
+    def follow(self, gate: Gate, switch_rings: Callable[[], None]) -> None:
+        """Its process has found its GPU idle. Its other threads wait until the gate says so."""
         with self._lock:
             times = self._followed[gate.pid]
             if _is_on(times) != _is_on(self._asked):
                 self._show_pause(gate.pid, now := host_clock_ns())
                 times.append(now)
+                switch_rings()
             gate.head["is_on_standby"] = not _is_on(times)
 
     def leave(self, gate: Gate) -> None:

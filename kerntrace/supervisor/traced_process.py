@@ -276,8 +276,7 @@ class TracedProcess:
 
     def _on_follow_switch(self, _: Message) -> None:
         if self._run.switch and self._gate:
-            self._run.switch.follow(self._gate)
-            self._switch_rings()
+            self._run.switch.follow(self._gate, self._switch_rings)
 
     def _switch_rings(self) -> None:
         for rings in self._rings.values():

@@ -224,3 +224,17 @@ def test_a_graphs_replay_follows_it_too_but_only_once_the_gpu_is_idle(run, switc
         KERNTRACE_STANDBY="1",
     )
     assert (said, switched) == (["twin", "twin"], [False, True] if is_idle else [False])
+
+
+def test_a_switch_that_gets_no_answer_stops_holding_launches_up(run, switched, monkeypatch):
+    monkeypatch.setattr(TracedProcess, "_on_follow_switch", lambda *_: None)
+    said, _ = run(
+        ASK
+        + """
+        launch(function := function_in()), ask("toggle")
+        for _ in range(5):
+            calls.clear(), launch(function), say("cuStreamQuery" in calls)
+        """,
+        KERNTRACE_STANDBY="1",
+    )
+    assert said == [True] * 3 + [False] * 2

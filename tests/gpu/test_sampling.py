@@ -135,6 +135,7 @@ def test_few_sms_get_deep_rings(run):
     assert trace.kept == 100_005 * len(trace.warps)
 
 
+@pytest.mark.alone
 def test_a_function_has_a_budget(cupy):
     kernel = kerntrace.Kernel(kernels.TICKS, "ticks")
     result = assert_overhead(

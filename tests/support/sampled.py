@@ -1,5 +1,6 @@
 """Made-up recordings of runs that left launches out, with the truth beside them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from kerntrace.recording.format import ActivityKind
@@ -19,11 +20,19 @@ class Made(NamedTuple):
     ns: int = 128_000
 
 
-def sampled_rings(launches, *, slowdown=0.0, cupti=True, rule="", start_ns=PERIOD_NS):
-    """Unprobed launches have the kernel's untraced registers, as on the PTX route."""
-    rings, counts, picks, onset = Rings(auto=True), {}, [], None
+def sampled_rings(
+    launches, *, slowdown=0.0, cupti=True, rule="", start_ns=PERIOD_NS, kernel=1, into=None
+):
+    """Unprobed launches have the kernel's untraced registers, as on the PTX route.
+
+    With `into`, they are of another build of the same name there.
+    """
+    rings, counts, picks, onset = into or Rings(auto=True), {}, [], None
+    if into:
+        rings.modules.append(replace(rings.modules[0], first_kernel_id=kernel))
     for number, (fate, wait_ns, blocks, ns) in enumerate(launches):
-        at, stratum = start_ns + number * PERIOD_NS, Stratum(1, 1, blocks.bit_length())
+        at, stratum = start_ns + number * PERIOD_NS, Stratum(1, kernel, blocks.bit_length())
+        grid_id = (kernel - 1) * 10_000 + number + 1
         count = counts.get(stratum, LaunchCount(0, 0, 0))
         if fate in (PICKED, PASSED_OVER):
             onset = onset or Onset(at - 1000, "a test asked for it", 2.0)
@@ -32,17 +41,17 @@ def sampled_rings(launches, *, slowdown=0.0, cupti=True, rule="", start_ns=PERIO
         field = {PASSED_OVER: "passed_over", EXCLUDED: "excluded"}.get(fate, "probed")
         counts[stratum] = count._replace(**{field: getattr(count, field) + 1})
         for block in range(blocks if field == "probed" else 0):
-            warp = rings.warp(at, slot=block, block=(block, 0, 0), grid=number + 1)
+            warp = rings.warp(at, slot=block, block=(block, 0, 0), grid=grid_id, kernel=kernel)
             warp.wait("barrier", at + 320, at + 320 + wait_ns).exit(at + ns)
+        for runs in rings.runs.values() if into else ():
+            runs.sort(key=lambda run: run[0])
         if cupti:
             timed_ns = ns + 2000 if field == "probed" else round((ns + 2000) / (1 + slowdown))
             shape = {"grid": (blocks, 1, 1), "block": (32, 1, 1)}
             registers = 20 if field == "probed" else 10
             span = at - 1000, at - 1000 + timed_ns
-            rings.act(
-                ActivityKind.KERNEL, "k", *span, amount=number + 1, registers=registers, **shape
-            )
-    rings.launch_logs = [LaunchLog(onset, counts, picks, rule)]
+            rings.act(ActivityKind.KERNEL, "k", *span, amount=grid_id, registers=registers, **shape)
+    rings.launch_logs = [*rings.launch_logs, LaunchLog(onset, counts, picks, rule)]
     return rings
 
 

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     bytes: int = MIB
     size: int = 8
     overflows: bool = False
+    is_sparse: bool = False  # it records only as it starts and ends
 
 
 class Probed(NamedTuple):
@@ -135,7 +136,7 @@ class SimulatedRun:
             (pid, launch, _, start_ns, written_ns), before = entry
             if now >= start_ns:
                 ran_ns = min(now - start_ns, launch.ns)
-                moving_ns = before.moving_ns + ran_ns + _POLL_NS
+                moving_ns = before.moving_ns + (0 if launch.is_sparse else ran_ns) + _POLL_NS
                 overflows = before.overflows + launch.overflows
                 self.programs[pid].pulse = Pulse(start_ns + ran_ns + _POLL_NS, moving_ns, overflows)
             if now >= written_ns:

@@ -95,6 +95,11 @@ void follow_switch(void) {
     if (!can_be_switched || !has_been_switched()) return;
     const uint64_t context = current_context();
     pthread_mutex_lock(&asking);
-    if (context && await_idle(context)) ask(-1, NULL, "follow_switch", "\"is_idle\":true");
+    if (context && await_idle(context)) {
+        static int unanswered;  // kerntrace may have gone, and each launch would then wait
+        ask(-1, NULL, "follow_switch", "\"is_idle\":true");
+        unanswered = has_been_switched() ? unanswered + 1 : 0;
+        can_be_switched = unanswered < 3;
+    }
     pthread_mutex_unlock(&asking);
 }

@@ -115,13 +115,13 @@ function drawBuild(recording, kernel, listings, leastNs) {
           ]
         : remark(`No picture: ${kernel.why_no_picture}.`),
       slowest.length > 0 &&
-        remark(`The slowest whole blocks of any launch: ${slowest.join("; ")}.`),
+        remark(`The slowest whole blocks of any recorded launch: ${slowest.join("; ")}.`),
     ),
     drawTimes(kernel, listings.link),
     section(
       "Source",
       kernel.is_estimated &&
-        remark("These shares are of the recorded launches, and the table's of the whole run."),
+        remark("Unlike the table's, these shares are not weighted for the whole run."),
       listings.parts,
     ),
   ];

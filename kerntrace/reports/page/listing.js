@@ -71,7 +71,7 @@ function drawListings(recording, kernel) {
   }
 
   const listings = kernel.listings.map(drawListing);
-  const key = "Times are sums over all warps and launches, and shares are of all warps' time.";
+  const key = "Times are sums over all recorded warps, and shares are of all their time.";
   return {
     parts: listings.length
       ? [remark(key), listings]
