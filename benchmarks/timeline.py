@@ -67,6 +67,6 @@ def measure():
         yield from packing()
         recording = write_timeline(Path(folder, "x.ktrace"), ROWS)
         size = recording.stat().st_size
-        yield Row(f"a timeline of {ROWS:,} rows", f"{size / 2**20:.1f} MiB", "<= 100")
+        yield Row(f"a timeline of {ROWS:,} rows", f"{size / 2**20:.1f} MiB")
         yield Row("  bytes for each row", f"{size / ROWS:.1f}")
         yield from at_exit(recording)

@@ -55,8 +55,9 @@ static inline void add(Work *work, const Warp *warp, int32_t site, int64_t value
     }
 }
 
-static inline void add_to_launch(Work *work, const Warp *warp, int32_t site, int64_t total_ns,
-                                 int64_t inner_ns) {
+// Kept out of line, as most recordings never need it.
+__attribute__((noinline, cold)) static void add_to_launch(Work *work, const Warp *warp, int32_t site,
+                                                          int64_t total_ns, int64_t inner_ns) {
     add(work, warp, site, FIRST_GRID - (int64_t)warp->grid_id, warp->grid_id, total_ns, inner_ns);
 }
 
