@@ -8,8 +8,8 @@ import pytest
 
 from kerntrace.client import host_log, range_events
 from kerntrace.client.stream_clock import Stamp
-from kerntrace.decode.stream_ranges import RangeFlag
 from kerntrace.recording.format import ActivityKind as Kind
+from kerntrace.recording.format import RangeFlag
 
 PLACE = "step", "script.py", 3
 

@@ -9,10 +9,10 @@ import pytest
 
 from kerntrace.api.results import Trace
 from kerntrace.decode.activity import settle
-from kerntrace.decode.stream_ranges import NO_GAPS, QUEUES_WORK, ActivityGaps, RangeFlag
+from kerntrace.decode.stream_ranges import NO_GAPS, ActivityGaps
 from kerntrace.recording.contents import STORED_ACTIVITY
+from kerntrace.recording.format import QUEUES_WORK, Cut, Process, RangeFlag
 from kerntrace.recording.format import ActivityKind as Kind
-from kerntrace.recording.format import Cut, Process
 from kerntrace.recording.reader import read_recording
 from tests.support import scene_checks
 from tests.support.commands import ROOT

@@ -249,7 +249,7 @@ class _Side:
         for kernel in +left_out.passed_over:
             picks = left_out.representatives(kernel)
             weights[picks.launches] += picks.stands_for
-            if not left_out.is_represented(kernel):
+            if not picks.are_enough:
                 skewed.add(survey.catalog.kernels[kernel].name)
         return weights, skewed
 

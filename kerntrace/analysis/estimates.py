@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.analysis.left_out import MOST_UNREPRESENTED, Representatives
+from kerntrace.analysis.left_out import Representatives
 from kerntrace.analysis.statistics import weighted_ratio
 from kerntrace.common.arrays import Array, pick
 from kerntrace.decode import tally
@@ -42,7 +42,7 @@ class Estimator:
         count, unrepresented = len(self._picks.launches), self._picks.unrepresented
         if count < _FEWEST_PICKS:
             return f"that takes {_FEWEST_PICKS} sampled launches, and it has {count or 'none'}"
-        if unrepresented > MOST_UNREPRESENTED:
+        if not self._picks.are_enough:
             return f"{unrepresented:.0%} of its blocks are in launches of sizes that no sample has"
         return ""
 

@@ -173,12 +173,12 @@ class Figures:
 
     def _on_leaving_out(self, figures: KernelFigures, estimator: Estimator | None) -> Iterator[str]:
         survey = self.survey
-        launches = pick(survey.launches, survey.launches["kernel"] == figures.id)
+        is_own = survey.launches["kernel"] == figures.id
+        launches = pick(survey.launches, is_own)
         basis = f"{figures.recorded_launches:,} of {counted(figures.launches, 'launch')}"
         if survey.recording.config.sms:
             sms = counted(int(survey.of_source(launches, "sms").max()), "SM")
             basis += f", {int(launches['sms'].max()):,} of {sms}"
-        is_own = survey.launches["kernel"] == figures.id
         if partial := int(np.count_nonzero(self.coverage.is_partial & is_own)):
             basis += f"; {partial:,} of those launches lack{'s' * (partial == 1)} warps"
         if not estimator:

@@ -79,7 +79,7 @@ def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) ->
     if tail.is_partial or analysis.survey.recording.config.cuts_launches:
         return
     left_out = analysis.figures.coverage.left_out  # those may have had other grids
-    if left_out.excluded[kernel.id] or not left_out.is_represented(kernel.id):
+    if left_out.excluded[kernel.id] or not left_out.representatives(kernel.id).are_enough:
         return
     if tail.idle_share >= _LEAST_IDLE and tail.mean_ns >= _LEAST_TAIL_NS:
         evidence = (

@@ -140,11 +140,9 @@ class GpuTime:
             own = pick(self._work, self._rows[number])
             ns, ids = int(_length(own).sum()), builds[name] if kind == KERNEL else []
             is_bound = not self.has_all or bool(own["is_lower_bound"].any())
-            may_lack_launches = self.coverage.may_lack_warps and not own["is_timed"].all()
-            # Without CUPTI, nothing times a launch that was left out.
-            may_lack_launches |= (
-                kind == KERNEL and bool(left_out[name]) and not own["is_timed"].all()
-            )
+            # Without CUPTI, nothing times a launch that was lost or left out.
+            may_be_unseen = self.coverage.may_lack_warps or (kind == KERNEL and left_out[name] > 0)
+            may_lack_launches = may_be_unseen and not own["is_timed"].all()
             seen = None
             if kind == KERNEL and not (ids and (is_bound or may_lack_launches)):
                 warps = int(whole["count"][np.isin(whole["kernel"], ids)].sum()) if ids else 0

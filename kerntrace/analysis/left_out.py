@@ -11,7 +11,7 @@ from kerntrace.common.arrays import Array
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum
 
-MOST_UNREPRESENTED = 0.01
+_MOST_UNREPRESENTED = 0.01
 _SLACK_NS = 1_000_000  # between the clocks; picks are many times further apart
 
 
@@ -23,6 +23,11 @@ class Representatives:
     stratum: Array  # a number for each
     stands_for: Array  # so many launches that were passed over
     unrepresented: float  # the share of its blocks in strata that have no such pick
+
+    @property
+    def are_enough(self) -> bool:
+        """Whether each size that sampling passed over has a pick, but for a trifle."""
+        return self.unrepresented <= _MOST_UNREPRESENTED
 
 
 class LeftOut:
@@ -42,6 +47,7 @@ class LeftOut:
         self._picks: dict[Stratum, list[Pick]] = defaultdict(list)
         for pick in sorted(self.log.picks, key=lambda each: each.host_ns):
             self._picks[pick.stratum].append(pick)
+        self._representatives: dict[int, Representatives] = {}
 
     def by_name(self, counts: Counter[int]) -> Counter[str]:
         named = Counter[str]()
@@ -49,11 +55,12 @@ class LeftOut:
             named[self._survey.catalog.kernels[kernel].name] += count
         return named
 
-    def is_represented(self, kernel: int) -> bool:
-        """Whether each size that sampling passed over has a pick, but for a trifle."""
-        return self.representatives(kernel).unrepresented <= MOST_UNREPRESENTED
-
     def representatives(self, kernel: int) -> Representatives:
+        if kernel not in self._representatives:
+            self._representatives[kernel] = self._weigh_picks(kernel)
+        return self._representatives[kernel]
+
+    def _weigh_picks(self, kernel: int) -> Representatives:
         """A launch that was passed over is stood for by the nearest pick of its stratum.
 
         So a part of the run counts for its launches, however densely it was sampled.

@@ -35,14 +35,14 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
     probed = survey.activity[launches["activity"][launches["activity"] >= 0]]
     probed = probed[:: max(math.ceil(len(probed) / _MOST), 1)]
     unprobed = coverage.unprobed([kernel])
+    unprobed_shapes = _shapes(unprobed)
 
-    ratios, alike = [], {}
-    for row in probed:
-        shape = _shapes(row[None])[0]
-        if (key := shape.tobytes()) not in alike:
-            own = unprobed[(_shapes(unprobed) == shape).all(axis=1)]
-            alike[key] = own["start_ns"].copy(), own["end_ns"] - own["start_ns"]
-        starts, lengths = alike[key]
+    ratios, by_shape = [], {}
+    for row, shape in zip(probed, _shapes(probed), strict=True):
+        if (key := shape.tobytes()) not in by_shape:
+            own = unprobed[(unprobed_shapes == shape).all(axis=1)]
+            by_shape[key] = own["start_ns"].copy(), own["end_ns"] - own["start_ns"]
+        starts, lengths = by_shape[key]
         at = int(np.searchsorted(starts, row["start_ns"]))
         if len(near := lengths[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]):
             ratios.append((row["end_ns"] - row["start_ns"]) / max(float(np.median(near)), 1))

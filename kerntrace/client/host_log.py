@@ -21,13 +21,13 @@ from kerntrace.client.range_events import EventPair, RangeEvents
 from kerntrace.common.arrays import Array, join
 from kerntrace.common.files import short_path
 from kerntrace.common.host_clock import host_clock_ns
-from kerntrace.decode.stream_ranges import RangeFlag
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import (
     ACTIVITY,
     PAUSED_RANGE,
     ActivityKind,
     Name,
+    RangeFlag,
     range_name_id,
     thread_name_id,
 )

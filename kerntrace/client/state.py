@@ -6,4 +6,4 @@ from kerntrace.protocol import PAUSED_VARIABLE, RANGE_VARIABLE, SOCKET_VARIABLE
 
 is_recording = bool(os.environ.get(SOCKET_VARIABLE))
 range_pattern = os.environ.get(RANGE_VARIABLE, "") if is_recording else ""
-is_paused = is_recording and (PAUSED_VARIABLE in os.environ or bool(range_pattern))
+is_paused = is_recording and PAUSED_VARIABLE in os.environ

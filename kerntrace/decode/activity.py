@@ -8,11 +8,10 @@ from kerntrace.common.arrays import Array, changes, distinct, number_runs, order
 from kerntrace.decode.stream_ranges import (
     NO_GAPS,
     ActivityGaps,
-    RangeFlag,
     add_stream_ranges,
     flagged_ranges,
 )
-from kerntrace.recording.format import ActivityKind
+from kerntrace.recording.format import ActivityKind, RangeFlag
 
 
 def settle(activity: Array, gaps: ActivityGaps = NO_GAPS) -> Array:
@@ -34,9 +33,10 @@ def _latest_rows(activity: Array) -> Array:
         keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
         order = order_by(*keys)
         is_first = changes(*(key[order] for key in keys))
-        activity = activity.copy()
-        activity["amount"][ranges[order[~is_first]]] &= ~RangeFlag.SENT_OPEN.value  # it was found
-        activity = np.delete(activity, ranges[order[~np.roll(is_first, -1)]])
+        is_latest, follows_another = np.ones(len(activity), bool), np.zeros(len(activity), bool)
+        is_latest[ranges[order]], follows_another[ranges[order]] = np.roll(is_first, -1), ~is_first
+        activity = pick(activity, is_latest)
+        activity["amount"][follows_another[is_latest]] &= ~RangeFlag.SENT_OPEN.value
         for pid in distinct(activity["pid"][activity["is_open"] > 0]).tolist():
             own = activity["pid"] == pid
             activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()

@@ -117,7 +117,10 @@ class Scanner:
             cells=self._tally.cells(),
             launch_cells=join(
                 tally.LAUNCH_CELL,
-                (tally.as_launch_cells(each.by_launch.cells(), each.source) for each in sources),
+                (
+                    tally.as_launch_cells(each.by_launch.cells(), each.decoder.source.id)
+                    for each in sources
+                ),
             ),
             slowest_blocks=join(BLOCK, slow),
             remains=join(WARP, (each.remains for each in sources)),
@@ -138,10 +141,11 @@ class Scanner:
     def _scanners(self, recording: Recording, catalog: Catalog) -> list[_SourceScanner]:
         for source in recording.records.keys() - self._sources.keys():
             self._sources[source] = _SourceScanner(Decoder(recording, source, catalog))
-        sampled = [stratum.kernel for log in recording.launch_logs for stratum in log.counts]
+        sampled = np.unique([each.kernel for log in recording.launch_logs for each in log.counts])
+        sampled_from_ns = recording.sampled_from_ns
         for each in self._sources.values():
             each.decoder.catalog = catalog
-            each.sampled, each.sampled_from_ns = np.unique(sampled), recording.sampled_from_ns
+            each.sampled, each.sampled_from_ns = sampled, sampled_from_ns
         return [self._sources[source] for source in sorted(self._sources)]
 
     def _take(self, strides: Iterable[Stride], threads: int | None = None) -> Iterator[Stride]:
@@ -163,7 +167,7 @@ class _SourceScanner:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.finder = decoder, LaunchFinder(decoder.source.id)
-        self.source, self.by_launch = decoder.source.id, tally.Tally()
+        self.by_launch = tally.Tally()
         self.sampled: Array = np.zeros(0, int)  # kernels
         self.sampled_from_ns: int | None = None
         self.counts = dict.fromkeys(_COUNTS, 0)

@@ -12,19 +12,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntFlag
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kerntrace.common.arrays import Array, alike, changes, join, number_runs, order_by, pick
-from kerntrace.recording.format import ActivityKind
+from kerntrace.decode.launches import NEVER
+from kerntrace.recording.format import QUEUES_WORK, ActivityKind, RangeFlag
 
 if TYPE_CHECKING:
     from kerntrace.recording.contents import Recording
 
-QUEUES_WORK = 1  # the `amount` of a call that launches, copies or fills
-_NEVER = 1 << 62
 _NO_THREAD = -1
 _QUEUED_WORK = np.dtype(
     [
@@ -39,26 +37,18 @@ _QUEUED_WORK = np.dtype(
 )
 
 
-class RangeFlag(IntFlag):
-    """A host range's `amount`. With none of these, CUDA events timed whatever slices it has."""
-
-    DERIVED = 1  # its slices are worked out here
-    DERIVED_BEGIN = 2  # CUPTI stopped within it, so an event timed only the end of its slice
-    SENT_OPEN = 4  # with either: an earlier row showed it still open
-
-
 @dataclass(frozen=True)
 class ActivityGaps:
     """Where CUPTI's rows may be missing without a sign in those that are left."""
 
-    until_ns: int = -_NEVER  # work that had ended by then
+    until_ns: int = -NEVER  # work that had ended by then
     last_of: frozenset[int] = frozenset()  # these processes' last work
 
     @classmethod
     def of(cls, recording: Recording) -> ActivityGaps:
         is_damaged = any(file.damage for file in recording.files)
         return cls(
-            _NEVER if is_damaged else recording.cut.activity_until_ns or -_NEVER,
+            NEVER if is_damaged else recording.cut.activity_until_ns or -NEVER,
             frozenset(
                 pid
                 for pid in recording.pids
@@ -133,7 +123,7 @@ class _HighestSoFar:
     def __init__(self, keys: Array, values: Array) -> None:
         order = order_by(keys)
         self._keys = keys[order]
-        self._highest = np.maximum.accumulate(np.append(-_NEVER, values[order]))
+        self._highest = np.maximum.accumulate(np.append(-NEVER, values[order]))
 
     def at(self, limits: Array) -> Array:
         highest: Array = self._highest[np.searchsorted(self._keys, limits, "right")]
@@ -169,9 +159,9 @@ class _Queues:
         next_start = -_HighestSoFar(-work["earliest_ns"], -work["start_ns"]).at(-ns - 1)
         last_answered = _HighestSoFar(work["latest_ns"], work["earliest_ns"]).at(ns)
         is_unknown = lacks_past | (self._last_unanswered.at(ns) > last_answered)
-        is_unknown |= self._lacks_last & (next_start == _NEVER)
+        is_unknown |= self._lacks_last & (next_start == NEVER)
         all_ended = np.maximum(self._all_ended.at(ns), self._missing_until_ns)
-        latest = np.minimum(next_start, np.where(is_unknown, _NEVER, all_ended))
+        latest = np.minimum(next_start, np.where(is_unknown, NEVER, all_ended))
         return reached, soonest, np.maximum(reached, latest)
 
 
@@ -205,7 +195,7 @@ def _choose_streams(ranges: Array, queues: _Queues) -> Iterator[tuple[int, Array
 
 
 def _error(reached: Array, soonest: Array, latest: Array) -> Array:
-    error: Array = np.maximum(reached - soonest, np.where(latest < _NEVER, latest - reached, 0))
+    error: Array = np.maximum(reached - soonest, np.where(latest < NEVER, latest - reached, 0))
     return error
 
 
@@ -218,7 +208,7 @@ def _derive_slices(ranges: Array, queues: _Queues) -> Iterator[Array]:
         rows["kind"], rows["start_ns"], rows["end_ns"] = ActivityKind.STREAM_RANGE, start, end
         rows["device"], rows["track"] = divmod(stream, 1 << 32)
         rows["amount"] = np.maximum(start_error, _error(end, soonest_end, latest_end))
-        rows["is_open"] = latest_end == _NEVER
+        rows["is_open"] = latest_end == NEVER
         yield rows
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import struct
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, IntFlag
 
 import numpy as np
 from isal import isal_zlib
@@ -73,6 +73,15 @@ class ActivityKind(IntEnum):
     HOST_RANGE = 6
 
 
+class RangeFlag(IntFlag):
+    """A host range's `amount`. With none of these, CUDA events timed whatever slices it has."""
+
+    DERIVED = 1  # its slices are worked out from the calls and the work that CUPTI timed
+    DERIVED_BEGIN = 2  # CUPTI stopped within it, so an event timed only the end of its slice
+    SENT_OPEN = 4  # with either: an earlier row showed it still open
+
+
+QUEUES_WORK = 1  # the `amount` of a call that launches, copies or fills
 PAUSED_RANGE = "recording paused"  # the name of a host range
 
 
@@ -213,6 +222,13 @@ def thread_name_id(pid: int, thread: int) -> int:
 def range_name_id(text: str, file: str = "", line: int = 0) -> int:
     digest = hashlib.blake2b(ascii((text, file, line)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def host_range_row(name: Name, thread: int, start_ns: int, end_ns: int) -> Array:
+    row = np.zeros(1, ACTIVITY)
+    row["kind"], row["name"], row["track"] = ActivityKind.HOST_RANGE, name.id, thread
+    row["start_ns"], row["end_ns"] = start_ns, end_ns
+    return row
 
 
 def checksum(kind: bytes, *parts: bytes | memoryview) -> int:

@@ -49,7 +49,6 @@ _CHUNK_BYTES = 4 << 20
 _MOST_PACKERS = 5  # more would keep the drain waiting for Python's lock
 # Whatever keeps data from being packed must not keep it from being written.
 _PACKING_FAILURES = KerntraceError, OSError, MemoryError, ValueError
-_ACTIVITY = Chunk.ACTIVITY, Chunk.PACKED_ACTIVITY
 _Body = tuple[Chunk, tuple[bytes | memoryview, ...]]
 
 
@@ -248,8 +247,8 @@ class RecordingWriter:
             kind, parts = waiting.body() if callable(waiting.body) else waiting.body
             self._append(kind, *parts, data=waiting.data)
             if not self.failure:
-                self.has_records |= kind not in _ACTIVITY
-                self.has_activity |= kind in _ACTIVITY
+                self.has_records |= not waiting.data.timeline_bytes
+                self.has_activity |= waiting.data.timeline_bytes > 0
                 self.record_bytes += sum(map(len, parts)) if waiting.data.records else 0
             with self._backlog_changed:
                 self._backlog_bytes -= waiting.size

@@ -10,10 +10,10 @@ import numpy as np
 from kerntrace.common.arrays import Array
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.recording.format import (
-    ACTIVITY,
     PAUSED_RANGE,
     ActivityKind,
     Name,
+    host_range_row,
     range_name_id,
     thread_name_id,
 )
@@ -82,11 +82,9 @@ class OutsideSwitch:
         """Put one that has just ended on a track of its own, lest it be taken for idle time."""
         times = self._followed[pid]
         if times and not _is_on(times):
-            row, name = np.zeros(1, ACTIVITY), Name(range_name_id(PAUSED_RANGE), PAUSED_RANGE)
-            row["kind"], row["name"] = ActivityKind.HOST_RANGE, name.id
-            row["start_ns"], row["end_ns"] = times[-1], end_ns
+            name = Name(range_name_id(PAUSED_RANGE), PAUSED_RANGE)
             self._writer.add_names([name, Name(thread_name_id(pid, 0), "--standby")])
-            self._writer.add_activity(pid, row)
+            self._writer.add_activity(pid, host_range_row(name, 0, times[-1], end_ns))
 
 
 def _is_on(times: list[int]) -> bool:

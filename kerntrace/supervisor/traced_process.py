@@ -21,14 +21,7 @@ from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, explain
 from kerntrace.protocol import NEEDS_COMPILING, ProtocolError
 from kerntrace.recording import format
-from kerntrace.recording.format import (
-    ActivityKind,
-    Anchor,
-    Checkpoint,
-    Name,
-    OwnWork,
-    SourceInfo,
-)
+from kerntrace.recording.format import Anchor, Checkpoint, Name, OwnWork, SourceInfo
 from kerntrace.ring_layout import LAYOUT_VERSION
 from kerntrace.supervisor import processes
 from kerntrace.supervisor.gate import GATE_BYTES, Gate
@@ -250,9 +243,8 @@ class TracedProcess:
     def _add_own_work(self, work: OwnWork, request: Message) -> None:
         if self._is_paused:
             return
-        row, name = np.zeros(1, format.ACTIVITY), Name(work.name_id, work.value)
-        row["kind"], row["name"], row["track"] = ActivityKind.HOST_RANGE, name.id, request["thread"]
-        row["start_ns"], row["end_ns"] = request["start_ns"], host_clock_ns()
+        name = Name(work.name_id, work.value)
+        row = format.host_range_row(name, request["thread"], request["start_ns"], host_clock_ns())
         self._writer.add_names([name])
         self._run.add_activity(self.pid, row)
 

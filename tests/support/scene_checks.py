@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 
-from kerntrace.decode.stream_ranges import RangeFlag, flagged_ranges
+from kerntrace.decode.stream_ranges import flagged_ranges
+from kerntrace.recording.format import RangeFlag
 from tests.support.rows import count, rows
 
 

@@ -4,7 +4,6 @@ The gate's table is real. Its C is modelled here a step at a time, so that a day
 """
 
 import random
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,7 +60,7 @@ class Program:
 
     def __init__(self, gate, step):
         self.gate, self.next_step_ns, self.rows = gate, 0, {}
-        self.pulse, self.launched = Pulse(), Counter()
+        self.pulse = Pulse()
         self.change_to(step)
 
     def change_to(self, step):
