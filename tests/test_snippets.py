@@ -24,7 +24,7 @@ from tests.support import kernels
 from tests.support.built import tables_in
 from tests.support.commands import cli, with_repository, write
 from tests.support.compiling import built
-from tests.support.synthetic import SITES, Rings
+from tests.support.synthetic import HOST_ORIGIN, SITES, Rings
 
 NUMBERED = "".join(f"line {number}\n" for number in range(1, 301))
 
@@ -124,11 +124,14 @@ def test_what_is_no_source_file_is_not_read(tmp_path):
         assert describe_file(f"{tmp_path}/{name}") == {}
 
 
-def test_ranks_share_a_module_whether_or_not_each_kept_its_source(tmp_path):
+@pytest.mark.parametrize("order", [1, -1])
+def test_ranks_share_a_module_whether_or_not_each_kept_its_source(tmp_path, monkeypatch, order):
     bare = ModuleInfo(1, [KernelInfo("k", 1, 1, [])], SITES)
-    full = dataclasses.replace(bare, files=[SourceFile("k.cu", [Snippet(1, ["text"])])])
-    paths = [tmp_path / "full.ktrace", tmp_path / "bare.ktrace"]
-    for path, module in zip(paths, (full, bare), strict=True):
+    kept = [SourceFile("k.cu", [Snippet(1, ["text"])])]
+    full = dataclasses.replace(bare, files=kept, code=kept)
+    paths = [tmp_path / "a.ktrace", tmp_path / "b.ktrace"]
+    monkeypatch.setattr("kerntrace.recording.writer.host_clock_ns", lambda: HOST_ORIGIN)
+    for path, module in zip(paths, (full, bare)[::order], strict=True):
         (rings := Rings(modules=[module])).warp(0).exit(10)
         rings.save(path, command=[path.name])
     assert read_recordings(paths).modules == [full]

@@ -50,6 +50,7 @@ def read_recordings(paths: Sequence[Path]) -> Recording:
         _add(merged, recording, start - merged.unix_ns, modules)
         label = recording.files[0].label = f"{os.path.basename(path)}: "
         merged.notes += (label + note for note in recording.notes)
+    merged.modules = list(modules.values())
     merged.notes.append(_describe_alignment(merged, recordings))
     return merged
 
@@ -95,7 +96,7 @@ def _add(merged: Recording, one: Recording, shift: int, modules: dict[str, Modul
     first_source = max(merged.sources, default=-1) + 1
     if first_source + max(one.sources, default=0) >= MAX_SOURCES:
         raise RecordingError(f"a trace holds at most {MAX_SOURCES:,} processes and devices")
-    pids, kernel_ids = _add_processes(merged, one), _add_modules(merged, one, modules)
+    pids, kernel_ids = _add_processes(merged, one), _add_modules(one, modules)
     for source in one.sources.values():
         number, origin_ns = first_source + source.id, source.timer_origin_ns - shift
         merged.sources[number] = replace(
@@ -152,7 +153,7 @@ def _add_processes(merged: Recording, one: Recording) -> dict[int, int]:
     return keys
 
 
-def _add_modules(merged: Recording, one: Recording, modules: dict[str, ModuleInfo]) -> Array:
+def _add_modules(one: Recording, modules: dict[str, ModuleInfo]) -> Array:
     """Return each kernel's id in the merged recording. Ranks that ran one module share it."""
     ids = np.zeros(
         max((each.first_kernel_id + len(each.kernels) for each in one.modules), default=0) + 1,
@@ -163,10 +164,12 @@ def _add_modules(merged: Recording, one: Recording, modules: dict[str, ModuleInf
         key = ascii((module.kernels, module.sites))
         seen[key] += 1
         key += str(seen[key])  # two builds may have the same names and sites
-        if key not in modules:
-            last = merged.modules[-1] if merged.modules else ModuleInfo(1, [], [])
+        if shared := modules.get(key):
+            files, code = shared.files or module.files, shared.code or module.code
+            modules[key] = replace(shared, files=files, code=code)
+        else:
+            last = next(reversed(modules.values()), ModuleInfo(1, [], []))
             modules[key] = replace(module, first_kernel_id=last.first_kernel_id + len(last.kernels))
-            merged.modules.append(modules[key])
         first, count = modules[key].first_kernel_id, len(module.kernels)
         if first + count > MAX_KERNEL_ID + 1:
             raise RecordingError(f"a trace holds at most {MAX_KERNEL_ID:,} kernels")
