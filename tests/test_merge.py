@@ -3,9 +3,11 @@
 import pytest
 
 import kerntrace
-from kerntrace.recording import writer
-from kerntrace.recording.format import KernelInfo, Machine, ModuleInfo
+from kerntrace.decode.stream_ranges import ActivityGaps
+from kerntrace.recording import merge, writer
+from kerntrace.recording.format import ActivityKind, Cut, KernelInfo, Machine, ModuleInfo
 from kerntrace.recording.merge import read_recordings
+from kerntrace.recording.reader import read_recording
 from tests.support import scene_checks
 from tests.support.commands import DATA, cli_in_process
 from tests.support.rows import count, rows
@@ -79,6 +81,27 @@ def test_recordings_are_aligned_and_the_error_is_stated(tmp_path, monkeypatch, s
         assert len(processor.rows(GROUPS)) == 2
         tracks = processor.rows("select count(distinct track_id) from slice where name = 'a'")
     assert tracks == [(4,)]
+
+
+def test_what_one_recordings_cap_let_go_is_not_forgotten_and_excuses_no_other(
+    tmp_path, monkeypatch
+):
+    parts = {}
+    for name, later_ns, row_ns, grid_id in ("whole", 0, 1000, 9), ("capped", 5000, 10**9, 1):
+        rings = Rings()
+        rings.warp(1000).exit(9000)
+        rings.act(ActivityKind.KERNEL, "k", row_ns, row_ns + 8000, amount=grid_id)
+        rings.save(path := tmp_path / name)
+        parts[path] = part = read_recording(path)
+        part.machine, part.unix_ns = Machine(name), later_ns
+    part.cut, part.lacks_activity = Cut(activities=3, activity_until_ns=10**6), True
+    monkeypatch.setattr(merge, "read_recording", parts.get)
+
+    merged = read_recordings(list(parts))
+    assert (merged.cut.activities, ActivityGaps.of(merged).until_ns) == (3, 10**6 + 5000)
+    trace = kerntrace.Trace(merged)
+    assert trace.launches["activity_id"].null_count == 2  # the later replay does not stand in
+    assert any("the streams' tracks lack 2 traced launches" in note for note in trace.notes)
 
 
 @pytest.mark.parametrize(

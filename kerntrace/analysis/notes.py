@@ -138,9 +138,9 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
             listed = _some(list(map(shortened, silent)))
             yield f"these traced kernels have no warps, and may have lost them all: {listed}"
     watched |= {pid for pid, each in survey.recording.processes.items() if each.has_lost_activity}
-    is_expected = ~launches["is_cut"] & (
-        launches["start_ns"] >= survey.recording.cut.activity_until_ns
-    )
+    # Of merged recordings, one's size cap does not account for what another lacks.
+    let_go_ns = survey.recording.cut.activity_until_ns if len(survey.recording.files) == 1 else 0
+    is_expected = ~launches["is_cut"] & (launches["start_ns"] >= let_go_ns)
     is_expected[live] = False
     unmatched = launches[(launches["activity"] < 0) & is_expected]
     if lacking := int(np.isin(survey.of_source(unmatched, "pid"), list(watched)).sum()):

@@ -214,8 +214,10 @@ class Survey:
         pid, device = (self.of_source(launches, name) for name in ("pid", "device"))
         if self.recording.cut.activities:
             # Where a launch's row has been let go, a later replay of its graph must not stand in.
-            left = activity["start_ns"][activity["kind"] == ActivityKind.KERNEL]
-            pid[guess < left.min(initial=NEVER) - _CLOCK_SLACK_NS] = -1
+            is_kernel = activity["kind"] == ActivityKind.KERNEL
+            for each in distinct(pid).tolist():
+                left = activity["start_ns"][is_kernel & (activity["pid"] == each)]
+                pid[(pid == each) & (guess < left.min(initial=NEVER) - _CLOCK_SLACK_NS)] = -1
         launches["activity"] = find_kernels(activity, pid, device, launches["grid_id"], guess)
         for source in sources:
             own = launches[launches["source"] == source]

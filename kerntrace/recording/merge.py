@@ -135,8 +135,19 @@ def _add(merged: Recording, one: Recording, shift: int, modules: dict[str, Modul
         pid, thread = divmod(number, 1 << 32)
         number = thread_name_id(pids[pid], thread) if pid in pids else number
         merged.names[number] = replace(name, id=number)
-    until_ns = one.cut.until_ns + shift if one.cut.until_ns else 0
-    merged.cut = Cut(merged.cut.records + one.cut.records, 0, max(merged.cut.until_ns, until_ns))
+    merged.cut = _join_cuts(merged.cut, one.cut, shift)
+
+
+def _join_cuts(merged: Cut, one: Cut, shift: int) -> Cut:
+    def later(merged_ns: int, own_ns: int) -> int:
+        return max(merged_ns, own_ns + shift) if own_ns else merged_ns
+
+    return Cut(
+        records=merged.records + one.records,
+        activities=merged.activities + one.activities,
+        until_ns=later(merged.until_ns, one.until_ns),
+        activity_until_ns=later(merged.activity_until_ns, one.activity_until_ns),
+    )
 
 
 def _add_processes(merged: Recording, one: Recording) -> dict[int, int]:
