@@ -113,6 +113,7 @@ class RunSettings:
     only_range: str = ""  # a pattern; the run is paused outside the host ranges that fit it
     standby: bool = False
     cupti: bool = True
+    operators: bool = False
     in_process: bool = False
     max_size: int = DEFAULT_CAP
     max_slices: int = DEFAULT_MAX_SLICES

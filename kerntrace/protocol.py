@@ -27,7 +27,8 @@ HELPER_VARIABLE = "KERNTRACE_HELPER"  # programs that `kerntrace nvcc` has built
 BOUNDARY_VARIABLE = "KERNTRACE_BOUNDARY"  # the folder that stands before the driver's
 PROBES_ALL_VARIABLE = "KERNTRACE_PROBES_ALL"  # and not only the kernels with markers
 ROUTE_VARIABLE = "KERNTRACE_ROUTE"  # the user's
-INJECTION_VARIABLE = "CUDA_INJECTION64_PATH"
+OPERATORS_VARIABLE = "KERNTRACE_OPERATORS"
+INJECTION_VARIABLE, NVTX_VARIABLE = "CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"
 # Names the module whose `start_in_child` the bootstrap calls, if that is not the usual one.
 CHILD_VARIABLE = "KERNTRACE_CHILD"
 # For `kerntrace overhead`.
@@ -59,6 +60,7 @@ class Feed(IntEnum):
     SYNC = 4
     DROPPED = 5
     DONE = 6
+    LABEL = 7  # a name, its file and its line, with a zero between each two
 
 
 def is_helper(path: str) -> bool:

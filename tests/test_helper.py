@@ -30,9 +30,7 @@ def test_protocol_h_agrees():
         "sizeof(struct row)": ACTIVITY.itemsize,
         **{f"offsetof(struct row, {name})": at for name, (_, at) in ACTIVITY.fields.items()},
         **{f"FEED_{each.name}": each.value for each in protocol.Feed},
-        **{
-            f"ROW_{name}": ActivityKind[name].value for name in ("KERNEL", "COPY", "MEMSET", "CALL")
-        },
+        **{f"ROW_{each.name}": each.value for each in ActivityKind if each.name != "STREAM_RANGE"},
     }
     checks = "".join(
         f'_Static_assert({name} == {value}, "");\n' for name, value in expected.items()

@@ -1,7 +1,5 @@
 """Host ranges, pauses and the CUPTI helper, under `kerntrace run` with no GPU."""
 
-import importlib.metadata
-import subprocess
 import sys
 import time
 
@@ -10,41 +8,12 @@ import pytest
 import kerntrace
 from kerntrace.client.range_switch import RangeSwitch
 from kerntrace.errors import DeviceError
-from tests.support.commands import ROOT, cli, python, write
+from tests.support.commands import python, write
 from tests.support.exported import check_export
 from tests.support.rows import count, rows
 from tests.support.scene_checks import spans, where
 
 STAYS_AWAY = "kerntrace stays away from CUPTI"
-
-
-@pytest.fixture
-def run(tmp_path, no_gpu):
-
-    def run_script(text, *options, status=0):
-        write(tmp_path / "script.py", text)
-        done = cli("run", *options, "script.py", cwd=tmp_path, status=status)
-        return done, kerntrace.load(tmp_path / "script.ktrace")
-
-    return run_script
-
-
-@pytest.fixture(scope="module")
-def start_cupti(tmp_path_factory):
-    """A line that does with the stand-in what the driver does at cuInit."""
-    files = importlib.metadata.files("nvidia-cuda-cupti")
-    (header,) = (each.locate() for each in files if each.name == "cupti.h")
-    library = tmp_path_factory.mktemp("stand-in") / "libcupti.so.13"
-    flags = "-shared", "-fPIC", "-w", f"-Wl,-soname,{library.name}", f"-I{header.parent}"
-    subprocess.run(
-        ["cc", *flags, ROOT / "tests/support/stand_in_cupti.c", "-o", library], check=True
-    )
-    return (
-        f"import ctypes, os, kerntrace; stand_in = ctypes.PyDLL({str(library)!r}); "
-        "work, wait = stand_in.make_up_work, stand_in.make_up_wait; "
-        "launch = lambda stream, ns: stand_in.make_up_launch(stream, ctypes.c_int64(ns)); "
-        "ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH']).InitializeInjection()\n"
-    )
 
 
 def test_ranges_on_threads_in_decorators_and_in_forked_workers(run, tmp_path):

@@ -1,20 +1,28 @@
-"""GPU time by the host ranges that were open where its work was queued."""
+"""GPU time by what the host was in where it queued the work: ranges, operators or their lines."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
-from kerntrace.analysis.gpu_time import IDLE, GpuTime
-from kerntrace.common.arrays import Array, alike, pick
-from kerntrace.decode.survey import Survey
-from kerntrace.recording.format import PAUSED_RANGE, ActivityKind, OwnWork, range_name_id
+from kerntrace.analysis.gpu_time import IDLE, Consumer, GpuTime
+from kerntrace.analysis.host_paths import MISSING, HostPaths
+from kerntrace.common.arrays import alike
+from kerntrace.decode.places import name_line
+from kerntrace.recording.format import ActivityKind, Name
 
-_UNKNOWN = -1
-_OWN = [range_name_id(PAUSED_RANGE), *(each.name_id for each in OwnWork)]
-_DEEPEST = 32  # ranges in a path, so that recursion cannot make it endless
+_Path = tuple[str, ...] | None  # the outermost first, or None if the launch's call is missing
+
+
+class Grouping(str, Enum):
+    RANGE = "range"
+    OPERATOR = "operator"
+    LINE = "line"
 
 
 @dataclass(frozen=True)
@@ -29,50 +37,79 @@ class Portion:
 
 @dataclass(frozen=True)
 class Context:
-    ranges: tuple[str, ...] | None  # the outermost first, or None if the launch's call is missing
+    path: _Path
     total_ns: int
     rows: list[Portion]
 
 
-def by_range(survey: Survey, gpu_time: GpuTime) -> list[Context]:
-    paths, path_of = _find_paths(survey)
-    portions: dict[int, list[Portion]] = defaultdict(list)
-    for consumer in (each for each in gpu_time.ranked if each.kind != IDLE):
-        work = gpu_time.work_of(consumer)
-        path = path_of[np.append(survey.causes, -1)[work["activity"]]]
-        for rows in alike(path):
-            ns = int((work["end_ns"] - work["start_ns"])[rows].sum())
-            portions[int(path[rows[0]])].append(
-                Portion(consumer.name, consumer.label, len(rows), ns)
+@dataclass(frozen=True)
+class Launcher:
+    """The operator, with its line, that queued most of a row's time."""
+
+    operator: str
+    within: str  # the operator that called it, such as a node of the backward pass
+    line: str
+    share: float  # of the row's time
+
+
+class Contexts:
+    def __init__(self, gpu_time: GpuTime) -> None:
+        self._gpu_time, self._survey = gpu_time, gpu_time.coverage.survey
+        self.has_operators = bool((self._survey.activity["kind"] == ActivityKind.OPERATOR).any())
+
+    def grouped(self, by: Grouping) -> list[Context]:
+        paths = self._ranges if by is Grouping.RANGE else self._operators
+        portions: dict[_Path, list[Portion]] = defaultdict(list)
+        for consumer in (each for each in self._gpu_time.ranked if each.kind != IDLE):
+            sums: dict[_Path, tuple[int, int]] = defaultdict(lambda: (0, 0))
+            for names, launches, ns in self._split(consumer, paths):
+                path = None if names is None else _words(names, by)
+                sums[path] = sums[path][0] + launches, sums[path][1] + ns
+            for path, (launches, ns) in sums.items():
+                portions[path].append(Portion(consumer.name, consumer.label, launches, ns))
+        found = [
+            Context(
+                path,
+                sum(each.total_ns for each in rows),
+                sorted(rows, key=lambda each: -each.total_ns),
             )
-    found = [
-        Context(
-            None if path == _UNKNOWN else paths[path],
-            sum(each.total_ns for each in rows),
-            sorted(rows, key=lambda each: -each.total_ns),
-        )
-        for path, rows in portions.items()
-    ]
-    return sorted(found, key=lambda each: -each.total_ns)
+            for path, rows in portions.items()
+        ]
+        return sorted(found, key=lambda each: -each.total_ns)
+
+    def launcher_of(self, consumer: Consumer) -> Launcher | None:
+        if not self.has_operators or consumer.kind == IDLE:
+            return None
+        sums: dict[tuple[str, str, str], int] = defaultdict(int)
+        for names, _, ns in self._split(consumer, self._operators):
+            if names:
+                *_, within, operator = "", *_words(names, Grouping.OPERATOR)
+                *_, line = "", *_words(names, Grouping.LINE)
+                sums[operator, within, line] += ns
+        most = max(sums, key=sums.__getitem__, default=None)
+        return most and Launcher(*most, sums[most] / max(consumer.total_ns, 1))
+
+    @functools.cached_property
+    def _ranges(self) -> HostPaths:
+        return HostPaths(self._survey, ActivityKind.HOST_RANGE)
+
+    @functools.cached_property
+    def _operators(self) -> HostPaths:
+        return HostPaths(self._survey, ActivityKind.OPERATOR)
+
+    def _split(
+        self, consumer: Consumer, paths: HostPaths
+    ) -> Iterator[tuple[tuple[Name, ...] | None, int, int]]:
+        """Give each path of its work, with the launches and their time."""
+        work = self._gpu_time.work_of(consumer)
+        numbers = paths.of_work(work["activity"])
+        for rows in alike(numbers):
+            number = int(numbers[rows[0]])
+            ns = int(np.sum(work["end_ns"][rows] - work["start_ns"][rows]))
+            yield None if number == MISSING else paths.names[number], len(rows), ns
 
 
-def _find_paths(survey: Survey) -> tuple[list[tuple[str, ...]], Array]:
-    """Number the paths, and give each call's. A last row stands for calls that are missing."""
-    activity = survey.activity
-    numbers: dict[tuple[str, ...], int] = {}
-    is_range = (activity["kind"] == ActivityKind.HOST_RANGE) & ~np.isin(activity["name"], _OWN)
-    rows = np.flatnonzero(is_range | (activity["kind"] == ActivityKind.CALL))
-    path_of = np.full(len(activity) + 1, _UNKNOWN)
-    for thread in alike(activity["pid"][rows], activity["track"][rows]):
-        own = rows[thread]
-        names, which = survey.activity_names(pick(activity, own))
-        columns = own, is_range[own], activity["start_ns"][own], activity["end_ns"][own], which
-        opened: list[tuple[int, str]] = []
-        for row, opens, start, end, name in zip(*(each.tolist() for each in columns), strict=True):
-            opened = [each for each in opened if each[0] >= start]
-            if not opens:
-                path = tuple(text for _, text in opened)
-                path_of[row] = numbers.setdefault(path, len(numbers))
-            elif len(opened) < _DEEPEST:
-                opened.append((end, names[name].text))
-    return list(numbers), path_of
+def _words(names: tuple[Name, ...], by: Grouping) -> tuple[str, ...]:
+    if by is Grouping.LINE:
+        return tuple(dict.fromkeys(name_line(each.file, each.line) for each in names if each.line))
+    return tuple(each.text for each in names)

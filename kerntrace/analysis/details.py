@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.blame import Blame, costly_barriers, find_blame
+from kerntrace.analysis.contexts import Contexts
 from kerntrace.analysis.figures import Figures, KernelFigures
 from kerntrace.analysis.gpu_time import GpuTime
 from kerntrace.analysis.meetings import read_last_launch
@@ -62,6 +63,7 @@ class Analysis:
         self._overlaps = measure_overlaps(survey, overlaps)
         self._block_cells = pick(survey.scan.cells, survey.scan.cells["site"] == tally.BLOCKS)
         self.gpu_time = GpuTime(self.figures.coverage)
+        self.contexts = Contexts(self.gpu_time)
         # The ids of the kernels that left warps, by their GPU time.
         self.ranked = [build for each in self.gpu_time.ranked for build in each.builds]
         self._teamwork: dict[int, Teamwork] = {}

@@ -43,7 +43,14 @@ Examples: kerntrace run -o gemm.pftrace gemm.py --size 4096
 @click.option("--standby", is_flag=True, help="Record nothing until SIGUSR2, which switches it.")
 @options.seconds_option("--timeout", "End the script after this long, and exit with 124.")
 @options.seconds_option("--hang-after", "Report a launch that records nothing for this long.")
-@click.option("--no-cupti", is_flag=True, help="Leave out untraced kernels, copies and calls.")
+@click.option(
+    "--operators",
+    is_flag=True,
+    help="Record PyTorch's operators and record_function ranges, with their Python lines.",
+)
+@click.option(
+    "--no-cupti", is_flag=True, help="Leave out untraced kernels, copies, calls and NVTX."
+)
 @click.option("--in-process", is_flag=True, help="Drain inside the script, with no second context.")
 @click.option("--no-source", is_flag=True, help="Keep no source code in the recording.")
 @options.ring_size_option
@@ -67,6 +74,7 @@ def run_command(
     standby: bool,
     timeout: float | None,
     hang_after: float | None,
+    operators: bool,
     no_cupti: bool,
     in_process: bool,
     no_source: bool,
@@ -90,6 +98,8 @@ def run_command(
         raise click.BadParameter("it takes a range's name", param_hint="'--range'")
     if standby and (in_process or route is Route.PTX):
         raise click.UsageError("--standby works with neither --in-process nor --route ptx")
+    if operators and no_cupti:
+        raise click.UsageError("--operators needs CUPTI's launch calls; leave out --no-cupti")
     needs_all = {
         "--all": probes_all,
         "--count": count,
@@ -104,6 +114,7 @@ def run_command(
         only_range=only_range or "",
         standby=standby,
         cupti=not no_cupti,
+        operators=operators,
         in_process=in_process,
         max_size=max_size,
         max_slices=max_slices,

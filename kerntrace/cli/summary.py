@@ -9,6 +9,7 @@ import click
 
 from kerntrace.cli import options
 from kerntrace.cli.reading import open_survey, start_lean
+from kerntrace.errors import KerntraceError
 
 
 @click.command("summary", epilog="Example: kerntrace summary gemm.ktrace --overlap load mma")
@@ -16,8 +17,8 @@ from kerntrace.cli.reading import open_survey, start_lean
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 @click.option(
     "--by",
-    type=click.Choice(["range"]),
-    help="Group the GPU's time by the host ranges in which its work was queued.",
+    type=click.Choice(["range", "operator", "line"]),
+    help="Group the GPU's time by the host ranges, operators or Python lines that queued its work.",
 )
 @click.option(
     "--overlap",
@@ -35,14 +36,20 @@ def summary_command(
 ) -> None:
     """Say where the GPU's time and each kernel's goes, and what to fix. Needs no GPU."""
     start_lean()
+    from kerntrace.analysis.contexts import Grouping
     from kerntrace.analysis.details import Analysis
-    from kerntrace.reports.summary import as_json, show_by_range, show_in_full
+    from kerntrace.reports.summary import as_json, show_grouped, show_in_full
     from kerntrace.reports.terminal import new_console
 
     analysis = Analysis(open_survey(recordings), overlaps)
+    if by and by != Grouping.RANGE and not analysis.contexts.has_operators:
+        raise KerntraceError(
+            f"--by {by} needs PyTorch's operators, and this recording has none; make one with "
+            "`kerntrace run --operators`"
+        )
     if wants_json:
-        click.echo(json.dumps(as_json(analysis, has_ranges=bool(by)), indent=2))
+        click.echo(json.dumps(as_json(analysis, [Grouping(by)] if by else []), indent=2))
     elif by:
-        show_by_range(new_console(), analysis)
+        show_grouped(new_console(), analysis, Grouping(by))
     else:
         show_in_full(new_console(), analysis)

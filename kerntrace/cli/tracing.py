@@ -72,6 +72,8 @@ def trace_command(command: Sequence[str], output: Path, settings: RunSettings) -
             run.has_python |= command[0] == sys.executable
             if no_cupti:
                 run.note(without_cupti(no_cupti))
+            elif no_nvtx := cupti.why_taken(protocol.NVTX_VARIABLE):
+                run.note(f"there are no NVTX ranges and no operators, as {no_nvtx}")
             if no_boundary and settings.config.auto is not Auto.OFF and not driver.why_no_gpu():
                 run.note(f"kernels that come as machine code are not probed, as {no_boundary}")
             if settings.only_range:
@@ -132,6 +134,10 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
         return variables, no_cupti or str(error)
     if not no_cupti:
         variables[protocol.INJECTION_VARIABLE] = variables[protocol.HELPER_VARIABLE]
+        if not cupti.why_taken(protocol.NVTX_VARIABLE):
+            variables[protocol.NVTX_VARIABLE] = variables[protocol.HELPER_VARIABLE]
+            if settings.operators:
+                variables[protocol.OPERATORS_VARIABLE] = "1"
     return variables, no_cupti
 
 

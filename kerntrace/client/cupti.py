@@ -53,6 +53,11 @@ def step_aside(reason: str) -> None:
         helper.kerntrace_step_aside(reason.encode())
 
 
+def find_lines(foreign_files: ctypes.Array[ctypes.c_char_p]) -> bool:
+    """Give this thread's operators their lines. The patterns must stay alive, and end with NULL."""
+    return bool(_helper() and _helper().kerntrace_find_lines(foreign_files))
+
+
 def file_in_use() -> bytes | None:
     """The copy of CUPTI that kerntrace has attached to this process, once CUDA has started."""
     return _helper().kerntrace_cupti_file() if _helper() else None

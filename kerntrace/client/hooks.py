@@ -11,7 +11,7 @@ from types import ModuleType
 from wrapt import register_post_import_hook
 
 from kerntrace.common.messages import tell
-from kerntrace.protocol import CHILD_VARIABLE, SOCKET_VARIABLE
+from kerntrace.protocol import CHILD_VARIABLE, OPERATORS_VARIABLE, SOCKET_VARIABLE
 
 _FRONT_ENDS = {
     "cupy.cuda.compiler": "cupy",
@@ -39,6 +39,10 @@ def watch_imports() -> None:
     if SOCKET_VARIABLE in os.environ:
         for library, (module, function) in _AROUND_CUPTI.items():
             register_post_import_hook(_calling(f"kerntrace.client.{module}", function), library)
+    if OPERATORS_VARIABLE in os.environ:
+        register_post_import_hook(
+            _calling("kerntrace.client.operators", "report_operators"), "torch"
+        )
 
 
 def _calling(module: str, function: str, argument: str = "") -> Callable[[ModuleType], None]:

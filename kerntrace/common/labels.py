@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+INDUCTOR_FILE = f"c{'[a-z2-7]' * 51}.py"  # a shell pattern for one that is named by its hash
+
 _SHORT, _LONGEST_WORD = 40, 160
 _NOISE = re.compile(r"\(anonymous namespace\)::|::(?=\{lambda|operator\()|\boperator(?=\()")
 _TOKEN = re.compile(r"[<>(){}]|[\w.$]+(?:::)?")

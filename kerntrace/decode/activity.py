@@ -29,7 +29,7 @@ def _in_order(activity: Array) -> Array:
 def _latest_rows(activity: Array) -> Array:
     """Keep each range's latest row, and draw those that never ended until their process did."""
     if activity["is_open"].any():
-        ranges = np.flatnonzero(activity["kind"] == ActivityKind.HOST_RANGE)
+        ranges = np.flatnonzero(activity["kind"] >= ActivityKind.HOST_RANGE)
         keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
         order = order_by(*keys)
         is_first = changes(*(key[order] for key in keys))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
+from kerntrace.common.labels import INDUCTOR_FILE
 from kerntrace.recording.sites import CodePlace, Kind, Site
 
-_INDUCTOR_FILE = re.compile(r"c[a-z2-7]{51}\.py")  # named by a hash of its text
 _Callers = tuple[tuple[str, int], ...]
 
 
 def name_line(file: str, line: int) -> str:
     name = os.path.basename(file)
-    return f"{'<inductor>' if _INDUCTOR_FILE.fullmatch(name) else name}:{line}"
+    return f"{'<inductor>' if fnmatchcase(name, INDUCTOR_FILE) else name}:{line}"
 
 
 def place_of(site: Site | CodePlace) -> str:

@@ -1,4 +1,4 @@
-"""Where CUPTI is, and whether another tool has it."""
+"""Where CUPTI is, and whether another tool has it or NVTX."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import os
 from kerntrace.protocol import INJECTION_VARIABLE, is_helper
 
 
-def why_taken() -> str:
-    taken = os.environ.get(INJECTION_VARIABLE)
+def why_taken(variable: str = INJECTION_VARIABLE) -> str:
+    taken = os.environ.get(variable)
     if taken and not is_helper(taken):
-        return f"another tool has it, through {INJECTION_VARIABLE}"
+        return f"another tool has it, through {variable}"
     return ""
 
 

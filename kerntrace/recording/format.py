@@ -69,8 +69,9 @@ class ActivityKind(IntEnum):
     COPY = 2
     MEMSET = 3
     STREAM_RANGE = 4
-    CALL = 5  # this and the next are on a host thread
+    CALL = 5  # this and the rest are on a host thread
     HOST_RANGE = 6
+    OPERATOR = 7
 
 
 class RangeFlag(IntFlag):
@@ -83,6 +84,7 @@ class RangeFlag(IntFlag):
 
 QUEUES_WORK = 1  # the `amount` of a call that launches, copies or fills
 PAUSED_RANGE = "recording paused"  # the name of a host range
+AUTOGRAD_THREAD = "pt_autograd_"  # how the names begin of those that run PyTorch's backward passes
 
 
 class OwnWork(str, Enum):

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from kerntrace.analysis.contexts import Context
+from kerntrace.analysis.contexts import Grouping, Launcher
 from kerntrace.analysis.details import Analysis
 from kerntrace.analysis.findings import Finding
 from kerntrace.analysis.gpu_time import IDLE, KERNEL, Consumer
@@ -18,6 +18,11 @@ from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.reports.terminal import Table, say, show_title, without_middle
 
 _WAIT_COLUMNS = 34
+_OUTSIDE = {
+    Grouping.RANGE: "(in no range)",
+    Grouping.OPERATOR: "(in no operator)",
+    Grouping.LINE: "(line unknown)",
+}
 
 
 def show_gpu_time(console: Console, analysis: Analysis, most: int | None = None) -> None:
@@ -29,6 +34,8 @@ def show_gpu_time(console: Console, analysis: Analysis, most: int | None = None)
     table = Table(["GPU time"], numbers, remark, gap=2, elides=bool(most))
     for each, wait in zip(shown, waits, strict=True):
         table.add_row(each.label, *_cells(each), wait)
+        if launcher := analysis.contexts.launcher_of(each):
+            table.add_aside(f"  {_describe_launcher(launcher)}")
     if rest:
         table.add_row(f"({len(rest):,} more)", *_cells(_together(rest)), "")
     for each in ranked[len(work) :]:
@@ -40,12 +47,12 @@ def show_gpu_time(console: Console, analysis: Analysis, most: int | None = None)
         say(console, f" {caveat}.")
 
 
-def show_contexts(console: Console, analysis: Analysis, contexts: Sequence[Context]) -> None:
-    table = Table(["GPU time by range"], ["launches", "total", "share"], elides=True)
-    for context in contexts:
-        name = "(its call is missing)" if context.ranges is None else " > ".join(context.ranges)
+def show_contexts(console: Console, analysis: Analysis, by: Grouping) -> None:
+    table = Table([f"GPU time by {by.value}"], ["launches", "total", "share"], elides=True)
+    for context in analysis.contexts.grouped(by):
+        name = "(its call is missing)" if context.path is None else " > ".join(context.path)
         launches = sum(each.launches for each in context.rows)
-        rows = [(name or "(in no range)", launches, context.total_ns)]
+        rows = [(name or _OUTSIDE[by], launches, context.total_ns)]
         rows += ((f"  {each.label}", each.launches, each.total_ns) for each in context.rows)
         for label, count, ns in rows:
             share = ns / max(analysis.gpu_time.busy_ns, 1)
@@ -71,10 +78,30 @@ def gpu_time_as_json(analysis: Analysis) -> list[dict[str, Any]]:
         | {
             "largest_wait": _largest_wait(analysis, each),
             "untouched": analysis.survey.recording.untouched.get(each.name),
+            "launcher": (found := analysis.contexts.launcher_of(each))
+            and dataclasses.asdict(found) | {"text": _describe_launcher(found)},
             "builds": [analysis.figures.of(build).label for build in each.builds],
         }
         for each in analysis.gpu_time.ranked
     ]
+
+
+def contexts_as_json(analysis: Analysis, by: Grouping) -> list[dict[str, Any]]:
+    return [
+        {
+            f"{by.value}s": each.path,
+            "total_ns": each.total_ns,
+            "rows": list(map(dataclasses.asdict, each.rows)),
+        }
+        for each in analysis.contexts.grouped(by)
+    ]
+
+
+def _describe_launcher(launcher: Launcher) -> str:
+    share = f"{int(100 * launcher.share)}% " if launcher.share < 1 else ""
+    within = f" in {launcher.within}" if launcher.within else ""
+    line = f", {launcher.line}" if launcher.line else ""
+    return f"{share}from {launcher.operator}{within}{line}"
 
 
 def _whereabouts(finding: Finding) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from kerntrace.analysis.contexts import by_range
+from kerntrace.analysis.contexts import Grouping
 from kerntrace.analysis.coverage import own_work
 from kerntrace.analysis.details import Analysis, Details, Teamwork
 from kerntrace.analysis.figures import REST, KernelFigures, Row
@@ -23,7 +23,13 @@ from kerntrace.decode.survey import Survey
 from kerntrace.decode.tally import QUANTILE_ERROR
 from kerntrace.recording.format import ActivityKind, OwnWork
 from kerntrace.reports.post_mortem import name_block, post_mortem
-from kerntrace.reports.program import gpu_time_as_json, show_contexts, show_findings, show_gpu_time
+from kerntrace.reports.program import (
+    contexts_as_json,
+    gpu_time_as_json,
+    show_contexts,
+    show_findings,
+    show_gpu_time,
+)
 from kerntrace.reports.terminal import Table, as_text, say, show_title
 
 # Of the short summary. A screen has some lines more, for the advice and the file's name.
@@ -33,6 +39,7 @@ _NOUNS = {
     ActivityKind.COPY: "copy",
     ActivityKind.MEMSET: "memset",
     ActivityKind.HOST_RANGE: "host range",
+    ActivityKind.OPERATOR: "operator",
 }
 _SHORT, _FULL = ("mean", "p50", "p99"), ("total", "self", "mean", "p50", "p99")
 
@@ -97,13 +104,13 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
         say(console, line)
 
 
-def show_by_range(console: Console, analysis: Analysis) -> None:
-    show_contexts(console, analysis, by_range(analysis.survey, analysis.gpu_time))
+def show_grouped(console: Console, analysis: Analysis, by: Grouping) -> None:
+    show_contexts(console, analysis, by)
     for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
-def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
+def as_json(analysis: Analysis, groupings: Sequence[Grouping] = ()) -> dict[str, Any]:
     survey, kernels = analysis.survey, []
     for kernel in map(analysis.figures.of, analysis.figures.ranked):
         fields = dataclasses.asdict(kernel) | dataclasses.asdict(analysis.details(kernel))
@@ -117,10 +124,12 @@ def as_json(analysis: Analysis, *, has_ranges: bool = False) -> dict[str, Any]:
         # Scripts may read this. Only a measurement can narrow it, so it claims nothing.
         kernels.append(fields | {"tracer_share": [0.0, 1.0]})
     totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns")
-    contexts = by_range(survey, analysis.gpu_time) if has_ranges else None
     return {
         "gpu_time": gpu_time_as_json(analysis),
-        "gpu_time_by_range": contexts and list(map(dataclasses.asdict, contexts)),
+        **{
+            f"gpu_time_by_{by.value}": contexts_as_json(analysis, by) if by in groupings else None
+            for by in Grouping
+        },
         "gpu_time_notes": list(analysis.gpu_time.caveats),
         "findings": list(map(dataclasses.asdict, find(analysis))),
         "kernels": kernels,

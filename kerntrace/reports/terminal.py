@@ -78,6 +78,10 @@ def plain(text: str) -> Text:
     return Text(escaped(text))
 
 
+class _Aside(str):
+    pass
+
+
 class Table:
     """Columns of words, then of numbers. No cell is ever folded, so names can be searched for.
 
@@ -105,6 +109,10 @@ class Table:
     def add_heading(self, text: str) -> None:
         self._rows.append(escaped(text))
 
+    def add_aside(self, text: str) -> None:
+        """Add a line about the row before, which is not held to the columns."""
+        self._rows.append(_Aside(escaped(text)))
+
     def show(self, console: Console) -> None:
         """Print the table, unless it has no rows."""
         if len(self._rows) == 1:
@@ -121,7 +129,8 @@ class Table:
 
         for number, row in enumerate(self._rows):
             if isinstance(row, str):
-                add_line(without_middle(row, console.width - 1), _BOLD)
+                style = None if isinstance(row, _Aside) else _BOLD
+                add_line(without_middle(_as_shown(console, row), console.width - 1), style)
                 continue
             if self._elides:
                 row = [without_middle(row[0], widths[0]), *row[1:]]

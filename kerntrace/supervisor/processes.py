@@ -42,6 +42,13 @@ def rank_of(pid: int) -> int | None:
     return read_rank(dict(entry.partition("=")[::2] for entry in entries))
 
 
+def thread_name(pid: int, thread: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/task/{thread}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def family_of(pid: int) -> list[int]:
     """A process and all that descend from it."""
     children = defaultdict(list)

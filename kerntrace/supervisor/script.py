@@ -29,6 +29,7 @@ _OF_ONE_RUN = (
     protocol.HELPER_VARIABLE,
     protocol.BOUNDARY_VARIABLE,
     protocol.PROBES_ALL_VARIABLE,
+    protocol.OPERATORS_VARIABLE,
 )
 
 LOADER_PATH = "LD_LIBRARY_PATH"
@@ -75,8 +76,9 @@ class Script:
 def running_script(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[Script]:
     """Start a command. Until the block ends, signals are meant for it."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_ONE_RUN}
-    if protocol.is_helper(inherited.get(protocol.INJECTION_VARIABLE, "")):
-        del inherited[protocol.INJECTION_VARIABLE]
+    for name in (protocol.INJECTION_VARIABLE, protocol.NVTX_VARIABLE):
+        if protocol.is_helper(inherited.get(name, "")):
+            del inherited[name]
     if outer := os.environ.get(protocol.BOUNDARY_VARIABLE):
         rest = (each for each in inherited.pop(LOADER_PATH, "").split(":") if each != outer)
         inherited |= {LOADER_PATH: joined} if (joined := ":".join(rest)) else {}

@@ -52,8 +52,12 @@ void make_up_wait(void) {
     ADD(CUpti_ActivityAPI, DRIVER, 0, 0, .cbid = 2, .threadId = gettid(), .correlationId = 99);
 }
 
+static volatile int is_held;
+void hold_flushes(int hold) { is_held = hold; }
+
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     uint8_t *buffer;
+    while (is_held) usleep(1000);
     size_t size, most, used = __atomic_exchange_n(&count, 0, __ATOMIC_SEQ_CST) * STRIDE;
     request(&buffer, &size, &most);
     complete(NULL, 0, memcpy(buffer, records, used), size, used);

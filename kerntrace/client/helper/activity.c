@@ -17,6 +17,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "annotations.h"
 #include "protocol.h"
 
 #define CUPTI(name, ...) CALL(cupti, CUPTI_ERROR_NOT_SUPPORTED, name, __VA_ARGS__)
@@ -52,8 +53,7 @@ static void post(uint32_t type, uint64_t number, const void *data, uint32_t size
 }
 
 static uint64_t name_id(const char *name) {
-    uint64_t id = 14695981039346656037u;  // FNV-1a
-    for (const char *each = name; *each; ++each) id = (id ^ (uint8_t)*each) * 1099511628211u;
+    const uint64_t id = hash_text(14695981039346656037u, name, strlen(name));
     uint64_t *sent = &names_sent[id % (sizeof names_sent / sizeof *names_sent)];
     if (*sent != id) post(FEED_NAME, *sent = id, name, strlen(name));
     return id;
@@ -167,10 +167,17 @@ static void take_buffer(CUcontext context, uint32_t stream, uint8_t *buffer, siz
     free(buffer);
 }
 
+static void send_what_is_known(int is_forced) {
+    CUPTI(cuptiActivityFlushAll, is_forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+    pthread_mutex_lock(&sending);
+    send_spans(post, !paused);
+    pthread_mutex_unlock(&sending);
+}
+
 // Returns once `kerntrace run` has all that has finished.
 static void flush(int is_forced) {
     char answer;
-    CUPTI(cuptiActivityFlushAll, is_forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+    send_what_is_known(is_forced);
     pthread_mutex_lock(&sending);
     post(FEED_SYNC, 0, NULL, 0);
     TEMP_FAILURE_RETRY(recv(channel, &answer, 1, 0));
@@ -195,7 +202,7 @@ static void *flush_now_and_then(void *unused) {
     for (int is_on = 1; is_on;) {
         usleep(FLUSH_US);
         pthread_mutex_lock(&control);
-        if ((is_on = owner)) CUPTI(cuptiActivityFlushAll, 0);
+        if ((is_on = owner)) send_what_is_known(0);
         pthread_mutex_unlock(&control);
     }
     return unused;

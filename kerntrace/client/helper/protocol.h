@@ -29,10 +29,10 @@ struct gate {
     struct gate_row rows[GATE_ROWS];
 };
 
-enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE };
+enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE, FEED_LABEL };
 struct feed_header { uint32_t type, size; uint64_t number; };
 
-enum { ROW_KERNEL = 1, ROW_COPY, ROW_MEMSET, ROW_CALL = 5 };
+enum { ROW_KERNEL = 1, ROW_COPY, ROW_MEMSET, ROW_CALL = 5, ROW_HOST_RANGE, ROW_OPERATOR };
 struct row {
     uint32_t kind, correlation;
     int64_t start_ns, end_ns;

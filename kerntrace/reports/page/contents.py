@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kerntrace.analysis.contexts import Grouping
 from kerntrace.analysis.details import Analysis
 from kerntrace.reports.page.listings import Listings
 from kerntrace.reports.page.picture import Picture, picture_of
@@ -30,7 +31,8 @@ def describe_recording(
     listings: Listings,
     embed: Callable[[list[Picture]], EmbeddedTrace],
 ) -> dict[str, Any]:
-    summary, survey = as_json(analysis, has_ranges=True), analysis.survey
+    groupings = list(Grouping) if analysis.contexts.has_operators else [Grouping.RANGE]
+    summary, survey = as_json(analysis, groupings), analysis.survey
     labels = (label for row in summary["gpu_time"] for label in row["builds"])
     ids = dict(zip(labels, analysis.ranked, strict=True))
     pictures = {

@@ -127,26 +127,27 @@ function drawBuild(recording, kernel, listings, leastNs) {
   ];
 }
 
-function drawHostRanges(recording, { label }) {
-  const rows = recording.gpu_time_by_range.flatMap(({ ranges, rows }) =>
-    rows.filter((each) => each.label === label).map((each) => ({ ...each, ranges })),
+function drawContext(recording, label, by, title) {
+  const rows = (recording[`gpu_time_by_${by}`] ?? []).flatMap((context) =>
+    context.rows
+      .filter((each) => each.label === label)
+      .map((each) => ({ ...each, path: context[`${by}s`] })),
   );
-  const path = ({ ranges }) => (ranges ? ranges.join(" > ") || "(no range)" : "(unknown)");
+  const words = ({ path }) => (path ? path.join(" > ") || `(no ${by})` : "(unknown)");
   const columns = [
-    { title: "Host ranges", value: path, look: "words.name" },
+    { title, value: words, look: "words.name" },
     { title: "Total", value: (row) => row.total_ns, show: time },
     { title: "Launches", value: (row) => row.launches, show: count },
   ];
-  return (
-    rows.some((row) => row.ranges?.length) &&
-    section(
-      "Where it was launched",
-      sortableTable(
-        columns,
-        rows.sort((a, b) => b.total_ns - a.total_ns),
-      ),
-    )
-  );
+  rows.sort((a, b) => b.total_ns - a.total_ns);
+  return rows.some((row) => row.path?.length) && sortableTable(columns, rows);
+}
+
+function drawContexts(recording, { label }) {
+  const tables = Object.entries({ operator: "Operators", line: "Python lines", range: "Host ranges" })
+    .map(([by, title]) => drawContext(recording, label, by, title))
+    .filter(Boolean);
+  return tables.length > 0 && section("Where it was launched", tables);
 }
 
 const buildsOf = (recording, row) =>
@@ -182,7 +183,7 @@ function drawKernel(entry, side) {
         remark("None of its warps was recorded, so it was only timed from outside."),
       findings.length > 0 && section("What to fix", drawFindings(findings, place)),
     ],
-    drawHostRanges(recording, row),
+    drawContexts(recording, row),
     ...builds.flatMap((each, index) => [
       builds.length > 1 &&
         element("h3.build", each.label.slice(each.name.length).replace(/[()]/g, "")),

@@ -44,7 +44,12 @@ function ownColumns() {
       show: (share) => (share < 0 ? "unknown" : seen(share)),
     },
     sideColumn("Largest wait", 0, "largest_wait", String, "words"),
-  ];
+    recordings[0].gpu_time_by_operator && {
+      title: "Launched",
+      value: ({ launcher }) => launcher?.text,
+      look: "words",
+    },
+  ].filter(Boolean);
 }
 
 function pairedColumns() {
@@ -77,8 +82,8 @@ function drawRanking(entries) {
   search.oninput = () => {
     const words = search.value.toLowerCase().split(/\s+/);
     table.filter((entry) => {
-      const waits = entry.sides.map((row) => row?.largest_wait);
-      const text = [entry.name, entry.label, ...waits].join(" ").toLowerCase();
+      const remarks = entry.sides.flatMap((row) => [row?.largest_wait, row?.launcher?.text]);
+      const text = [entry.name, entry.label, ...remarks].join(" ").toLowerCase();
       return words.every((word) => text.includes(word));
     });
   };
