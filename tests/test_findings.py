@@ -1,12 +1,15 @@
 """Blame at barriers, and what to fix: on real recordings, and on made-up ones for the edges."""
 
+import itertools
 import json
 
 import pytest
 
 import kerntrace
 from kerntrace.analysis import meetings as meetings_module
+from kerntrace.analysis.occupancy import block_limits
 from kerntrace.analysis.warp_groups import group_warps
+from kerntrace.compiler.occupancy import resident_blocks
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
 from kerntrace.recording.sites import RESUME, Kind, Site
 from kerntrace.ring_layout import FIRST_SITE
@@ -194,6 +197,81 @@ def test_idle_sms_are_found_with_their_bound(tmp_path, lengths, expected):
     assert [(each["cause"], each["bound_ns"]) for each in found] == [
         (cause, pytest.approx(ns, abs=64)) for cause, ns in expected
     ]
+
+
+def test_a_part_filled_last_wave_is_told_from_a_slow_block(tmp_path):
+    for last_ns, is_wave in [(20 * US, True), (60 * US, False)]:
+        rings = blocks_of([20 * US] * 4)
+        rings.warp(20 * US, block=(4, 0, 0)).exit(20 * US + last_ns)
+        (finding,) = saved(rings, tmp_path)["findings"]
+        assert ("5 like blocks do not divide among 4 SMs" in finding["evidence"]) == is_wave
+
+
+def loading(resident, waves=1, count=40, load_ns=320, rest_ns=96, warps=4, **shape):
+    """On each of four SMs, `resident` blocks at a time each wait for `count` loads."""
+    sites = [Site(Kind.WAIT, "load", "k.cu", 9), RESUME]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo("k", 10, 10, [])], sites)])
+    rings.slots_per_sm, period, blocks = 64, load_ns + rest_ns, 4 * resident * waves
+    for block, index in itertools.product(range(blocks), range(warps)):
+        wave, place = divmod(block, 4 * resident)
+        start, slot = wave * count * period, place % 4 * 64 + place // 4 * warps + index
+        warp = rings.warp(start, slot=slot, block=(block, 0, 0), warp=index)
+        for at in range(start, start + count * period, period):
+            warp.wait("load", at, at + load_ns)
+        warp.exit(start + count * period)
+    shape = {"grid": (blocks, 1, 1), "block": (32 * warps, 1, 1), "registers": 32, **shape}
+    rings.act(ActivityKind.KERNEL, "k", 0, waves * count * period, amount=1, **shape)
+    return rings
+
+
+@pytest.mark.parametrize(
+    ("rings", "cause"),
+    [
+        (loading(2, 2, shared_bytes=100_000), "100,000 bytes of shared memory a block leave room"),
+        (loading(2, 2, registers=200), "200 registers a thread leave room for 2 blocks of 4 warps"),
+        (loading(2), "a grid of 8 blocks gives it 2 blocks of 4 warps"),
+    ],
+    ids=["shared memory", "registers", "grid"],
+)
+def test_low_occupancy_is_found_with_its_cause(tmp_path, rings, cause):
+    found = saved(rings, tmp_path)
+    (finding,) = found["findings"]
+    assert (finding["cause"], finding["place"]) == ("low occupancy", "k.cu:9")
+    assert finding["evidence"].startswith(f"An SM holds 8.0 of its 64 warps on average, as {cause}")
+    assert finding["bound_ns"] == pytest.approx(found["gpu_time"][0]["total_ns"] * 7 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "rings", [loading(8), loading(2, 8)], ids=["enough warps", "no limit explains so few"]
+)
+def test_loads_one_after_another_are_found_with_their_bound(tmp_path, rings):
+    found = saved(rings, tmp_path)
+    (finding,) = found["findings"]
+    assert (finding["cause"], finding["place"]) == ("exposed load latency", "k.cu:9")
+    assert "77% of their time, 320 ns at a go. A warp waits for 40," in finding["evidence"]
+    assert finding["bound_ns"] == pytest.approx(found["gpu_time"][0]["total_ns"] / 1.3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resident": 2, "load_ns": 1280},
+        {"resident": 2, "load_ns": 64, "rest_ns": 32, "count": 120},
+        {"resident": 2, "rest_ns": 1280},
+        {"resident": 2, "count": 8},
+        {"resident": 8, "count": 2, "waves": 16},
+    ],
+    ids=["memory is the limit", "hits", "mostly other work", "a short launch", "two loads a warp"],
+)
+def test_loads_that_show_no_cure_are_no_finding(tmp_path, options):
+    assert causes(saved(loading(**options), tmp_path)) == []
+
+
+def test_the_limits_on_blocks_are_nvidias():
+    shapes = (1, 3, 4, 8, 12, 32), (16, 32, 33, 64, 72, 168, 255), (0, 7000, 32_300, 115_713)
+    for warps, registers, shared in itertools.product(*shapes):
+        ours = min(64 // warps, *block_limits(warps, registers, shared).values())
+        assert ours == resident_blocks("sm_90", 32 * warps, registers, 1, 0, shared)
 
 
 def test_sms_that_other_work_can_use_are_no_finding(tmp_path):

@@ -13,8 +13,9 @@ from kerntrace.analysis.figures import Figures, KernelFigures
 from kerntrace.analysis.gpu_time import GpuTime
 from kerntrace.analysis.meetings import read_last_launch
 from kerntrace.analysis.overlaps import Overlap, measure_overlaps
+from kerntrace.analysis.pipelines import Pipeline, has_sides, judge_pipeline
 from kerntrace.analysis.warp_groups import WarpGroup, group_warps, may_have_roles
-from kerntrace.common.arrays import order_by, pick
+from kerntrace.common.arrays import distinct, order_by, pick
 from kerntrace.decode import tally
 from kerntrace.decode.blocks import SLOWEST_BLOCKS, block_axes
 from kerntrace.decode.survey import Survey
@@ -38,6 +39,7 @@ class Tail:
     idle_share: float  # of those SMs' time during the launches
     sms: int  # the most that a launch ran on
     device_sms: int
+    blocks: int | None  # of each launch, if all have as many
     is_partial: bool  # no launch is whole, so this is only about the warps that were recorded
 
 
@@ -55,6 +57,7 @@ class Teamwork:
 
     blame: list[Blame]
     inferred_roles: list[WarpGroup]
+    pipeline: Pipeline | None = None
 
 
 class Analysis:
@@ -72,10 +75,12 @@ class Analysis:
         """It is None for a kernel that is too far down to be looked at."""
         if kernel.id not in self._teamwork and kernel.id in self.ranked[:_MOST_DECODED]:
             catalog, found = self.survey.catalog, Teamwork([], [])
-            if costly_barriers(kernel) or may_have_roles(kernel):
+            is_pipeline = has_sides(catalog, kernel)
+            if costly_barriers(kernel) or may_have_roles(kernel) or is_pipeline:
                 launch = read_last_launch(self.figures.coverage, kernel.id)
                 groups = group_warps(catalog, launch) if may_have_roles(kernel) else []
-                found = Teamwork(find_blame(catalog, kernel, launch), groups)
+                pipeline = judge_pipeline(catalog, launch) if is_pipeline else None
+                found = Teamwork(find_blame(catalog, kernel, launch), groups, pipeline)
             self._teamwork[kernel.id] = found
         return self._teamwork.get(kernel.id)
 
@@ -118,5 +123,6 @@ class Analysis:
             idle_share=int(launches["idle_ns"].sum()) / max(sm_ns, 1),
             sms=int(launches["sms"].max()),
             device_sms=int(self.survey.of_source(launches, "sms").max()),
+            blocks=int(blocks[0]) if len(blocks := distinct(launches["blocks"])) == 1 else None,
             is_partial=not is_whole.any(),
         )

@@ -9,6 +9,8 @@ from kerntrace.analysis.blame import costly_barriers
 from kerntrace.analysis.details import Analysis
 from kerntrace.analysis.figures import KernelFigures
 from kerntrace.analysis.gpu_time import Consumer
+from kerntrace.analysis.occupancy import measure_occupancy
+from kerntrace.analysis.pipelines import has_sides
 from kerntrace.common.units import counted, format_time
 
 MOST_FOR_A_KERNEL = 3
@@ -16,7 +18,12 @@ _LEAST_SHARE = 0.01  # of GPU time, for a kernel to be looked at
 _MOST_BESIDE_OTHERS = 0.1  # of its time, as other work can use the SMs that it leaves idle
 
 _LEAST_WAIT, _LEAST_BLAME = 0.1, 0.5
+# Shorter waits are hits nearby, or the probes' own time. A miss takes up to 480 ns on an idle H100,
+# so longer ones are in a queue: memory is the limit, and more loads in flight would not help.
+_LEAST_LOAD_NS, _MOST_LOAD_NS = 100, 600
+_LEAST_LOAD_SHARE, _LEAST_IN_A_ROW, _MOST_OCCUPIED = 0.4, 4, 1 / 3
 _LEAST_IDLE, _LEAST_TAIL_NS = 0.1, 2_000
+_EVEN = 1.5  # the slowest block's time over the median's
 _MOST_SMS, _LEAST_LAUNCH_NS = 0.75, 10_000
 # A longer gap is the program doing something else, and not the cost of a launch.
 _LONGEST_GAP_NS, _LEAST_GAPS, _LEAST_GAP_SHARE = 1_000_000, 10, 0.25
@@ -52,6 +59,8 @@ def _in(analysis: Analysis, consumer: Consumer) -> Iterator[Finding]:
             continue
         ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(kernel)
         yield from _uneven_warps(analysis, consumer.label, kernel, ns)
+        yield from _starved_pipeline(analysis, consumer.label, kernel, ns)
+        yield from _exposed_loads(analysis, consumer.label, kernel, ns)
         if analysis.gpu_time.share_beside_others(consumer) <= _MOST_BESIDE_OTHERS:
             yield from _idle_sms(analysis, consumer.label, kernel, ns)
 
@@ -70,6 +79,46 @@ def _uneven_warps(
         if share >= _LEAST_WAIT and blame.share >= _LEAST_BLAME:
             evidence = f"That wait is {share:.0%} of warp time. {blame.evidence}"
             yield Finding(label, "uneven warps", blame.place, evidence, int(ns * blame.block_share))
+
+
+def _starved_pipeline(
+    analysis: Analysis, label: str, kernel: KernelFigures, ns: int
+) -> Iterator[Finding]:
+    teamwork = analysis.teamwork(kernel) if has_sides(analysis.survey.catalog, kernel) else None
+    pipeline = teamwork.pipeline if teamwork else None
+    if pipeline and pipeline.starves and (consumer := pipeline.consumer):
+        bound_ns = int(ns * consumer.largest_share)
+        yield Finding(label, "a starved pipeline", consumer.place, pipeline.evidence, bound_ns)
+
+
+def _exposed_loads(
+    analysis: Analysis, label: str, kernel: KernelFigures, ns: int
+) -> Iterator[Finding]:
+    """Too few warps to hide their loads are the cause, or else too few loads in flight."""
+    loads = [row for row in kernel.waits if row.kind == "load"]
+    slow = [row for row in loads if (row.mean_ns or 0) >= _LEAST_LOAD_NS]
+    share, count = kernel.share_of(slow), sum(row.count for row in slow)
+    if share < _LEAST_LOAD_SHARE or kernel.mean_launch_ns < _LEAST_LAUNCH_NS:
+        return
+    if (mean_ns := sum(row.total_ns or 0 for row in slow) / count) > _MOST_LOAD_NS:
+        return
+    waits = f"Loads hold warps up for {share:.0%} of their time, {format_time(mean_ns)} at a go"
+    occupancy = measure_occupancy(analysis.figures.coverage, kernel.id)
+    if occupancy and occupancy.warps <= _MOST_OCCUPIED * occupancy.slots:
+        evidence = (
+            f"An SM holds {occupancy.warps:.1f} of its {occupancy.slots} warps on average, as "
+            f"{occupancy.cause}. {waits}"
+        )
+        bound_ns = int(ns * (1 - occupancy.least_share))
+        yield Finding(label, "low occupancy", slow[0].place, evidence, bound_ns)
+    elif count >= _LEAST_IN_A_ROW * kernel.warps:
+        evidence = f"{waits}. A warp waits for {count / kernel.warps:,.0f}, one after another"
+        most = max(
+            sum(row.share or 0 for row in loads if row.role == each) for each in kernel.roles
+        )
+        yield Finding(
+            label, "exposed load latency", slow[0].place, evidence, int(ns * min(most, 1))
+        )
 
 
 def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) -> Iterator[Finding]:
@@ -91,6 +140,12 @@ def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) ->
                 f". The median block takes {format_time(details.median_block_ns)}, and the "
                 f"slowest {format_time(details.slowest_blocks[0].duration_ns)}"
             )
+            is_even = details.slowest_blocks[0].duration_ns <= _EVEN * details.median_block_ns
+            if is_even and tail.blocks and tail.blocks > tail.sms and tail.blocks % tail.sms:
+                evidence += (
+                    f". Its last wave is part-filled: {tail.blocks:,} like blocks do not divide "
+                    f"among {tail.sms} SMs"
+                )
         yield Finding(label, "a tail", "", evidence, min(int(tail.mean_ns * kernel.launches), ns))
     if tail.sms <= _MOST_SMS * tail.device_sms and kernel.mean_launch_ns >= _LEAST_LAUNCH_NS:
         sms = counted(tail.device_sms, "SM")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -39,6 +39,17 @@ class PayloadType(str, Enum):
         return 2 if self.value.endswith("64") else 1
 
 
+class Side(str, Enum):
+    """Of a pipeline, for a wait at an mbarrier."""
+
+    PRODUCER = "producer"
+    CONSUMER = "consumer"
+
+    @property
+    def awaits(self) -> str:
+        return "room" if self is Side.PRODUCER else "data"
+
+
 class CodePlace(NamedTuple):
     """An instruction in a kernel's machine code. Without a line table, its line is 0."""
 
@@ -59,6 +70,8 @@ class Site:
     offset: int | None = None  # in its kernel's machine code, where the route knows it
     callers: tuple[tuple[str, int], ...] = ()  # the lines that it was inlined at, innermost first
     load: CodePlace | None = None  # what a stall for a load waits for
+    # An index knows its recording by the sites' repr, and the scan has no use for this.
+    side: Side | None = field(default=None, repr=False)
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Site:
@@ -72,7 +85,8 @@ class Site:
             path, line, at = fields["load"]
             load = CodePlace(str(path), int(line), int(at))
         kind, line = Kind(fields["kind"]), int(fields["line"])
-        return cls(kind, name, file, line, payload, offset, callers, load)
+        side = Side(fields["side"]) if fields.get("side") else None
+        return cls(kind, name, file, line, payload, offset, callers, load, side)
 
 
 RESUME = Site(Kind.RESUME, "", "", 0)

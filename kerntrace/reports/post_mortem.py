@@ -53,7 +53,9 @@ def _describe(group: Group, launch: Unfinished) -> str:
     for level in state.inside:
         # The end of a wait is written a little after it happens.
         is_unsure = launch.fault and level.site.kind is Kind.WAIT
-        where.append(f"{'in or just past' if is_unsure else 'in'} {_with_details(level)}")
+        where.append(
+            f"{'in or just past' if is_unsure else 'in'} {_with_details(level, state.role)}"
+        )
     where = where or ["before any marker or wait"]
     if group.payloads_vary:
         where.append("payloads vary")
@@ -66,7 +68,8 @@ def _name(site: Site) -> str:
     return label_of(site) if site.kind is Kind.WAIT else f"`{site.name}` ({place_of(site)})"
 
 
-def _with_details(level: Level) -> str:
+def _with_details(level: Level, role: str) -> str:
     payload = [f"payload {level.payload}"] if level.payload is not None else []
     lanes = [counted(level.lanes, "lane")] if level.lanes < LANES else []
-    return ", ".join([_name(level.site), *payload, *lanes])
+    side = f" for {level.site.side.awaits}" if level.site.side and not role else ""
+    return ", ".join([_name(level.site) + side, *payload, *lanes])

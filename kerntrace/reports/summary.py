@@ -95,8 +95,8 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
     show_findings(console, find(analysis))
     for kernel in map(analysis.figures.of, analysis.ranked):
         teamwork = analysis.teamwork(kernel) or Teamwork([], [])
-        lines = [each.evidence for each in teamwork.inferred_roles]
-        lines += (each.evidence for each in teamwork.blame)
+        judged = *teamwork.inferred_roles, *teamwork.blame, teamwork.pipeline
+        lines = [each.evidence for each in judged if each]
         _show_kernel(console, kernel, kernel.label, [*lines, *_describe(analysis.details(kernel))])
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
@@ -117,10 +117,8 @@ def as_json(analysis: Analysis, groupings: Sequence[Grouping] = ()) -> dict[str,
         del fields["id"], fields["role_shares"]
         teamwork = analysis.teamwork(kernel)
         for name in ("blame", "inferred_roles"):
-            fields[name] = teamwork and [
-                dataclasses.asdict(each) | {"evidence": each.evidence}
-                for each in getattr(teamwork, name)
-            ]
+            fields[name] = teamwork and list(map(_with_evidence, getattr(teamwork, name)))
+        fields["pipeline"] = teamwork and teamwork.pipeline and _with_evidence(teamwork.pipeline)
         # Scripts may read this. Only a measurement can narrow it, so it claims nothing.
         kernels.append(fields | {"tracer_share": [0.0, 1.0]})
     totals = ("events", "kept", "lost", "time_error_ns", "clock_error_ns")
@@ -141,6 +139,10 @@ def as_json(analysis: Analysis, groupings: Sequence[Grouping] = ()) -> dict[str,
         "notes": notes_of(analysis.figures.coverage),
         "unfinished": [line.strip() for line in post_mortem(survey)],
     }
+
+
+def _with_evidence(judged: Any) -> dict[str, Any]:
+    return dataclasses.asdict(judged) | {"evidence": judged.evidence}
 
 
 def _height(show: Callable[[Console], None]) -> int:

@@ -10,7 +10,7 @@ import os
 import sys
 
 from kerntrace.recording.format import VERSION
-from tests.support import endings
+from tests.support import endings, planted
 from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
@@ -32,6 +32,18 @@ COMMANDS = {
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
     "training": [*SAMPLED, "tests/unedited/training.py", "eager", "10"],
+    **{
+        "_".join(["planted", name, *fix]): [
+            "--auto",
+            "--all",
+            "tests/support/planted.py",
+            name,
+            *fix,
+        ]
+        for name in planted.CAUSES
+        for fix in ([], ["fixed"])
+    },
+    "operators": ["--operators", "tests/unedited/llama.py", "eager", "1"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
 

@@ -52,7 +52,7 @@ WAIT_SITES = [
 class Rings:
     """Records what warps do, then saves it as a recording."""
 
-    rank, checkpoints, launch_logs, exit_status = None, (), (), None
+    rank, checkpoints, launch_logs, exit_status, slots_per_sm = None, (), (), None, 4
 
     def __init__(self, step=32, modules=None, auto=False):
         self.step = step
@@ -97,7 +97,9 @@ class Rings:
         writer = RecordingWriter(path, origin_ns=HOST_ORIGIN, **options)
         sizes = [8 * capacity & ALL, 8 * (side_capacity or capacity) & ALL]
         writer.add_source(
-            SourceInfo(0, 1, 0, "made up", 4, 4, *sizes, self.step, 2_000_000, TIMER_ORIGIN)
+            SourceInfo(
+                0, 1, 0, "made up", 4, self.slots_per_sm, *sizes, self.step, 2_000_000, TIMER_ORIGIN
+            )
         )
         for module in self.modules:
             writer.add_module(module)

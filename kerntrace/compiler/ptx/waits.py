@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kerntrace.compiler.ptx.flow import Flow, falls_through
 from kerntrace.compiler.ptx.lines import UserLines
 from kerntrace.compiler.ptx.reader import Function, Module, Statement, StatementKind
+from kerntrace.compiler.sides import Access, side_of
 from kerntrace.recording.sites import Site
 
 _KINDS = {
@@ -33,6 +34,14 @@ _INTEGER_WORK = re.compile(
 _SPINNING = re.compile(
     r"(?:bra|nanosleep|vote|fence|membar|ld\.(?:volatile|relaxed|acquire|param|const))\b"
 )
+# A copy names where it goes to, and then where it comes from.
+_SHARED = {
+    Access.AWAITS: re.compile(_KINDS["mbarrier"]),
+    Access.READS: re.compile(
+        r"ld\.\S*shared|ldmatrix|wgmma\.mma_async|tcgen05\.mma|cp\.\S*global\.shared"
+    ),
+    Access.WRITES: re.compile(r"st\.\S*shared|stmatrix|cp\.async\S*\.shared\S*\.global"),
+}
 
 
 class Edge(NamedTuple):
@@ -88,7 +97,9 @@ def find_waits(module: Module, function: Function, markers: Collection[int]) -> 
             waits.straight[index] = site, index
     flow = Flow(function)
     loads = {index for index, each in enumerate(statements) if each.operation == "ld"}
-    for site, indices in polls.items():
+    for place, indices in polls.items():
+        side = side_of(indices, flow.successors, lambda at: _shared_access(statements[at]))
+        site = replace(place, side=side)
         # Loads may be the work of an outer loop, so they count only if there is no inner one.
         loops = [each for each in _spin_loops(flow, indices, idle) if _has_cycle(flow, each)]
         taken = set().union(*loops)
@@ -99,6 +110,11 @@ def find_waits(module: Module, function: Function, markers: Collection[int]) -> 
                 waits.straight |= {at: (site, at) for at in blocking}
             idle -= loop
     return waits
+
+
+def _shared_access(statement: Statement) -> Access | None:
+    found = (access for access, pattern in _SHARED.items() if pattern.match(statement.opcode))
+    return next(found, None)
 
 
 def _is_idle(statement: Statement) -> bool:

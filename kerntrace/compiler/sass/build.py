@@ -235,7 +235,7 @@ def _patch(
 
 
 def _describe(patch: KernelPatch, lines: Sequence[Lines], has_waits: bool) -> ProbedKernel:
-    function, body, namer = patch.function, patch.body, SiteNamer(patch.flow.code, lines)
+    function, body, namer = patch.function, patch.body, SiteNamer(patch.flow, lines)
     used = Resources(function.registers, 0, function.shared_bytes, ())
     reasons = Counter(reason for _, reason in patch.plan.left_out)
     gaps = [f"{counted(count, 'wait')} left out, as {reason}" for reason, count in reasons.items()]

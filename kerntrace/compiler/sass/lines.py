@@ -11,10 +11,21 @@ from kerntrace.compiler.sass.assembler import encode
 from kerntrace.compiler.sass.closed import is_device_runtime
 from kerntrace.compiler.sass.cubin import CodeSection, CubinFile
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, to_code
+from kerntrace.compiler.sass.flow import ControlFlow
 from kerntrace.compiler.sass.listing import Instruction
-from kerntrace.compiler.sass.waits import LOAD, Blocking, Stall, blocking_kind, is_idle, slow_kind
+from kerntrace.compiler.sass.waits import (
+    LOAD,
+    MBARRIER,
+    Blocking,
+    Stall,
+    blocking_kind,
+    is_idle,
+    shared_access,
+    slow_kind,
+)
+from kerntrace.compiler.sides import side_of
 from kerntrace.errors import BinaryError, UnreadableCubinError
-from kerntrace.recording.sites import CodePlace, Kind, Site
+from kerntrace.recording.sites import CodePlace, Kind, Side, Site
 from kerntrace.recording.snippets import Snippet, with_context
 
 Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
@@ -61,10 +72,10 @@ def _lines_in(text: str) -> list[Lines]:
 
 
 class SiteNamer:
-    def __init__(self, code: Sequence[Instruction], lines: Sequence[Lines]) -> None:
-        self._lines = dict(enumerate(lines))
+    def __init__(self, flow: ControlFlow, lines: Sequence[Lines]) -> None:
+        self._flow, self._lines = flow, dict(enumerate(lines))
         self._chooser = LineChooser(
-            chain[1:] for each, chain in zip(code, lines, strict=False) if _is_busy(each)
+            chain[1:] for each, chain in zip(flow.code, lines, strict=False) if _is_busy(each)
         )
 
     def site(self, wait: Blocking | Stall) -> Site:
@@ -72,7 +83,14 @@ class SiteNamer:
         # Only a load's use is on a line of its own. Any other wait is written where its cause is.
         (file, line, offset), callers = self._place(wait.at if wait.kind == LOAD else cause)
         load = self._place(cause)[0] if wait.kind == LOAD and cause != wait.at else None
-        return Site(Kind.WAIT, wait.kind, file, line, offset=offset, callers=callers, load=load)
+        side = self._side(wait) if wait.kind == MBARRIER else None
+        return Site(Kind.WAIT, wait.kind, file, line, None, offset, callers, load, side)
+
+    def _side(self, wait: Blocking | Stall) -> Side | None:
+        flow, own = self._flow, [wait.cause] if isinstance(wait, Stall) else wait.within
+        return side_of(
+            own, flow.successors.__getitem__, lambda at: shared_access(flow.code[at].meaning)
+        )
 
     def _place(self, at: int) -> tuple[CodePlace, Lines]:
         lines = self._lines.get(at, ())

@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 from kerntrace.compiler.sass.encoding import RESULT, SCOREBOARDS, SOURCES, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, spread
-from kerntrace.compiler.sass.operands import TEXTURES, Meaning, operations
+from kerntrace.compiler.sass.markers import CARRIER
+from kerntrace.compiler.sass.operands import TEXTURES, WARPGROUP_MMA, Meaning, operations
 from kerntrace.compiler.sass.usage import awaited_by
+from kerntrace.compiler.sides import Access
 
 LOAD, MBARRIER = "load", "mbarrier"
 
 _LOADS = TEXTURES | {"ATOM", "ATOMG", "LD", "LDG", "LDGMC", "LDL"}
 _COMMITS = {"LDGDEPBAR": "async copy", "UTMACMDFLUSH": "bulk copy"}
 _BLOCKING = {"ACQBULK": "earlier grid", "UCGABAR_WAIT": "cluster barrier"}
+_SHARED_READS = WARPGROUP_MMA | operations("LDS LDSM UBLKRED UTMAREDG UTMASTG")
+_SHARED_WRITES = operations("LDGSTS STAS STS STSM UTMALDG")
 # All that a spin loop may do between its tries, besides looking at a flag.
 _IDLE = operations(
     """BRA BREAK BSSY BSYNC CCTL CS2R ERRBAR FENCE IADD3 IMAD ISETP LDC LEA LOP3 MEMBAR MOV
@@ -66,6 +70,17 @@ def blocking_kind(meaning: Meaning) -> str | None:
     if meaning.operation == "WARPGROUP" and "DEPBAR" in meaning.modifiers:
         return "wgmma"
     return _BLOCKING.get(meaning.operation)
+
+
+def shared_access(meaning: Meaning) -> Access | None:
+    operation = meaning.operation
+    if operation == "UBLKCP":
+        return Access.WRITES if meaning.modifiers[0] == "S" else Access.READS
+    if operation in _SHARED_WRITES and f"{CARRIER >> 8:#x}" not in meaning.operands[0]:
+        return Access.WRITES
+    if operation in _SHARED_READS:
+        return Access.READS
+    return Access.AWAITS if _is_try(meaning) else None
 
 
 def _is_try(meaning: Meaning) -> bool:

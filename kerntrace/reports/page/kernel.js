@@ -88,9 +88,9 @@ function drawTimes(kernel, link) {
       sortableTable(columns.filter(Boolean), rows),
       roles.length > 1 &&
         remark(`Each role's shares are of its own warps' time: ${roles.join("; ")}.`),
-      [...(kernel.inferred_roles ?? []), ...(kernel.blame ?? [])].map((each) =>
-        element("p", prose(`${each.evidence}.`)),
-      ),
+      [kernel.inferred_roles, kernel.blame, kernel.pipeline]
+        .flat()
+        .map((each) => each && element("p", prose(`${each.evidence}.`))),
       kernel.blame === null &&
         kernel.waits.length > 0 &&
         remark("This kernel ranks too low to have been searched for roles and late warps."),

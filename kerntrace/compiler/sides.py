@@ -1,0 +1,39 @@
+"""Tells a pipeline's producer from its consumer, by what a warp does once an mbarrier lets it go.
+
+A consumer reads shared memory before it writes any. A producer writes it, and reads none until its
+next mbarrier. Any other wait has no side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum, auto
+
+from kerntrace.recording.sites import Side
+
+
+class Access(Enum):
+    READS = auto()
+    WRITES = auto()
+    AWAITS = auto()  # an mbarrier
+
+
+def side_of(
+    wait: Collection[int],
+    successors: Callable[[int], Iterable[int]],
+    access_at: Callable[[int], Access | None],
+) -> Side | None:
+    """Instructions go by their indices, and `wait` has the wait's own."""
+
+    def met_until(*last: Access) -> set[Access | None]:
+        waiting, seen, met = list(wait), set(wait), set[Access | None]()
+        while waiting:
+            for at in set(successors(waiting.pop())) - seen:
+                seen.add(at)
+                met.add(access := access_at(at))
+                waiting += [] if access in last else [at]
+        return met - {None, Access.AWAITS}
+
+    if met_until(*Access) == {Access.READS}:
+        return Side.CONSUMER
+    return Side.PRODUCER if met_until(Access.AWAITS, Access.READS) == {Access.WRITES} else None

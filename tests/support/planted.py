@@ -1,0 +1,67 @@
+"""Runs a kernel with one planted cause of slowness: `planted.py NAME [fixed]`."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+SOURCE = Path(__file__).with_suffix(".cu").read_text()
+CAUSES = {
+    "slow_block": "a tail",
+    "last_wave": "a tail",
+    "few_sms": "too few SMs",
+    "slow_warp": "uneven warps",
+    "starved": "a starved pipeline",
+    "chain": "exposed load latency",
+    "crowded_out": "low occupancy",
+    "gaps": "gaps between launches",
+}
+MOST_SHARED = 120 << 10  # which leaves room for one block
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    numbers: tuple[int, int]
+    shared: int = 0
+
+
+def launches(sms):
+    """Each before its fix and after it. A fix does all the work, or takes away only the cause."""
+    more = sms + sms // 8
+    return {
+        "slow_block": [
+            Launch("blocks", sms, 128, each) for each in [(160_000, 5000), (6200, 6200)]
+        ],
+        "last_wave": [
+            Launch("blocks", more, 128, (40_000, 40_000), MOST_SHARED),
+            Launch("blocks", sms, 128, (40_000 * more // sms,) * 2, MOST_SHARED),
+        ],
+        "few_sms": [
+            Launch("blocks", 16, 128, (1000 * sms,) * 2),
+            Launch("blocks", sms, 128, (16_000, 16_000), MOST_SHARED),
+        ],
+        "slow_warp": [Launch("warps", sms, 128, each) for each in [(2000, 200), (650, 650)]],
+        "starved": [Launch("pipeline", sms, 160, each) for each in [(2000, 500), (250, 500)]],
+        "chain": [Launch("chase", sms, 1024, (512, in_l1), MOST_SHARED) for in_l1 in (0, 1)],
+        "crowded_out": [Launch("chase", 32 * sms, 64, (48, 0), each) for each in (100 << 10, 0)],
+        "gaps": [Launch("blocks", sms, 128, (5000, 5000), MOST_SHARED)] * 2,
+    }
+
+
+if __name__ == "__main__":
+    import cupy
+
+    name, is_fixed, device = sys.argv[1], "fixed" in sys.argv, cupy.cuda.Device()
+    launch = launches(device.attributes["MultiProcessorCount"])[name][is_fixed]
+    kernel = cupy.RawKernel(SOURCE, launch.kernel)
+    kernel.max_dynamic_shared_size_bytes = MOST_SHARED
+    tables = [cupy.empty(launch.blocks, "f4")]
+    if launch.kernel == "chase":
+        tables.append(cupy.asarray([(at + 1031 * 8) % 4096 for at in range(4096)], "i4"))
+    arguments = *tables, *map(cupy.int32, launch.numbers)
+    for _ in range(100 if name == "gaps" else 3):
+        kernel((launch.blocks,), (launch.threads,), arguments, shared_mem=launch.shared)
+        if name == "gaps" and not is_fixed:
+            device.synchronize()
+    device.synchronize()
