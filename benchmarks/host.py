@@ -1,5 +1,6 @@
-"""What a launch and a `kerntrace.range` cost the script's own thread."""
+"""What a launch, a `kerntrace.range` and an eager step cost the script's own thread."""
 
+import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,22 @@ for step in (lambda: kernel((1,), (1,), ()), empty_range):
 # Long enough to include the thread that sends the ranges on, which takes the script's GIL.
 print(timeit.timeit(empty_range, "gc.enable()", number=100_000, globals={"gc": gc}) * 10)
 """
+STEP = """
+import timeit, torch
+layer, x = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
+step = lambda: layer(x).tanh().sum().backward()
+times = timeit.repeat(step, torch.cuda.synchronize, number=200, repeat=21)
+print(sorted(times)[10] / 200 * 1e6)
+"""
+
+
+def launch_bound_step(folder):
+    Path(folder, "step.py").write_text(STEP)
+    plain = float(python("step.py", cwd=folder))
+    for options, target in ((), "<= 3%"), (("--operators",), ""):
+        step = float(python("-m", "kerntrace", "run", *options, "step.py", cwd=folder))
+        label = " ".join([f"a launch-bound eager step of {plain:.0f} µs, kerntrace run", *options])
+        yield Row(label, f"{step / plain - 1:+.1%}", target)
 
 
 def measure():
@@ -32,3 +49,5 @@ def measure():
             launch, in_range, sustained = map(float, printed.split())
             yield Row(f"a launch and a host range, {label}", f"{launch:.1f}, {in_range:.1f} µs")
             yield Row(f"each of 100,000 host ranges, {label}", f"{sustained:.1f} µs")
+        if importlib.util.find_spec("torch"):
+            yield from launch_bound_step(folder)

@@ -34,7 +34,7 @@ def annotate(run, start_cupti, load_nvtx):
 
 
 def ranges(trace):
-    return count(where(trace.activity, kind="host_range"), "name", "status")
+    return count(where(trace.activity, kind="nvtx_range"), "name", "status")
 
 
 def grouped(tmp_path, by):
@@ -97,9 +97,7 @@ def test_a_pause_has_no_ranges_but_ends_those_from_before(annotate):
         push(b"during"); pop()
         kerntrace.resume(); push(b"after"); pop()
     """)
-    assert ranges(trace) == {
-        (name, "complete"): 1 for name in ("before", "after", "recording paused")
-    }
+    assert ranges(trace) == {(name, "complete"): 1 for name in ("before", "after")}
 
 
 def test_forks_among_busy_threads_neither_hang_nor_repeat_a_range(annotate):

@@ -30,7 +30,11 @@ def test_protocol_h_agrees():
         "sizeof(struct row)": ACTIVITY.itemsize,
         **{f"offsetof(struct row, {name})": at for name, (_, at) in ACTIVITY.fields.items()},
         **{f"FEED_{each.name}": each.value for each in protocol.Feed},
-        **{f"ROW_{each.name}": each.value for each in ActivityKind if each.name != "STREAM_RANGE"},
+        **{
+            f"ROW_{each.name}": each.value
+            for each in ActivityKind
+            if each not in (ActivityKind.STREAM_RANGE, ActivityKind.HOST_RANGE)
+        },
     }
     checks = "".join(
         f'_Static_assert({name} == {value}, "");\n' for name, value in expected.items()

@@ -56,7 +56,7 @@ def test_operators_have_their_lines_forward_and_backward(run_torch, tmp_path):
         for name in names
     }
     assert ("aten::addmm", "script.py", 11) not in operators
-    ranges = set(rows(where(trace.activity, kind="host_range"), "name", "line"))
+    ranges = set(rows(where(trace.activity, kind="nvtx_range"), "name", "line"))
     assert ranges >= {("step", 10), ("by hand", None), ("Optimizer.step#AdamW.step", 16)}
     assert set(count(trace.activity, "status")) == {"complete"}
 

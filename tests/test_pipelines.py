@@ -10,7 +10,7 @@ from examples import deadlock
 from kerntrace.compiler.ptx import build
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.recording.format import KernelInfo, ModuleInfo
-from kerntrace.recording.sites import RESUME, Kind, Side, Site
+from kerntrace.recording.sites import RESUME, Kind, PipelineSide, Site
 from kerntrace.ring_layout import FIRST_SITE
 from tests.support import cubins, planted
 from tests.support.commands import cli_in_process
@@ -48,7 +48,7 @@ def sides_in(request, remembered_tools):
 @pytest.mark.parametrize("text", [cubins.HOPPER_GEMM, deadlock.SOURCE, planted.SOURCE], ids=len)
 def test_the_wait_for_empty_is_the_producers_and_that_for_full_the_consumers(sides_in, text):
     found = {(re.match(r"wait\((\w+)", line)[1], side) for line, side in sides_in(text)}
-    assert found == {("empty", Side.PRODUCER), ("full", Side.CONSUMER)}
+    assert found == {("empty", PipelineSide.PRODUCER), ("full", PipelineSide.CONSUMER)}
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,14 @@ def test_a_wait_that_leads_to_both_or_neither_has_no_side(sides_in, body):
 
 def test_tritons_one_wait_is_a_consumers(remembered_tools):
     (kernel,) = cubins.probed(cubins.built("triton_tma")).kernels
-    assert {site.side for site in kernel.sites if site.name == "mbarrier"} == {Side.CONSUMER}
+    assert {site.side for site in kernel.sites if site.name == "mbarrier"} == {
+        PipelineSide.CONSUMER
+    }
 
 
 def pipeline(tmp_path, producer_ns, consumer_ns, period=4 * US, hangs=False):
     """Warp 0 produces, and the other three consume, for 20 periods."""
-    sides = {36: Side.PRODUCER, 45: Side.CONSUMER}
+    sides = {36: PipelineSide.PRODUCER, 45: PipelineSide.CONSUMER}
     sites = [Site(Kind.WAIT, "mbarrier", "k.cu", line, side=side) for line, side in sides.items()]
     rings = Rings(modules=[ModuleInfo(1, [KernelInfo("k", 10, 10, [])], [*sites, RESUME])])
     for slot in range(16):

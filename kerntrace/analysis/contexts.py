@@ -43,7 +43,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class MainCaller:
     """The operator, with its line, that queued most of a row's time."""
 
     operator: str
@@ -77,7 +77,7 @@ class Contexts:
         ]
         return sorted(found, key=lambda each: -each.total_ns)
 
-    def launcher_of(self, consumer: Consumer) -> Launcher | None:
+    def launcher_of(self, consumer: Consumer) -> MainCaller | None:
         if not self.has_operators or consumer.kind == IDLE:
             return None
         sums: dict[tuple[str, str, str], int] = defaultdict(int)
@@ -87,11 +87,11 @@ class Contexts:
                 *_, line = "", *_words(names, Grouping.LINE)
                 sums[operator, within, line] += ns
         most = max(sums, key=sums.__getitem__, default=None)
-        return most and Launcher(*most, sums[most] / max(consumer.total_ns, 1))
+        return most and MainCaller(*most, sums[most] / max(consumer.total_ns, 1))
 
     @functools.cached_property
     def _ranges(self) -> HostPaths:
-        return HostPaths(self._survey, ActivityKind.HOST_RANGE)
+        return HostPaths(self._survey, ActivityKind.HOST_RANGE, ActivityKind.NVTX_RANGE)
 
     @functools.cached_property
     def _operators(self) -> HostPaths:

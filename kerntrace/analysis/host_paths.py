@@ -30,7 +30,7 @@ _DEEPEST = 32  # names in a path, so that recursion cannot make it endless
 class HostPaths:
     """`names` has each path that was met, with the outermost first. The first is empty."""
 
-    def __init__(self, survey: Survey, kind: ActivityKind) -> None:
+    def __init__(self, survey: Survey, *kinds: ActivityKind) -> None:
         self._survey, activity = survey, survey.activity
         self.names: list[tuple[Name, ...]] = [()]
         self._of_call = np.full(len(activity) + 1, MISSING)
@@ -38,13 +38,13 @@ class HostPaths:
         self._of_call[:-1][is_call] = 0
 
         spans: dict[int, dict[int, _Spans]] = defaultdict(dict)
-        is_span = (activity["kind"] == kind) & ~np.isin(activity["name"], _OWN)
+        is_span = np.isin(activity["kind"], kinds) & ~np.isin(activity["name"], _OWN)
         for (pid, thread), rows in _by_thread(activity, is_span).items():
             spans[pid][thread] = _Spans(activity, rows)
         for (pid, thread), calls in _by_thread(activity, is_call).items() if spans else ():
             if own := spans[pid].get(thread):
                 self._prepend(own, calls)
-            if kind == ActivityKind.HOST_RANGE and self._runs_backward(pid, thread):
+            if ActivityKind.HOST_RANGE in kinds and self._runs_backward(pid, thread):
                 others = (
                     each for at, each in spans[pid].items() if not self._runs_backward(pid, at)
                 )

@@ -12,7 +12,7 @@ from kerntrace.common.arrays import Array, distinct, pick
 from kerntrace.common.spans import as_spans, format_spans
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.places import callers_of, place_of, with_caller
-from kerntrace.recording.sites import Side
+from kerntrace.recording.sites import PipelineSide
 
 _LEAST_SHARE = 0.2  # of a side's own time
 _LEAST_MEAN_NS = 64  # a wait that is over at once still shows the probes' own time
@@ -23,7 +23,7 @@ _MOSTLY = 0.5
 class SideWait:
     """All that one side of a pipeline waits at its mbarriers."""
 
-    side: Side
+    side: PipelineSide
     place: str  # where it waits most
     warps: list[int]  # their indices in a block
     share: float  # of their time
@@ -77,11 +77,11 @@ def judge_pipeline(catalog: Catalog, launch: Meetings) -> Pipeline | None:
     usable = np.flatnonzero(is_whole[launch.whose] & launch.slices["is_measured"])
     sites = launch.slices["site"][usable]
 
-    def measure(side: Side) -> SideWait | None:
+    def measure(side: PipelineSide) -> SideWait | None:
         own = [each for each in distinct(sites).tolist() if catalog.sites[each].side is side]
         return _measure(catalog, launch, side, usable[np.isin(sites, own)]) if own else None
 
-    consumer, producer = measure(Side.CONSUMER), measure(Side.PRODUCER)
+    consumer, producer = measure(PipelineSide.CONSUMER), measure(PipelineSide.PRODUCER)
     starves = bool(consumer and consumer.is_long)
     return (
         Pipeline(starves, consumer, producer)
@@ -90,7 +90,7 @@ def judge_pipeline(catalog: Catalog, launch: Meetings) -> Pipeline | None:
     )
 
 
-def _measure(catalog: Catalog, launch: Meetings, side: Side, rows: Array) -> SideWait:
+def _measure(catalog: Catalog, launch: Meetings, side: PipelineSide, rows: Array) -> SideWait:
     slices, whose = pick(launch.slices, rows), launch.whose[rows]
     ns, warps = slices["end_ns"] - slices["start_ns"], pick(launch.warps, distinct(whose))
     lives = np.bincount(warps["warp"], warps["end_ns"] - warps["start_ns"])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from enum import Enum, auto
 
-from kerntrace.recording.sites import Side
+from kerntrace.recording.sites import PipelineSide
 
 
 class Access(Enum):
@@ -22,7 +22,7 @@ def side_of(
     wait: Collection[int],
     successors: Callable[[int], Iterable[int]],
     access_at: Callable[[int], Access | None],
-) -> Side | None:
+) -> PipelineSide | None:
     """Instructions go by their indices, and `wait` has the wait's own."""
 
     def met_until(*last: Access) -> set[Access | None]:
@@ -35,5 +35,7 @@ def side_of(
         return met - {None, Access.AWAITS}
 
     if met_until(*Access) == {Access.READS}:
-        return Side.CONSUMER
-    return Side.PRODUCER if met_until(Access.AWAITS, Access.READS) == {Access.WRITES} else None
+        return PipelineSide.CONSUMER
+    return (
+        PipelineSide.PRODUCER if met_until(Access.AWAITS, Access.READS) == {Access.WRITES} else None
+    )

@@ -71,7 +71,8 @@ class ActivityKind(IntEnum):
     STREAM_RANGE = 4
     CALL = 5  # this and the rest are on a host thread
     HOST_RANGE = 6
-    OPERATOR = 7
+    NVTX_RANGE = 7
+    OPERATOR = 8
 
 
 class RangeFlag(IntFlag):

@@ -39,7 +39,7 @@ class PayloadType(str, Enum):
         return 2 if self.value.endswith("64") else 1
 
 
-class Side(str, Enum):
+class PipelineSide(str, Enum):
     """Of a pipeline, for a wait at an mbarrier."""
 
     PRODUCER = "producer"
@@ -47,7 +47,7 @@ class Side(str, Enum):
 
     @property
     def awaits(self) -> str:
-        return "room" if self is Side.PRODUCER else "data"
+        return "room" if self is PipelineSide.PRODUCER else "data"
 
 
 class CodePlace(NamedTuple):
@@ -71,7 +71,7 @@ class Site:
     callers: tuple[tuple[str, int], ...] = ()  # the lines that it was inlined at, innermost first
     load: CodePlace | None = None  # what a stall for a load waits for
     # An index knows its recording by the sites' repr, and the scan has no use for this.
-    side: Side | None = field(default=None, repr=False)
+    side: PipelineSide | None = field(default=None, repr=False)
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Site:
@@ -85,7 +85,7 @@ class Site:
             path, line, at = fields["load"]
             load = CodePlace(str(path), int(line), int(at))
         kind, line = Kind(fields["kind"]), int(fields["line"])
-        side = Side(fields["side"]) if fields.get("side") else None
+        side = PipelineSide(fields["side"]) if fields.get("side") else None
         return cls(kind, name, file, line, payload, offset, callers, load, side)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from kerntrace.analysis.contexts import Grouping, Launcher
+from kerntrace.analysis.contexts import Grouping, MainCaller
 from kerntrace.analysis.details import Analysis
 from kerntrace.analysis.findings import Finding
 from kerntrace.analysis.gpu_time import IDLE, KERNEL, Consumer
@@ -97,7 +97,7 @@ def contexts_as_json(analysis: Analysis, by: Grouping) -> list[dict[str, Any]]:
     ]
 
 
-def _describe_launcher(launcher: Launcher) -> str:
+def _describe_launcher(launcher: MainCaller) -> str:
     share = f"{int(100 * launcher.share)}% " if launcher.share < 1 else ""
     within = f" in {launcher.within}" if launcher.within else ""
     line = f", {launcher.line}" if launcher.line else ""

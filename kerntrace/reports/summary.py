@@ -39,6 +39,7 @@ _NOUNS = {
     ActivityKind.COPY: "copy",
     ActivityKind.MEMSET: "memset",
     ActivityKind.HOST_RANGE: "host range",
+    ActivityKind.NVTX_RANGE: "NVTX range",
     ActivityKind.OPERATOR: "operator",
 }
 _SHORT, _FULL = ("mean", "p50", "p99"), ("total", "self", "mean", "p50", "p99")

@@ -38,7 +38,7 @@ static const char *message_of(const nvtxEventAttributes_t *event, char text[stat
     switch (event->messageType) {
     case NVTX_MESSAGE_TYPE_ASCII: return event->message.ascii;
     case NVTX_MESSAGE_TYPE_UNICODE: return narrow(event->message.unicode, text);
-    case NVTX_MESSAGE_TYPE_REGISTERED: return ((const struct label *)event->message.registered)->body;
+    case NVTX_MESSAGE_TYPE_REGISTERED: return ((struct label *)event->message.registered)->body;
     default: return NULL;
     }
 }
@@ -51,7 +51,7 @@ static uint64_t start(const struct label *domain, const char *message) {
         snprintf(text, sizeof text, "%s: %.*s", domain->body, ROOM, message);
         message = text;
     }
-    return open_span(ROW_HOST_RANGE, register_text(message));
+    return open_span(ROW_NVTX_RANGE, register_text(message));
 }
 
 // Both return what they would with no tool, so that the program cannot tell.
@@ -60,7 +60,8 @@ static int push(const struct label *domain, const char *message) {
     if (depth == DEEPEST) memmove(pushes, pushes + 1, --depth * sizeof *pushes);
     struct push none = {0}, *outer = depth ? &pushes[depth - 1] : &none, own = *outer;
     own.domain = domain, own.span = own.awaited_node = 0;
-    if (domain || !message || !push_operator(message, &own, outer)) own.span = start(domain, message);
+    if (domain || !message || !push_operator(message, &own, outer))
+        own.span = start(domain, message);
     pushes[depth++] = own;
     return NVTX_NO_PUSH_POP_TRACKING;
 }
@@ -76,12 +77,12 @@ static int pop(const struct label *domain) {
 }
 
 typedef const nvtxEventAttributes_t *event_t;
-static uint64_t start_in(struct label *domain, event_t event) { return start(domain, MESSAGE(event)); }
+static uint64_t start_in(void *domain, event_t event) { return start(domain, MESSAGE(event)); }
 static uint64_t start_event(event_t event) { return start_in(NULL, event); }
 static uint64_t start_text(const char *text) { return start(NULL, text); }
 static uint64_t start_wide(const wchar_t *wide) { return start(NULL, NARROW(wide)); }
-static void end_in(struct label *domain, uint64_t span) { close_span(span); }
-static int push_in(struct label *domain, event_t event) { return push(domain, MESSAGE(event)); }
+static void end_in(void *domain, uint64_t span) { close_span(span); }
+static int push_in(void *domain, event_t event) { return push(domain, MESSAGE(event)); }
 static int push_event(event_t event) { return push_in(NULL, event); }
 static int push_text(const char *text) { return push(NULL, text); }
 static int push_wide(const wchar_t *wide) { return push(NULL, NARROW(wide)); }
@@ -92,7 +93,11 @@ static void *register_wide_in(void *domain, const wchar_t *wide) { return regist
 
 #define TAKE(module, name, function) \
     {NVTX_CB_MODULE_##module, NVTX_CBID_##module##_##name, (NvtxFunctionPointer)function}
-static const struct { NvtxCallbackModule module; unsigned id; NvtxFunctionPointer function; } TAKEN[] = {
+static const struct {
+    NvtxCallbackModule module;
+    unsigned id;
+    NvtxFunctionPointer function;
+} TAKEN[] = {
     TAKE(CORE, RangeStartEx, start_event),
     TAKE(CORE, RangeStartA, start_text),
     TAKE(CORE, RangeStartW, start_wide),

@@ -1,8 +1,8 @@
 // Reads PyTorch's operators from the NVTX ranges that its profiler pushes, and finds their lines.
 //
-// A message is like "aten::mm, seq = 7, op_id = 31". The last forward operator with a `seq` made the
-// backward node that has the same. That node comes as "MmBackward0, seq = 7, ...", inside a range
-// that names it and that also covers the summing of its gradients.
+// A message is like "aten::mm, seq = 7, op_id = 31". The last forward operator with a `seq` made
+// the backward node that has the same. That node comes as "MmBackward0, seq = 7, ...", inside a
+// range that names it and that also covers the summing of its gradients.
 //
 // The line is found through Python's C functions. A callback in Python would swallow a Ctrl-C that
 // came during it, and torch.compile would try to compile it.
@@ -20,17 +20,23 @@ enum { SEQUENCES = 1 << 16 };
 static const char EVALUATING[] = "autograd::engine::evaluate_function: ";
 
 // Each thread counts its own `seq`, and a node does not say whose it has.
-static struct { int64_t number; const struct label *label; } forward[SEQUENCES];
+static struct maker { int64_t number; const struct label *label; } forward[SEQUENCES];
 static int64_t on_other_threads[SEQUENCES];
 static __thread const char *const *foreign_files;  // patterns; set only on the thread with lines
 
-#define PYTHON_FUNCTIONS(X)                                                                      \
-    X(int, PyGILState_Ensure, (void)) X(void, PyGILState_Release, (int))                         \
-    X(void, PyErr_Fetch, (void **, void **, void **)) X(void, PyErr_Restore, (void *, void *, void *)) \
-    X(void *, PyThreadState_Get, (void)) X(void *, PyThreadState_GetFrame, (void *))             \
-    X(void *, PyFrame_GetBack, (void *)) X(void *, PyFrame_GetCode, (void *))                    \
-    X(int, PyFrame_GetLineNumber, (void *)) X(void *, PyObject_GetAttrString, (void *, const char *)) \
-    X(const char *, PyUnicode_AsUTF8, (void *)) X(void, Py_DecRef, (void *))
+#define PYTHON_FUNCTIONS(X)                                   \
+    X(int, PyGILState_Ensure, (void))                         \
+    X(void, PyGILState_Release, (int))                        \
+    X(void, PyErr_Fetch, (void **, void **, void **))         \
+    X(void, PyErr_Restore, (void *, void *, void *))          \
+    X(void *, PyThreadState_Get, (void))                      \
+    X(void *, PyThreadState_GetFrame, (void *))               \
+    X(void *, PyFrame_GetBack, (void *))                      \
+    X(void *, PyFrame_GetCode, (void *))                      \
+    X(int, PyFrame_GetLineNumber, (void *))                   \
+    X(void *, PyObject_GetAttrString, (void *, const char *)) \
+    X(const char *, PyUnicode_AsUTF8, (void *))               \
+    X(void, Py_DecRef, (void *))
 #define DECLARE(result, name, parameters) static result(*name) parameters;
 PYTHON_FUNCTIONS(DECLARE)
 
@@ -54,13 +60,15 @@ static struct label *label_with_line(const char *text, size_t size) {
     void *type, *value, *traceback;
     const int state = PyGILState_Ensure();
     PyErr_Fetch(&type, &value, &traceback);
-    for (void *frame = PyThreadState_GetFrame(PyThreadState_Get()), *caller; frame; frame = caller) {
+    for (void *frame = PyThreadState_GetFrame(PyThreadState_Get()); frame;) {
         void *code = PyFrame_GetCode(frame), *name = PyObject_GetAttrString(code, "co_filename");
         const char *file = name ? PyUnicode_AsUTF8(name) : NULL;
-        const int is_last = !file || !is_foreign(file), line = is_last ? PyFrame_GetLineNumber(frame) : 0;
-        if (file && line > 0) label = make_label(text, size, (struct place){file, line});
-        caller = is_last ? NULL : PyFrame_GetBack(frame);
+        const int is_own = file && !is_foreign(file);
+        const int line = is_own ? PyFrame_GetLineNumber(frame) : 0;
+        if (line > 0) label = make_label(text, size, (struct place){file, line});
+        void *caller = file && !is_own ? PyFrame_GetBack(frame) : NULL;
         Py_DecRef(name), Py_DecRef(code), Py_DecRef(frame);
+        frame = caller;
     }
     PyErr_Restore(type, value, traceback);
     PyGILState_Release(state);
@@ -108,11 +116,12 @@ int push_operator(const char *message, struct push *own, struct push *outer) {
             const int has_line = foreign_files && !own->is_in_backward;
             struct label *label = has_line ? label_with_line(message, size) : NULL;
             if (!label) label = label_like(message, size, own->is_in_backward ? own->label : NULL);
-            own->span = open_span(number || is_operator(message) ? ROW_OPERATOR : ROW_HOST_RANGE, label);
+            const uint32_t kind = number || is_operator(message) ? ROW_OPERATOR : ROW_NVTX_RANGE;
+            own->span = open_span(kind, label);
             own->label = label, own->is_in_aten = starts_with(message, "aten::");
         }
         if (number && foreign_files)
-            forward[number % SEQUENCES].number = number, forward[number % SEQUENCES].label = own->label;
+            forward[number % SEQUENCES] = (struct maker){number, own->label};
         else if (number)
             on_other_threads[number % SEQUENCES] = number;
     }

@@ -32,7 +32,7 @@ struct gate {
 enum { FEED_ROWS = 1, FEED_NAME, FEED_NOTE, FEED_SYNC, FEED_DROPPED, FEED_DONE, FEED_LABEL };
 struct feed_header { uint32_t type, size; uint64_t number; };
 
-enum { ROW_KERNEL = 1, ROW_COPY, ROW_MEMSET, ROW_CALL = 5, ROW_HOST_RANGE, ROW_OPERATOR };
+enum { ROW_KERNEL = 1, ROW_COPY, ROW_MEMSET, ROW_CALL = 5, ROW_NVTX_RANGE = 7, ROW_OPERATOR };
 struct row {
     uint32_t kind, correlation;
     int64_t start_ns, end_ns;

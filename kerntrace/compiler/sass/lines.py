@@ -25,7 +25,7 @@ from kerntrace.compiler.sass.waits import (
 )
 from kerntrace.compiler.sides import side_of
 from kerntrace.errors import BinaryError, UnreadableCubinError
-from kerntrace.recording.sites import CodePlace, Kind, Side, Site
+from kerntrace.recording.sites import CodePlace, Kind, PipelineSide, Site
 from kerntrace.recording.snippets import Snippet, with_context
 
 Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
@@ -86,7 +86,7 @@ class SiteNamer:
         side = self._side(wait) if wait.kind == MBARRIER else None
         return Site(Kind.WAIT, wait.kind, file, line, None, offset, callers, load, side)
 
-    def _side(self, wait: Blocking | Stall) -> Side | None:
+    def _side(self, wait: Blocking | Stall) -> PipelineSide | None:
         flow, own = self._flow, [wait.cause] if isinstance(wait, Stall) else wait.within
         return side_of(
             own, flow.successors.__getitem__, lambda at: shared_access(flow.code[at].meaning)
