@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.left_out import LeftOut
-from kerntrace.common.arrays import Array, alike, distinct, merge_spans, pick
+from kerntrace.common.arrays import Array, alike, changes, distinct, merge_spans, pick, pick_columns
 from kerntrace.common.symbols import matches
 from kerntrace.config import Auto
 from kerntrace.decode.survey import Survey
@@ -62,20 +62,31 @@ class Coverage:
         is_matched[launches["activity"]] = True
         is_kernel = activity["kind"] == ActivityKind.KERNEL
         self.is_trial = is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
-        self._timed = pick(activity, is_kernel & ~is_trial)
-        self._names, self._which = survey.activity_names(self._timed)
-        self._left_no_warps = pick(activity, is_kernel & ~is_matched[:-1] & ~is_trial)
-        self._build_of = self._find_builds(self._left_no_warps)
+        pids = activity["pid"][is_kernel]
+        self.watched_pids: list[int] = distinct(pids[changes(pids)]).tolist()
+        timed_rows = np.flatnonzero(is_kernel & ~is_trial)
+        own = pick_columns(activity, timed_rows, "name", "registers", "start_ns", "end_ns")
+        self._names, which = survey.activity_names(own)
+        has_no_warps = ~is_matched[timed_rows]
+        self._timed, self._timed_without_warps = (
+            [
+                np.bincount(which, weights, len(self._names))
+                for weights in (some, some * _length(own))
+            ]
+            for some in (np.ones(len(own), bool), has_no_warps)
+        )
+        self._left_no_warps = timed_rows[has_no_warps]  # rows of the activity
+        self._build_of = self._find_builds(pick(own, has_no_warps))
         # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
         self._is_twice = (launches["activity"] < 0) & np.isin(
             launches["kernel"].astype(np.int64) << 32 | launches["grid_id"],
-            self._build_of << 32 | self._left_no_warps["amount"] & 0xFFFFFFFF,
+            self._build_of << 32 | activity["amount"][self._left_no_warps] & 0xFFFFFFFF,
         )
         self.is_untimed: Array = (launches["activity"] < 0) & ~self._is_twice
 
         # By CUPTI's name for a traced kernel, which may differ, kerntrace's.
-        own = {kernel.name for kernel in survey.catalog.kernels.values()}
-        self.traced_names = {name: name for name in own | survey.recording.expected_kernels}
+        built = {kernel.name for kernel in survey.catalog.kernels.values()}
+        self.traced_names = {name: name for name in built | survey.recording.expected_kernels}
         timed = launches[launches["activity"] >= 0]
         for rows in alike(timed["kernel"]):
             (name,), _ = survey.activity_names(activity[timed["activity"][rows[:1]]])
@@ -123,9 +134,10 @@ class Coverage:
         It gives none if another build's, left out like theirs, would look the same.
         """
         if any(self._lookalikes.get(each, set()).difference(builds) for each in builds):
-            return self._left_no_warps[:0]
+            return self.survey.activity[:0]
         own = (self._unrecorded[each] for each in builds if each in self._unrecorded)
-        return pick(self._left_no_warps, np.sort(np.concatenate([np.zeros(0, int), *own])))
+        rows = self._left_no_warps[np.sort(np.concatenate([np.zeros(0, int), *own]))]
+        return pick(self.survey.activity, rows)
 
     def unprobed(self, builds: list[int]) -> Array:
         rows = self.without_warps(builds)
@@ -173,7 +185,7 @@ class Coverage:
         left_out = self.left_out.names
         found = [
             Unseen(name, count - left_out[name], totals[name][0], ns / count)
-            for name, (count, ns) in self._by_traced_name(self._left_no_warps).items()
+            for name, (count, ns) in self._by_traced_name(self._timed_without_warps).items()
             if count > left_out[name]
         ]
         return sorted(found, key=lambda each: (-each.launches * each.mean_ns, each.name))
@@ -183,7 +195,7 @@ class Coverage:
         config = self.survey.recording.config
         if config.auto is Auto.OFF:
             return []
-        ns = np.bincount(self._which, _length(self._timed), len(self._names))
+        _, ns = self._timed
         ranked = dict.fromkeys(self._names[index].text for index in np.argsort(-ns, kind="stable"))
         return [
             name
@@ -191,14 +203,11 @@ class Coverage:
             if name not in self.traced_names and matches(config.kernels, name)
         ]
 
-    def _by_traced_name(self, rows: Array) -> dict[str, list[int]]:
-        """The count and the total time of each traced kernel's rows."""
-        names, which = self.survey.activity_names(rows)
+    def _by_traced_name(self, sums: list[Array]) -> dict[str, list[int]]:
+        """Each traced kernel's count and total time, from those for each of CUPTI's names."""
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-        for name, count, ns in zip(
-            names, np.bincount(which), np.bincount(which, _length(rows)), strict=True
-        ):
-            if name.text in self.traced_names:
+        for name, count, ns in zip(self._names, *sums, strict=True):
+            if count and name.text in self.traced_names:
                 total = totals[self.traced_names[name.text]]
                 total[0], total[1] = total[0] + int(count), total[1] + int(ns)
         return totals

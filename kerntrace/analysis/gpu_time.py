@@ -10,7 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage, own_work, warps_of
-from kerntrace.common.arrays import Array, alike, distinct, join, merge_spans, pick
+from kerntrace.common.arrays import (
+    CACHED_ROWS,
+    Array,
+    alike,
+    distinct,
+    join,
+    merge_spans,
+    pick,
+    pick_columns,
+)
 from kerntrace.common.labels import short_labels
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
@@ -49,7 +58,8 @@ class GpuTime:
     def __init__(self, coverage: Coverage) -> None:
         self.coverage, self._survey = coverage, coverage.survey
         self._numbers: dict[tuple[str, str], int] = {}
-        work = self._work = join(_WORK, [self._timed_work(), self._untimed_work()])
+        work, untimed = self._timed_work(), self._untimed_work()
+        work = self._work = join(_WORK, [work, untimed]) if len(untimed) else work
         recording = self._survey.recording
         self.has_all = recording.has_all_activity and not any(
             each.has_lost_activity for each in recording.processes.values()
@@ -93,17 +103,21 @@ class GpuTime:
 
     def _timed_work(self) -> Array:
         coverage, activity = self.coverage, self._survey.activity
-        is_work = activity["kind"] <= ActivityKind.MEMSET
-        rows, is_trial = pick(activity, is_work), coverage.is_trial[is_work]
-        work = np.zeros(len(rows), _WORK)
-        for name in ("pid", "device", "start_ns", "end_ns"):
-            work[name] = rows[name]
-        work["warps"], work["is_timed"] = warps_of(rows), True
-        work["activity"] = np.flatnonzero(is_work)
+        numbers = np.flatnonzero(activity["kind"] <= ActivityKind.MEMSET)
+        work: Array = np.zeros(len(numbers), _WORK)
+        is_trial = coverage.is_trial[numbers]
+        for first in range(0, len(work), CACHED_ROWS):
+            some = work[first : first + CACHED_ROWS]
+            rows = pick(activity, numbers[first : first + CACHED_ROWS])
+            for name in ("pid", "device", "start_ns", "end_ns"):
+                some[name] = rows[name]
+            some["warps"] = warps_of(rows)
+        work["activity"], work["is_timed"] = numbers, True
+        rows = pick_columns(activity, numbers, "kind", "name")
         names, which = self._survey.activity_names(rows)
         launches, build = self._survey.launches, np.full(len(activity) + 1, -1)
         build[launches["activity"]] = launches["kernel"]
-        build = build[work["activity"]]
+        build = build[numbers]
         for some in alike(is_trial, rows["kind"], which, build):
             kind, name = _KINDS[rows["kind"][some[0]]], names[which[some[0]]].text
             if is_trial[some[0]]:
@@ -167,7 +181,7 @@ class GpuTime:
         excused = np.concatenate([activity[is_paused], own_work(activity, OwnWork.SET_UP)])
         shares_gpu, gaps = np.zeros(len(work), bool), [np.zeros(0, np.int64)]
         for rows in alike(work["pid"], work["device"]):
-            own = pick(work, rows)
+            own = work if len(rows) == len(work) else pick(work, rows)
             merged, _, _ = merge_spans(own["pid"], own["start_ns"], own["end_ns"] - 1)
             shares_gpu[rows] = np.bincount(merged)[merged] > 1
             gaps.append(_gaps(own, pick(excused, excused["pid"] == own["pid"][0])))

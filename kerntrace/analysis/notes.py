@@ -12,7 +12,6 @@ from kerntrace.common.arrays import distinct
 from kerntrace.common.units import counted, format_time, shortened
 from kerntrace.decode.catalog import Action
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.format import ActivityKind
 from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.ring_layout import LANES, MAX_RING_BYTES, RECORD_BYTES, SIDE_RING_DIVISOR, Geometry
 
@@ -129,7 +128,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
         yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
     yield from _on_untouched(coverage)
 
-    watched = set(survey.activity["pid"][survey.activity["kind"] == ActivityKind.KERNEL].tolist())
+    watched = set(coverage.watched_pids)
     if survey.lost and not (watched and survey.recording.has_all_activity):
         names = {each: kernel.name for each, kernel in survey.catalog.kernels.items()}
         named = {names[each] for each in distinct(launches["kernel"]).tolist()}

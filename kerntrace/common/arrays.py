@@ -10,6 +10,8 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
+CACHED_ROWS = 4096  # that a processor keeps at hand
+
 
 def changes(*columns: Array) -> Array:
     """True for the first row, and wherever a column differs from the row before."""
@@ -54,6 +56,18 @@ def join(dtype: np.dtype[Any], tables: Iterable[Array]) -> Array:
 def pick(rows: Array, which: Array) -> Array:
     """`rows[which]` for structured rows, and several times faster."""
     picked: Array = rows.take(np.flatnonzero(which) if which.dtype == bool else which)
+    return picked
+
+
+def pick_columns(rows: Array, numbers: Array, *names: str) -> Array:
+    """`rows[list(names)][numbers]`, with no room for the other columns.
+
+    It goes a block at a time, since fresh memory for whole rows costs more than copying them.
+    """
+    picked = np.empty(len(numbers), [(name, rows.dtype[name]) for name in names])
+    for first in range(0, len(numbers), CACHED_ROWS):
+        some = slice(first, first + CACHED_ROWS)
+        picked[some] = rows.take(numbers[some])[list(names)]
     return picked
 
 
