@@ -262,6 +262,22 @@ def test_a_kernel_shows_the_host_ranges_in_which_it_was_launched(tmp_path, chrom
     assert sum(int(launches) for _, _, launches in shown) == len(kerntrace.load(path).launches)
 
 
+def test_a_kernels_operators_are_shown_and_searched_as_text(tmp_path, chromium):
+    rings = Rings()
+    rings.act(ActivityKind.OPERATOR, HOSTILE, 0, 100, track=1)
+    for number, (at, name) in enumerate([(50, "gemm"), (500, "other")], 1):
+        rings.act(ActivityKind.CALL, "launch", at, at, track=1, correlation=number)
+        rings.act(ActivityKind.KERNEL, name, at + 1000, at + 1064, correlation=number)
+    rings.save(tmp_path / "k.ktrace")
+    with browser.open_report(chromium, report(tmp_path, "k.ktrace")) as page:
+        page.get_by_role("searchbox").fill("onerror")
+        assert [(row[0], row[-1]) for row in cells(page)] == [("gemm", f"from {HOSTILE}")]
+        open_kernel(page, "gemm")
+        assert cells(page, "section:has-text('Where it was launched') tbody tr") == [
+            [HOSTILE, "64 ns", "1"]
+        ]
+
+
 def test_no_source_leaves_it_out(tmp_path):
     file = SourceFile("k.cu", [Snippet(1, ["trade secret"])])
     path = save_waits(tmp_path / "k.ktrace", [Site(Kind.WAIT, "barrier", "k.cu", 1)], [file])

@@ -16,7 +16,7 @@
 #include "annotations.h"
 #include "protocol.h"
 
-enum { SEQUENCES = 1 << 16 };
+enum { SEQUENCES = 1 << 16, KNOWN_FILES = 1024 };
 static const char EVALUATING[] = "autograd::engine::evaluate_function: ";
 
 // Each thread counts its own `seq`, and a node does not say whose it has.
@@ -49,10 +49,16 @@ int kerntrace_find_lines(const char *const *patterns) {
     return 1;
 }
 
+// Matching takes longer than all else here, so the answers are remembered.
 static int is_foreign(const char *file) {
-    for (const char *const *pattern = foreign_files; *pattern; ++pattern)
-        if (!fnmatch(*pattern, file, FNM_NOESCAPE)) return 1;
-    return 0;
+    static struct { uint64_t hash; int is_foreign; } known[KNOWN_FILES];
+    const uint64_t hash = hash_text(1, file, strlen(file)), at = (hash ^ hash >> 32) % KNOWN_FILES;
+    if (known[at].hash != hash) {
+        const char *const *pattern = foreign_files;
+        while (*pattern && fnmatch(*pattern, file, FNM_NOESCAPE)) ++pattern;
+        known[at].hash = hash, known[at].is_foreign = *pattern != NULL;
+    }
+    return known[at].is_foreign;
 }
 
 static struct label *label_with_line(const char *text, size_t size) {

@@ -77,7 +77,7 @@ function drawRanking(entries) {
   const search = withProperties(element("input"), {
     type: "search",
     placeholder: "Search",
-    ariaLabel: "Search names and waits",
+    ariaLabel: "Search names, waits and operators",
   });
   search.oninput = () => {
     const words = search.value.toLowerCase().split(/\s+/);
