@@ -187,6 +187,12 @@ def test_a_label_has_no_template_wall(name, label):
     assert short_labels([name]) == [label]
 
 
+def test_the_full_summary_heads_a_kernel_with_its_label_and_gives_its_name_below():
+    text = cli_in_process("summary", "eager.v3.ktrace", cwd=DATA).stdout
+    assert "\nvectorized_elementwise_kernel<CUDAFunctor_add>: 2 launches" in text
+    assert f"Its name is {ADD.format('float')}." in " ".join(text.split())
+
+
 def test_labels_differ_where_names_do():
     names = [ADD.format("float"), ADD.format("c10::Half"), "x" * 200 + "a", "x" * 200 + "b"]
     labels = short_labels(names)

@@ -30,10 +30,11 @@ from kerntrace.reports.program import (
     show_findings,
     show_gpu_time,
 )
-from kerntrace.reports.terminal import Table, as_text, say, show_title
+from kerntrace.reports.terminal import Table, as_text, say, show_title, without_middle
 
 # Of the short summary. A screen has some lines more, for the advice and the file's name.
 _SCREEN_LINES, _MOST_RANKED, _MOST_FINDINGS, _MOST_ROWS = 40, 8, 2, 12
+_NAME_COLUMNS = 180
 _NOUNS = {
     ActivityKind.KERNEL: "kernel",
     ActivityKind.COPY: "copy",
@@ -94,11 +95,14 @@ def show_short(
 def show_in_full(console: Console, analysis: Analysis) -> None:
     show_gpu_time(console, analysis)
     show_findings(console, find(analysis))
-    for kernel in map(analysis.figures.of, analysis.ranked):
+    for title, kernel in _short_titles(analysis):
         teamwork = analysis.teamwork(kernel) or Teamwork([], [])
         judged = *teamwork.inferred_roles, *teamwork.blame, teamwork.pipeline
         lines = [each.evidence for each in judged if each]
-        _show_kernel(console, kernel, kernel.label, [*lines, *_describe(analysis.details(kernel))])
+        lines += _describe(analysis.details(kernel))
+        if title != kernel.label:
+            lines.append(f"Its name is {without_middle(kernel.name, _NAME_COLUMNS)}")
+        _show_kernel(console, kernel, title, lines)
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
     for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):

@@ -21,7 +21,7 @@ static const char EVALUATING[] = "autograd::engine::evaluate_function: ";
 
 // Each thread counts its own `seq`, and a node does not say whose it has.
 static struct maker { int64_t number; const struct label *label; } forward[SEQUENCES];
-static int64_t on_other_threads[SEQUENCES];
+static _Atomic int64_t on_other_threads[SEQUENCES];
 static __thread const char *const *foreign_files;  // patterns; set only on the thread with lines
 
 #define PYTHON_FUNCTIONS(X)                                   \
