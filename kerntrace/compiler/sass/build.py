@@ -30,6 +30,7 @@ from kerntrace.compiler.sass.cubin import CodeSection, CubinFile, NewCode
 from kerntrace.compiler.sass.elf import ElfImage
 from kerntrace.compiler.sass.encoding import INSTRUCTION_BYTES, SM
 from kerntrace.compiler.sass.flow import ControlFlow, is_outside_call
+from kerntrace.compiler.sass.fusion import marker_that_may_unfuse
 from kerntrace.compiler.sass.kernel import Callees, KernelPatch
 from kerntrace.compiler.sass.lines import Lines, SiteNamer, code_round, read_lines
 from kerntrace.compiler.sass.listing import Instruction, read_code
@@ -65,6 +66,7 @@ class ProbedKernel:
     back: int  # where a warp leaves that body for the first
     blanks: dict[int, str]  # the instructions that linking fills in
     banks: frozenset[str]  # each operand that it takes from constant memory
+    may_unfuse: Site | None  # a marker that may have changed its rounding
 
     def blanks_in(self, elf: ElfImage, section: int, number: int = 0) -> Iterator[Blank]:
         """All that switches it to its second body, as the kernel of that number in its module."""
@@ -256,6 +258,7 @@ def _describe(patch: KernelPatch, lines: Sequence[Lines], has_waits: bool) -> Pr
         back=body.back,
         blanks={body.first + at: each.blank for at, each in enumerate(body.lines) if each.blank},
         banks=patch.callees.banks | _banks(patch.flow.code),
+        may_unfuse=marker_that_may_unfuse(patch.flow, patch.markers),
     )
 
 

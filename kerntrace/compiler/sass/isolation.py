@@ -24,6 +24,7 @@ from kerntrace.compiler.sass.cubin import (
     Symbol,
 )
 from kerntrace.compiler.sass.elf import RELOCATIONS, RELOCATIONS_WITH_ADDENDS, ElfImage, damaged
+from kerntrace.compiler.sass.markers import FRONT_END_SITE
 from kerntrace.errors import DeclinedError
 
 _ZEROED, _INITIALISED, _CONSTANTS = ".nv.global", ".nv.global.init", ".nv.constant3"
@@ -156,6 +157,8 @@ class _Isolation:
             return True
         if name is None or relocation.type not in _HALVES:
             raise DeclinedError(f"kerntrace does not know its relocation {relocation.type:#x}")
+        if FRONT_END_SITE in name:  # no code reads it, and the driver may not know its name
+            return False
         if names[name] > 1:
             if not name.startswith(("$", "__unnamed")):
                 raise DeclinedError(f"its module has two variables named {name}")

@@ -65,7 +65,7 @@ class KernelPatch:
             awaitable = with_a_pair_awaitable(flow.code, function.registers)
             self.flow = flow = ControlFlow(awaitable, function)
             self.usage = RegisterUsage(flow, function.registers, callees.reads)
-        markers = list(find_markers(flow, descriptions or {}))
+        self.markers = markers = list(find_markers(flow, descriptions or {}))
         planner = Planner(flow, self.usage, state, earlier_sites)
         self.plan = planner.plan(markers, waits=config.auto is Auto.WAITS)
         self.placement = place_probes(flow, self.usage, state, self.plan, self._entry(config))

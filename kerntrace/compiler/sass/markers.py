@@ -27,6 +27,10 @@ Pieces = tuple[int, int]
 Descriptions = Mapping[Pieces, tuple[Site, bool]]  # and whether it has a payload
 
 CARRIER, KEEP = 0x6B7400, 0x6B7440
+# The variable by which the driver's boundary knows that a module has markers.
+HAS_MARKERS = "_ZZN16kerntrace_detail8announceEvE7markers"
+# In the name of each description that a front end has put into a program's own build.
+FRONT_END_SITE = "kerntrace_front_end_site"
 TYPES = tuple(map(PayloadType, ("bool", "s32", "u32", "f32", "s64", "u64", "f64")))
 _KINDS = "|".join(kind.value for kind in Kind if kind not in (Kind.WAIT, Kind.RESUME)).encode()
 _DESCRIPTION = re.compile(

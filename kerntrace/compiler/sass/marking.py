@@ -1,11 +1,11 @@
-"""Turns the marker comments of a front end's PTX into what kerntrace.cuh makes under plain nvcc."""
+"""Gives front ends' markers the form that kerntrace.cuh makes under plain nvcc."""
 
 from __future__ import annotations
 
 from kerntrace.common.text import encode
 from kerntrace.compiler.ptx.markers import Operand, read_markers
 from kerntrace.compiler.ptx.reader import Edit, Module, apply_edits
-from kerntrace.compiler.sass.markers import CARRIER, KEEP, TYPES, pieces_of
+from kerntrace.compiler.sass.markers import CARRIER, FRONT_END_SITE, KEEP, TYPES, pieces_of
 from kerntrace.recording.sites import PayloadType, Site
 
 _DECLARATIONS = "\n.reg .b32 kt_zero, kt_at, kt_payload<2>, kt_kept<2>; .reg .pred kt_never;\n"
@@ -13,6 +13,11 @@ _STORE = (
     "mov.u32 kt_zero, %nsmid; shr.u32 kt_zero, kt_zero, 16; xor.b32 kt_at, {word}, kt_zero; "
     "shr.u32 kt_zero, kt_zero, 1; setp.lt.u32 kt_never, kt_at, kt_zero; "
     "@kt_never st.volatile.shared.u32 [kt_at+{offset}], 0; "
+)
+# Another zero. If ptxas knew a high bit of a payload to be set, it would drop the store.
+_DISGUISE = (
+    "mov.u32 kt_zero, %nsmid; and.b32 kt_zero, kt_zero, 0xffff0000; "
+    "xor.b32 kt_payload{at}, kt_payload{at}, kt_zero; "
 )
 
 
@@ -24,9 +29,8 @@ def with_pmevents(module: Module) -> str:
             edits.append(Edit(function.open_brace + 1, function.open_brace + 1, _DECLARATIONS))
         for index, marker in markers.items():
             if isinstance(marker, Site):
-                described[text := _description(marker)] = None
-                first, second = pieces_of(text)
-                code = f"pmevent.mask {first}; {_carry(marker.payload)}pmevent.mask {second};"
+                described[description_of(marker)] = None
+                code = _pieces(marker)
             elif marker.is_payload:
                 code = _hold(marker, "kt_payload")
             else:
@@ -34,14 +38,38 @@ def with_pmevents(module: Module) -> str:
             statement = function.statements[index]
             edits.append(Edit(statement.start, statement.end, code))
     if data := b"".join(described):
-        variable = f"\n.visible .global .b8 kerntrace_sites[] = {{{', '.join(map(str, data))}}};\n"
+        variable = f"\n.visible .global .b8 kerntrace_sites[] = {_initialiser(data)};\n"
         edits.append(Edit(module.header_end, module.header_end, variable))
     return apply_edits(module.text, edits)
 
 
-def _description(site: Site) -> bytes:
+def inline_marker(site: Site, operand: str = "") -> str:
+    """The PTX for one marker. Some variable of its module must hold `description_of(site)`."""
+    if not site.payload:
+        return _pieces(site)
+    payload = _hold(Operand(True, site.payload, operand), "kt_payload")
+    payload += "".join(_DISGUISE.format(at=at) for at in range(site.payload.records))
+    return f"{{{_DECLARATIONS}{payload}{_pieces(site)} }}"
+
+
+def described_marker(site: Site) -> str:
+    """The PTX for a marker with no payload, which declares its own description."""
+    variable = f".global .b8 {FRONT_END_SITE}[] = {_initialiser(description_of(site))};"
+    return f"{{ {variable} {_pieces(site)} }}"
+
+
+def description_of(site: Site) -> bytes:
     plus = "+" if site.payload else ""
     return encode(f"\1kerntrace {site.kind.value}{plus} {site.line}\0{site.name}\0{site.file}\0")
+
+
+def _initialiser(data: bytes) -> str:
+    return f"{{{', '.join(map(str, data))}}}"
+
+
+def _pieces(site: Site) -> str:
+    first, second = pieces_of(description_of(site))
+    return f"pmevent.mask {first}; {_carry(site.payload)}pmevent.mask {second};"
 
 
 def _hold(operand: Operand, name: str) -> str:

@@ -12,8 +12,10 @@ from kerntrace.compiler.sass.cubin import CodeSection, CubinFile
 from kerntrace.compiler.sass.elf import ElfImage
 from kerntrace.compiler.sass.fatbin import FATBIN_MAGIC, cubins_for
 from kerntrace.compiler.sass.isolation import constants_of, isolate
+from kerntrace.compiler.sass.markers import FRONT_END_SITE
 from kerntrace.config import ProbeConfig
 from kerntrace.errors import BinaryError, ClosedLibraryError, DeclinedError
+from kerntrace.recording.sites import Site
 
 _CONSTANTS, _ADDRESS_OF_CONSTANTS = "c[0x3]", "c[0x0][0xd0"
 
@@ -64,8 +66,18 @@ def _probe(cubin: CubinFile, function: CodeSection, config: ProbeConfig) -> Inst
         kernel.sites,
         [kernel.report],
         [],
-        "",
+        _doubt_about_rounding(cubin, kernel.may_unfuse),
         {},
         blanks=[*kernel.blanks_in(ElfImage(image), section), *variables],
         constants=constants_of(cubin) if reads_constants else ("", 0),
+    )
+
+
+def _doubt_about_rounding(cubin: CubinFile, marker: Site | None) -> str:
+    """What plain nvcc built has its markers in every run, so tracing changes nothing there."""
+    if not marker or FRONT_END_SITE.encode() not in cubin.elf.image:
+        return ""
+    return (
+        f'a multiply and its add are not fused, across a branch and the marker "{marker.name}" '
+        f"({marker.file}:{marker.line}); move that out from between them"
     )
