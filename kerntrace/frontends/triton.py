@@ -21,7 +21,7 @@ from kerntrace.compiler.ptx.build import PtxSource
 from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_marker
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
-from kerntrace.frontends import boundary
+from kerntrace.frontends import boundary, proton
 from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import (
     Twins,
@@ -94,6 +94,8 @@ class _Launcher:
 
     def _make_twin(self, config: ProbeConfig) -> Any:
         kernel = self._kernel
+        if obstacle := proton.obstacle():
+            self._recorder.warn(f"Proton's scopes are not traced: {obstacle}")
         marked = compile_with_markers(kernel)
         if not marked and config.auto is Auto.OFF:
             return None
@@ -180,8 +182,11 @@ class _NoMarkersError(Exception):
 
 def compile_with_markers(kernel: Any) -> Any:
     """Compile it again, under a key of its own. Stop early, with nothing, if it has no markers."""
-    if "kerntrace.triton" not in sys.modules or not _file_of(kernel):
+    takes_scopes = proton.LANGUAGE in sys.modules and not proton.obstacle()
+    if not (takes_scopes or "kerntrace.triton" in sys.modules) or not _file_of(kernel):
         return None
+    if takes_scopes:
+        proton.follow_scopes(_emit_scope)
     compiler, source = sys.modules["triton.compiler.compiler"], plain_copy(kernel.src)
 
     def make_ir(*arguments: Any) -> Any:
@@ -192,7 +197,10 @@ def compile_with_markers(kernel: Any) -> Any:
 
     source.make_ir = make_ir
     options = {name: _frozen(value) for name, value in kernel.metadata._asdict().items()}
-    key = f"{__version__} {_file_of(kernel)}"
+    # With warp specialisation, the metadata counts the workers' warps too.
+    if asked := re.search(r'"ttg.num-warps" = (\d+)', kernel.asm.get("ttgir", "")):
+        options["num_warps"] = int(asked[1])
+    key = f"{__version__} {_file_of(kernel)} {takes_scopes}"
     variables = {**compiler.get_cache_invalidating_env_vars(), "KERNTRACE_MARKERS": key}
     token = _emitted.set([])
     try:
@@ -241,6 +249,12 @@ def emit(kind: Kind, name: Any, payload: Any, semantic: Any) -> None:
     core.inline_asm_elementwise(
         emitted[-1], constraints, operands, core.int32, False, 1, _semantic=semantic
     )
+
+
+def _emit_scope(kind: Kind, name: Any, semantic: Any) -> None:
+    """Only in a traced build, so that a name that kerntrace rejects cannot fail Triton's own."""
+    if _emitted.get() is not None:
+        emit(kind, name, None, semantic)
 
 
 def _payload_type(core: Any, dtype: Any) -> tuple[str, Any]:
