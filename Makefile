@@ -15,7 +15,7 @@ OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0 nu
 NEWEST := torch cupy-cuda13x numba-cuda
 FRONT_END_TOOLS := --editable ".[cu13]" pyelftools pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
 FRONT_END_TESTS := -m front_ends tests/test_front_ends.py tests/test_launch_hooks.py tests/test_auto.py \
-	tests/test_operators.py
+	tests/test_operators.py tests/languages/test_gluon.py
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard kerntrace/client/*/*.[ch] kerntrace/compiler/*.cpp) \
 	$(wildcard kerntrace/decode/native/* kerntrace/recording/*.[ch] kerntrace/perfetto/*.c kerntrace/device/*.c) kerntrace/ring_layout.py
 

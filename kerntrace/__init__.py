@@ -14,6 +14,7 @@ from kerntrace.common.files import get_include
 from kerntrace.errors import KerntraceError, KerntraceWarning
 
 if TYPE_CHECKING:
+    from kerntrace.api.assembly import marker_ptx
     from kerntrace.api.capturing import Capture, capture
     from kerntrace.api.host_ranges import pause, resume
     from kerntrace.api.host_ranges import range as range
@@ -31,6 +32,7 @@ __all__ = [
     "capture",
     "get_include",
     "load",
+    "marker_ptx",
     "pause",
     "resume",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "Capture": "api.capturing",
     "capture": "api.capturing",
     "Kernel": "api.kernel",
+    "marker_ptx": "api.assembly",
     "pause": "api.host_ranges",
     "range": "api.host_ranges",
     "resume": "api.host_ranges",

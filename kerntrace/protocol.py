@@ -26,6 +26,7 @@ CHOICE_VARIABLE = "KERNTRACE_CHOICE"  # set if the user has asked for launches t
 HELPER_VARIABLE = "KERNTRACE_HELPER"  # programs that `kerntrace nvcc` has built read this
 BOUNDARY_VARIABLE = "KERNTRACE_BOUNDARY"  # the folder that stands before the driver's
 PROBES_ALL_VARIABLE = "KERNTRACE_PROBES_ALL"  # and not only the kernels with markers
+MARKERS_VARIABLE = "KERNTRACE_MARKERS"  # the user's: compile markers in, for a later run
 ROUTE_VARIABLE = "KERNTRACE_ROUTE"  # the user's
 OPERATORS_VARIABLE = "KERNTRACE_OPERATORS"
 INJECTION_VARIABLE, NVTX_VARIABLE = "CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"

@@ -19,6 +19,8 @@ _FRONT_ENDS = {
     "torch._inductor.runtime.triton_heuristics": "inductor",
     "torch.utils.cpp_extension": "extensions",
     "numba.cuda.dispatcher": "numba",
+    "cutlass.cute": "cute",
+    "jax.experimental.mosaic.gpu": "pallas",
 }
 # These matter only where CUPTI is in use, which is under `kerntrace run`.
 _AROUND_CUPTI = {
