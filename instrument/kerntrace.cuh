@@ -138,10 +138,11 @@ __host__ __device__ constexpr unsigned digest(const char* text, unsigned size) {
                      : mix(digest(text, size / 2), digest(text + size / 2, size - size / 2));
 }
 
-// Two zeros that the compiler cannot know: with one, it would drop the store of a constant 0.
+// Two zeros that the compiler cannot know. With one, it would drop the store of a constant 0, and
+// if it knew their high bits, that of a large constant.
 #define KT_OPEN_                                                             \
     "{ .reg .b32 zero, nought, at; .reg .pred never; mov.u32 zero, %%nsmid;" \
-    "shr.u32 nought, zero, 17; shr.u32 zero, zero, 16;"
+    "and.b32 nought, zero, 0xffff0000; and.b32 zero, zero, 0xfffe0000;"
 #define KT_STORE_(word, offset)                                   \
     "xor.b32 at, " word ", zero; setp.lt.u32 never, at, nought;" \
     "@never st.volatile.shared.u32 [at+" offset "], 0;"

@@ -110,16 +110,16 @@ def optimised_at_link_time(text):
 
 
 BUILDS = {
-    "nvrtc": lambda: by_nvrtc(MARKED, DEFINE),
-    "nvcc -rdc": lambda: by_nvcc(MARKED, DEFINE, "-arch=sm_90", "-rdc=true", "-dlink", "-cubin"),
-    "lto": lambda: optimised_at_link_time(MARKED),
-    "comments": lambda: ptx_with_pmevents(MARKED),
+    "nvrtc": lambda text: by_nvrtc(text, DEFINE),
+    "nvcc -rdc": lambda text: by_nvcc(text, DEFINE, "-arch=sm_90", "-rdc=true", "-dlink", "-cubin"),
+    "lto": optimised_at_link_time,
+    "comments": ptx_with_pmevents,
 }
 
 
 @functools.cache
 def marked(name):
-    return BUILDS[name]()
+    return BUILDS[name](MARKED)
 
 
 # Markers
@@ -154,6 +154,19 @@ def test_markers_record_their_names_lines_lanes_and_payloads(name, tmp_path, mon
         ("all", "k.cu", 3, "complete", lanes) for lanes in (32, 8)
     ]
     assert (trace.lost, trace.notes) == (0, [])
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_payload_whose_bits_the_compiler_knows_is_still_recorded(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sass_model, "SassWarp", CountingWarp)
+    known = {"1.5f": 1.5, "1 << 20": 1 << 20, "-1": -1, "0x1ffff": 0x1FFFF, "40000": 40_000}
+    known |= {"-2.5": -2.5, "1ll << 40": 1 << 40, "threadIdx.x | 1 << 30": 1 << 30}
+    marks = "".join(f'KT_MARK("{each}", {each});\n' for each in known)
+    text = f'#include <kerntrace.cuh>\nextern "C" __global__ void k(int*) {{ {marks} }}'
+    result = probe_cubin(BUILDS[name](text), ProbeConfig())
+    assert result.declined == {}
+    trace, _, _ = ModelledCubin(result).run(tmp_path / "k.ktrace", "k", (1, 1, 1), (32, 1, 1))
+    assert dict(rows(trace.marks, "name", "payload")) == known
 
 
 @pytest.mark.parametrize("name", ["nvrtc", "nvcc -rdc", "lto"])

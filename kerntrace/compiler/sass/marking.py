@@ -8,16 +8,13 @@ from kerntrace.compiler.ptx.reader import Edit, Module, apply_edits
 from kerntrace.compiler.sass.markers import CARRIER, FRONT_END_SITE, KEEP, TYPES, pieces_of
 from kerntrace.recording.sites import PayloadType, Site
 
-_DECLARATIONS = "\n.reg .b32 kt_zero, kt_at, kt_payload<2>, kt_kept<2>; .reg .pred kt_never;\n"
-_STORE = (
-    "mov.u32 kt_zero, %nsmid; shr.u32 kt_zero, kt_zero, 16; xor.b32 kt_at, {word}, kt_zero; "
-    "shr.u32 kt_zero, kt_zero, 1; setp.lt.u32 kt_never, kt_at, kt_zero; "
-    "@kt_never st.volatile.shared.u32 [kt_at+{offset}], 0; "
+_DECLARATIONS = (
+    "\n.reg .b32 kt_zero, kt_nought, kt_at, kt_payload<2>, kt_kept<2>; .reg .pred kt_never;\n"
 )
-# Another zero. If ptxas knew a high bit of a payload to be set, it would drop the store.
-_DISGUISE = (
-    "mov.u32 kt_zero, %nsmid; and.b32 kt_zero, kt_zero, 0xffff0000; "
-    "xor.b32 kt_payload{at}, kt_payload{at}, kt_zero; "
+_STORE = (
+    "mov.u32 kt_zero, %nsmid; and.b32 kt_nought, kt_zero, 0xffff0000; "
+    "and.b32 kt_zero, kt_zero, 0xfffe0000; xor.b32 kt_at, {word}, kt_zero; "
+    "setp.lt.u32 kt_never, kt_at, kt_nought; @kt_never st.volatile.shared.u32 [kt_at+{offset}], 0; "
 )
 
 
@@ -48,7 +45,6 @@ def inline_marker(site: Site, operand: str = "") -> str:
     if not site.payload:
         return _pieces(site)
     payload = _hold(Operand(True, site.payload, operand), "kt_payload")
-    payload += "".join(_DISGUISE.format(at=at) for at in range(site.payload.records))
     return f"{{{_DECLARATIONS}{payload}{_pieces(site)} }}"
 
 
