@@ -31,6 +31,10 @@ def read_annotations(function: Any) -> tuple[list[Annotation], list[str]]:
         "that overlap different names"
         for name in sorted(reader.overlapping)
     ]
+    omissions += [
+        f'the iket range "{name}" has only the payload of its start, and not that of its end'
+        for name in sorted(reader.ended_with_payloads)
+    ]
     omissions += [f"kerntrace does not know {name}, and leaves it out" for name in reader.unknown]
     if is_unpaired:
         omissions.append(
@@ -61,6 +65,7 @@ class _IketReader:
         self.found: list[Annotation] = []
         self.is_unpaired = False
         self.overlapping: set[str] = set()
+        self.ended_with_payloads: set[str] = set()
         self.unknown: dict[str, None] = {}
         self._started: dict[str, Any] = {}  # each name's newest range_start
 
@@ -100,6 +105,8 @@ class _IketReader:
         elif what == "range_end" and name:
             # The DSL has put it under a condition that a sentinel token does not meet.
             self.found.append(Annotation(operation, Kind.END, name))
+            if len(operation.operands) > 1:
+                self.ended_with_payloads.add(name)
             newest = self._started.get(name)
             if newest is not None and _is_older(operation.operands[0], newest):
                 self.overlapping.add(name)

@@ -150,6 +150,13 @@ def overlapping_in_line(x, n):
 
 
 @cute.jit
+def ends_with_a_payload(x, n):
+    token = iket.range_start("load", n)
+    x[0] = x[n]
+    iket.range_end(token, n + 1)
+
+
+@cute.jit
 def unnamed(x, n):
     iket.mark("kept")
     iket.mark("new\nline")

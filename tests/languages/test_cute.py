@@ -112,6 +112,13 @@ def test_what_cannot_be_shown_truly_is_left_out_with_a_word(traced, body, reason
     assert reason in warning
 
 
+def test_the_payload_of_an_end_is_left_out_with_a_word(traced):
+    sites = sites_in(cubin_of(kernels.ends_with_a_payload))
+    assert [(site.kind, site.payload) for site in sites] == [(Kind.BEGIN, "s32"), (Kind.END, None)]
+    (warning,) = traced
+    assert "only the payload of its start" in warning
+
+
 def test_without_line_information_iket_is_traced_and_the_remedy_is_named(traced):
     sites = sites_in(cubin_of(kernels.specialised, options=""))
     assert (len(sites), {site.line for site in sites}) == (7, {0})
