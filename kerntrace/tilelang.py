@@ -15,6 +15,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import tilelang  # noqa: F401 - first, as that may load the front end, which must not be half done
+
 from kerntrace.frontends.tilelang_markers import emit, place_being_built
 from kerntrace.recording.sites import Kind
 

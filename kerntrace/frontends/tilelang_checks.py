@@ -20,7 +20,9 @@ from kerntrace.frontends.tilelang_markers import TirMarker, check_version, nodes
 
 _KERNEL = re.compile(r'^extern "C" __global__ .*\{\n(?:(?!\}\n).*\n)*', re.MULTILINE)
 _ROW = re.compile(r'^(?:#line (\d+) "(.*)"\n)?[ \t]*([^#\s].*)', re.MULTILINE)
-_NEW_VALUE = re.compile(r"\w+ \w+ = ")
+_NAMES = re.compile(r"^(?:#line | *KT_).*", re.MULTILINE)
+# What markers may add: a value that only a payload uses, or a second `if` where they split one.
+_HARMLESS = re.compile(r"\w+ \w+ = |if \(|\} else")
 
 
 class CheckedKernel(NamedTuple):
@@ -107,15 +109,11 @@ def check(kernel: Any, config: ProbeConfig) -> CheckedKernel:
 
 
 def _rows(code: str) -> list[tuple[str, str]]:
-    """The place and the text of each statement and loop, less what a marker may harmlessly change.
-
-    That is the kernel's parameters, the numbers that tell variables apart, and which statements
-    share one `if`.
-    """
+    """The place and the text of each line of code, less the numbers that tell variables apart."""
     return [
         (f"{file}:{line}", re.sub(r"(?<=\w)_\d+\b", "", text))
         for line, file, text in _ROW.findall(code)
-        if not re.match(r"[{}]|if \(|TL_IKET_EVENT|extern \"C\"", text)
+        if not re.match(r'[{}]$|TL_IKET_EVENT|extern "C"', text)
     ]
 
 
@@ -124,7 +122,7 @@ def _statements(code: str) -> list[str]:
 
 
 def _first_difference(plain: str, marked: str, function: Any) -> str:
-    """Where the two differ by more than the markers, and the values that only their payloads use."""
+    """The first place at which the two differ by more than the markers, or nothing."""
     markers = map(TirMarker.read, nodes_in(function.body, tilelang.tvm.tirx.Evaluate))
     ignored = {":", *("{}:{}".format(*each.place) for each in markers if each)}
     before, after = (
@@ -133,7 +131,7 @@ def _first_difference(plain: str, marked: str, function: Any) -> str:
     for place, text in after:
         if before and text == before[0][1]:
             before.pop(0)
-        elif not _NEW_VALUE.match(text):
+        elif not _HARMLESS.match(text):
             return short_path(place)
     return short_path(before[0][0]) if before else ""
 
@@ -151,10 +149,8 @@ def _probed(
         return build
 
     def to_ptx(code: str) -> str:
-        # A marker's comment has its file's name, and ptxas accepts only ASCII.
-        code = re.sub(
-            r"(?m)^#line .*", lambda row: row[0].encode("ascii", "replace").decode(), code
-        )
+        # A marker becomes a comment with its name and its file, and ptxas accepts only ASCII.
+        code = _NAMES.sub(lambda row: row[0].encode("ascii", "replace").decode(), code)
         try:
             with kernel.target:
                 return decode(

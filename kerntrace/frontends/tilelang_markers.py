@@ -39,6 +39,8 @@ _NEEDS = (
     "tilelang.jit.kernel:JITKernel._compile_and_create_adapter",
     "tilelang.jit.kernel:JITKernel._set_adapter",
     "tilelang.language.eager.builder:Builder.set_fileline",
+    "tilelang.language:KernelLaunchFrame.Current",
+    "tilelang.language.eager.builder:side_effect",
     "tilelang.language.eager.builder:unwrap_expr",
     "tvm.tirx.stmt_functor:ir_transform",
 )
@@ -84,9 +86,8 @@ class TirMarker(NamedTuple):
         return self._calling(_CALLEE, self.kind.value, self.name, *self.place)
 
     def macro(self) -> Any:
-        """The same as kerntrace.cuh spells it. TileLang prints a string without escaping it."""
-        name = re.sub(rb"[^\w ]", lambda byte: b"\\%03o" % byte[0][0], self.name.encode()).decode()
-        return self._calling(f"KT_{self.kind.name}", name)
+        """The same, as kerntrace.cuh spells it."""
+        return self._calling(f"KT_{self.kind.name}", self.name)
 
     def _calling(self, *arguments: Any) -> Any:
         payload = () if self.payload is None else (self.payload,)
@@ -134,7 +135,8 @@ def emit(kind: Kind, name: Any, payload: Any = None, place: Place | None = None)
 
 def _recordable(payload: Any, *, is_key: bool) -> Any:
     """Widen a number to one of the types that a record can hold."""
-    payload = tilelang.language.eager.builder.unwrap_expr(payload)
+    building = tilelang.language.eager.builder
+    payload = building.unwrap_expr(payload)
     if isinstance(payload, int | float):
         payload = tvm.tirx.const(payload)
     dtype = str(payload.dtype) if isinstance(payload, tvm.tirx.PrimExpr) else ""
@@ -143,6 +145,11 @@ def _recordable(payload: Any, *, is_key: bool) -> Any:
         raise InstrumentError("a key is one integer")
     if not found:
         raise InstrumentError("a payload is one number; pick an element of a buffer, as in x[0]")
+    if building.side_effect(payload) > building.CallEffectKind.ReadState.value:
+        raise InstrumentError(
+            "a payload is computed only when traced, and this one may have a side effect; assign "
+            "it to a variable first"
+        )
     if dtype == "bool":
         return payload
     return payload.astype(f"{found[1] or found[3]}{max(int(found[2] or found[4]), 32)}")

@@ -21,12 +21,13 @@ from kerntrace.frontends.tilelang_markers import (
 )
 
 _STAGE, _ORDER = "software_pipeline_stage", "software_pipeline_order"
+_GROUP = "software_pipeline_async_producer_groups"  # of copies that are committed together
 _UNSCHEDULED = "software_pipeline_replayable_scalar_binds"  # flags all of a loop's statements
 # The plan's other lists, and what a marker has in each.
 _NO_COPY = {
     "software_pipeline_tma_copies": 0,
     "software_pipeline_async_producers": 0,
-    "software_pipeline_async_producer_groups": -1,
+    _GROUP: -1,
 }
 
 
@@ -79,7 +80,7 @@ def _with_markers(statements: list[Any], plan: dict[str, Any]) -> dict[str, list
         for key in (_STAGE, _ORDER, *_NO_COPY)
         if key in plan
     }
-    places = _places(markers, lists[_STAGE], lists[_ORDER])
+    places = _places(markers, lists[_STAGE], lists[_ORDER], lists.get(_GROUP, {}))
     lists[_STAGE] = {at: stage for at, (stage, _) in places.items()}
     in_order = sorted(places, key=lambda at: (places[at][1], at))
     lists[_ORDER] = {at: rank for rank, at in enumerate(in_order)}
@@ -93,7 +94,10 @@ def _with_markers(statements: list[Any], plan: dict[str, Any]) -> dict[str, list
 
 
 def _places(
-    markers: list[TirMarker | None], stages: dict[int, int], orders: dict[int, int]
+    markers: list[TirMarker | None],
+    stages: dict[int, int],
+    orders: dict[int, int],
+    groups: dict[int, int],
 ) -> dict[int, tuple[int, float]]:
     """A stage and an order for each statement. A marker's order is just beside some work's.
 
@@ -108,7 +112,9 @@ def _places(
         inside = [at for at in stages if begin < at < end]
         stage = max((stages[at] for at in inside), default=last)
         taken = [orders[at] for at in inside if stages[at] == stage]
-        # Copies may have been spread among the arithmetic, which their range must not take in.
-        if taken and (stage == last or max(taken) - min(taken) < len(taken)):
+        own = {groups.get(at, -1) for at in inside} - {-1}
+        is_whole = not any(group in own and at not in inside for at, group in groups.items())
+        # A range round copies must neither split their group, nor take in arithmetic between them.
+        if taken and (stage == last or (is_whole and max(taken) - min(taken) < len(taken))):
             places[begin], places[end] = (stage, min(taken) - 0.25), (stage, max(taken) + 0.25)
     return places
