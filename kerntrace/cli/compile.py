@@ -53,9 +53,17 @@ def compile_command(
 ) -> None:
     """Instrument a FILE, and report its sites and resources. Needs no GPU.
 
-    FILE is a .cu or a .ptx, or a .cubin or a .fatbin for sm_90.
+    FILE is a .cu or a .ptx. For sm_90, it may be a .cubin, a .fatbin, or a .py with TileLang
+    kernels.
     """
     kind = file.suffix.lower()
+    if kind == ".py":
+        from kerntrace.cli.compile_tilelang import report_kernels
+
+        if output or folders or macros or off:
+            raise KerntraceError("TileLang builds its own kernels; leave out -o, -I, -D and --off")
+        report_kernels(file, read_arch(arch), auto)
+        return
     if output:
         check_output(output, file)
         endings = (kind,) if kind in _MACHINE_CODE else (".ptx", ".cubin")
@@ -66,7 +74,7 @@ def compile_command(
     flags = [*(f"-I{folder}" for folder in folders), *(f"-D{macro}" for macro in macros)]
     if kind not in (".cu", ".ptx", *_MACHINE_CODE):
         raise KerntraceError(
-            f"the input's name ends in .cu, .ptx, .cubin or .fatbin, unlike {file}"
+            f"the input's name ends in .cu, .ptx, .cubin or .fatbin, or in .py, unlike {file}"
         )
     if kind in _MACHINE_CODE:
         if flags or off or read_arch(arch).rstrip("a") != "sm_90":

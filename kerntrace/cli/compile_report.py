@@ -58,7 +58,11 @@ def show_build(build: InstrumentedModule, arch: str) -> None:
         sites.show(console)
         console.print()
     kernels.show(console)
-    effects = [f"{each.name}: {effect}" for each in build.kernels for effect in each.side_effects()]
+    effects = [
+        f"{each.name}: {effect}"
+        for each in build.kernels
+        for effect in (*each.side_effects(), *each.gaps)
+    ]
     for warning in (*effects, *origin.rounding_warnings(build)):
         print_warning(warning)
 

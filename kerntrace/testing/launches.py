@@ -10,8 +10,10 @@ from typing import Any
 
 from kerntrace.api.kernel import Kernel
 from kerntrace.client.hooks import watch_imports
+from kerntrace.client.recorders import recorder
 from kerntrace.config import Auto
-from kerntrace.frontends import numba
+from kerntrace.errors import KerntraceError
+from kerntrace.frontends import boundary, numba
 from kerntrace.frontends.twins import forced
 from kerntrace.testing.timing import Launch
 
@@ -37,18 +39,42 @@ class Request:
                 functools.partial(each, *shape, shared_mem=self.shared_mem) for each in builds
             )
             return kernel.name, first, second
-        if library not in ("triton", "numba"):
+        if library not in ("triton", "numba", "tilelang"):
             raise TypeError(
-                "only a kerntrace.Kernel, or a Triton or Numba kernel, has both builds; use Kernel "
-                "in place of RawKernel"
+                "only a kerntrace.Kernel, or a Triton, Numba or TileLang kernel, has both builds; "
+                "use Kernel in place of RawKernel"
             )
         watch_imports()
+        if library == "tilelang":
+            return self._both_of_tilelang(kernel, baseline, auto)
         prepare = self._for_triton if library == "triton" else self._for_numba
         named = kernel
         while not hasattr(named, "__name__"):  # an autotuner or a heuristic
             named = named.fn
         untraced = forced(None)(prepare(baseline or kernel))
         return named.__name__, untraced, forced(auto)(prepare(kernel))
+
+    def _both_of_tilelang(
+        self, kernel: Any, baseline: Any, auto: Auto
+    ) -> tuple[str, Launch, Launch]:
+        from kerntrace.frontends.tilelang_checks import name_of
+
+        if self.grid is not None or self.block is not None or self.shared_mem:
+            raise TypeError("TileLang sizes its own launches; give only args")
+        if not isinstance(kernel, sys.modules["tilelang"].JITKernel) or kernel.out_idx:
+            raise TypeError(
+                "give a compiled TileLang kernel that takes its outputs as arguments, so that they "
+                "can be compared"
+            )
+        if not boundary.is_present() or auto is not recorder.config.auto:
+            raise KerntraceError(
+                "only `kerntrace run` probes a TileLang kernel, so measure it under that, with the "
+                "same `auto`, as in: kerntrace run -m pytest"
+            )
+        untraced, traced = (
+            functools.partial(each, *self.args) for each in (baseline or kernel, kernel)
+        )
+        return name_of(kernel), forced(None)(untraced), forced(auto)(traced)
 
     def _for_triton(self, kernel: Any) -> Launch:
         if self.block is not None or self.shared_mem:
@@ -86,7 +112,7 @@ def on_stream_of(kernel: Any) -> Any:
     """Make CuPy, which does the timing, use the stream that the kernel is launched on."""
     import cupy
 
-    if type(kernel).__module__.startswith("triton."):
+    if type(kernel).__module__.startswith(("triton.", "tilelang.")):
         stream = sys.modules["torch"].cuda.current_stream()
         return (
             cupy.cuda.Stream.from_external(stream) if stream.cuda_stream else cupy.cuda.Stream.null

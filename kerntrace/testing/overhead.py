@@ -41,7 +41,8 @@ def measure_overhead(
     """Time a launch's traced and untraced builds against each other, on the current stream.
 
     `kernel` is a `kerntrace.Kernel`, or a Triton or Numba kernel. Triton's takes None for `block`,
-    and its keyword arguments in `kwargs`. `auto` is as for `capture`.
+    and its keyword arguments in `kwargs`. `auto` is as for `capture`. A compiled TileLang kernel
+    takes only `args`, and must be measured under `kerntrace run`.
     Every launch starts from what the device arrays in `args` hold now, and they are left so.
     List in `arrays` any others that the kernel writes, through pointers or tensor maps.
     `baseline`, called like the kernel, takes the place of its untraced build.
