@@ -5,7 +5,7 @@ from collections import Counter
 
 from kerntrace.common.files import PACKAGE_DIR
 
-MARKER_MODULES = {"cute.py", "numba.py", "triton.py"}
+MARKER_MODULES = {"cute.py", "numba.py", "tilelang.py", "triton.py"}
 
 
 def test_few_modules_lie_outside_the_folders():

@@ -21,6 +21,7 @@ _FRONT_ENDS = {
     "numba.cuda.dispatcher": "numba",
     "cutlass.cute": "cute",
     "jax.experimental.mosaic.gpu": "pallas",
+    "tilelang": "tilelang",
 }
 # These matter only where CUPTI is in use, which is under `kerntrace run`.
 _AROUND_CUPTI = {

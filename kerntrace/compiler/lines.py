@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 _RUNTIME = re.compile(
     r"/(?:cuda[^/]*|cu\d+|[\w-]+-linux|cccl)/include/|/(?:cupy|numba|numba_cuda)/"
     r"|/triton/(?:experimental/gluon/)?language/|/torch/_inductor/|^/usr/include/|^__nv_"
+    r"|/kerntrace\.cuh$"
 )
 _THIRD_PARTY = re.compile(r"-packages/|/include/(?:cutlass|cute|cub|thrust)/")
 

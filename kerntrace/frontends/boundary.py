@@ -23,6 +23,10 @@ def _boundary() -> Any:
     return None
 
 
+def is_present() -> bool:
+    return BOUNDARY_VARIABLE in os.environ
+
+
 def probes_all() -> bool:
     """Whether it takes each kernel that no front end has probed."""
     return PROBES_ALL_VARIABLE in os.environ

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_LIBRARIES = {"cupy", "cupti", "cutlass", "jax", "numba", "torch", "triton"}
+_LIBRARIES = {"cupy", "cupti", "cutlass", "jax", "numba", "tilelang", "torch", "triton"}
 
 
 class _FirstLibrary:
