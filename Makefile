@@ -8,7 +8,7 @@ QUICK_STARTS := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 OPENBLAS_NUM_THREADS=1
 # One more than the cores, since some tests mostly wait.
 WORKERS ?= $(shell expr $$(nproc) + 1)
 
-.PHONY: demo test test-sanitized test-libraries fuzz lint bench screenshots
+.PHONY: demo test test-sanitized test-libraries test-languages fuzz lint bench screenshots
 
 # What the front ends hook into. Keep OLDEST in step with docs/limits.md.
 OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0 numba==0.63.1
@@ -16,6 +16,9 @@ NEWEST := torch cupy-cuda13x numba-cuda
 FRONT_END_TOOLS := --editable ".[cu13]" pyelftools pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
 FRONT_END_TESTS := -m front_ends tests/test_front_ends.py tests/test_launch_hooks.py tests/test_auto.py \
 	tests/test_operators.py tests/languages/test_gluon.py
+# Keep these in step with docs/languages.md.
+LANGUAGES := torch==2.13.0 tilelang==0.1.16 "nvidia-cutlass-dsl[cu13]==4.9.0" warp-lang==1.20.1 absl-py \
+	jax==0.10.2 jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard kerntrace/client/*/*.[ch] kerntrace/compiler/*.cpp) \
 	$(wildcard kerntrace/decode/native/* kerntrace/recording/*.[ch] kerntrace/perfetto/*.c kerntrace/device/*.c) kerntrace/ring_layout.py
 
@@ -42,6 +45,12 @@ test-libraries: $(VENV)-oldest/bin/python $(VENV)-newest/bin/python
 	$(VENV)-newest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts triton
 	$(VENV)-newest/bin/python -m pytest -n auto $(FRONT_END_TESTS)
 
+# The tests skip a library that does not import, so that is tried first.
+test-languages: $(VENV)-languages/bin/python
+	$< -m pip install --quiet --editable ".[cu13]" pyelftools pytest pytest-xdist $(LANGUAGES)
+	$< -c "import cutlass.cute, jax.experimental.mosaic.gpu, tilelang, warp"
+	$(QUICK_STARTS) $< -m pytest -n auto --dist worksteal tests/languages
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -54,7 +63,7 @@ bench: $(VENV)/.installed-$(CUDA)
 screenshots: $(VENV)/.installed-dev
 	$(BIN)/python -m screenshots.take
 
-$(BIN)/python $(VENV)-oldest/bin/python $(VENV)-newest/bin/python: %/bin/python:
+$(BIN)/python $(VENV)-oldest/bin/python $(VENV)-newest/bin/python $(VENV)-languages/bin/python: %/bin/python:
 	$(PYTHON) -m venv $*
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python

@@ -13,7 +13,8 @@ from typing import Any
 from kerntrace.compiler.ptx.markers import constraint_for
 from kerntrace.compiler.sass.markers import FRONT_END_SITE, HAS_MARKERS
 from kerntrace.compiler.sass.marking import description_of, inline_marker
-from kerntrace.protocol import BOUNDARY_VARIABLE, MARKERS_VARIABLE
+from kerntrace.frontends import boundary
+from kerntrace.protocol import MARKERS_VARIABLE
 from kerntrace.recording.sites import Site
 
 _GLOBAL_MEMORY = 1  # an address space
@@ -23,7 +24,7 @@ def why_no_markers(arch: str = "sm_90") -> str:
     """Why nothing could record the markers of a kernel for this card, or nothing."""
     if arch.rstrip("a") != "sm_90":
         return f"markers need an sm_90 card, and the kernel is for {arch}"
-    if BOUNDARY_VARIABLE not in os.environ and os.environ.get(MARKERS_VARIABLE) != "1":
+    if not boundary.is_present() and os.environ.get(MARKERS_VARIABLE) != "1":
         return "markers need `kerntrace run` on a GPU, without --route ptx or --in-process"
     return ""
 
