@@ -9,7 +9,7 @@ def kernel(...):
             ...
     kt.mark("stored")
 
-A name is a string. A payload is one number: a constant, or a scalar of any type.
+A name is a string. A payload or a value is one number, and a key is an integer.
 """
 
 from __future__ import annotations
@@ -19,7 +19,17 @@ from typing import Any
 from kerntrace.frontends.cute import callers_place, emit
 from kerntrace.recording.sites import Kind
 
-__all__ = ["begin", "end", "mark"]  # and `range`, which must not hide the built-in
+__all__ = [  # and `range`, which must not hide the built-in
+    "async_begin",
+    "async_end",
+    "begin",
+    "counter",
+    "end",
+    "flow_in",
+    "flow_out",
+    "mark",
+    "role",
+]
 
 
 def begin(name: str, payload: Any = None) -> None:
@@ -35,6 +45,36 @@ def end(name: str) -> None:
 def mark(name: str, payload: Any = None) -> None:
     """Record an instant."""
     emit(Kind.MARK, name, payload, callers_place())
+
+
+def async_begin(name: str, key: Any) -> None:
+    """Begin a range that may overlap others, or end in another warp of the block."""
+    emit(Kind.ASYNC_BEGIN, name, key, callers_place())
+
+
+def async_end(name: str, key: Any) -> None:
+    """End the async range of this name and key."""
+    emit(Kind.ASYNC_END, name, key, callers_place())
+
+
+def flow_out(name: str, key: Any) -> None:
+    """Start an arrow to wherever the block calls `flow_in` with the same name and key."""
+    emit(Kind.FLOW_OUT, name, key, callers_place())
+
+
+def flow_in(name: str, key: Any) -> None:
+    """End the arrow of this name and key."""
+    emit(Kind.FLOW_IN, name, key, callers_place())
+
+
+def counter(name: str, value: Any) -> None:
+    """Add a sample to a counter's track."""
+    emit(Kind.COUNTER, name, value, callers_place())
+
+
+def role(name: str) -> None:
+    """Label this warp in the trace, and group it in the summary."""
+    emit(Kind.ROLE, name, None, callers_place())
 
 
 class range:

@@ -54,8 +54,12 @@ def emit(kind: Kind, name: str, payload: Any, place: tuple[str, int]) -> None:
     from cutlass._mlir import ir
 
     check_name(name)
-    is_scalar = isinstance(payload, ir.Value) and re.fullmatch(r"(i|b?f)\d+", str(payload.type))
-    if not (is_scalar or isinstance(payload, int | float | cutlass.Numeric | None)):
+    held_as = str(payload.type) if isinstance(payload, ir.Value) else ""
+    is_integer = isinstance(payload, int | cutlass.Integer) or re.fullmatch(r"i\d+", held_as)
+    is_number = isinstance(payload, float | cutlass.Numeric) or re.fullmatch(r"b?f\d+", held_as)
+    if kind.has_key and not is_integer:
+        raise InstrumentError("a key is one integer")
+    if not (is_integer or is_number) and (payload is not None or kind is Kind.COUNTER):
         raise InstrumentError("a payload is one number; take an element, or reduce a tensor first")
     if isinstance(payload, int) and not -(2**63) <= payload < 2**63:
         raise InstrumentError("a constant payload must fit 64 bits, with its sign")

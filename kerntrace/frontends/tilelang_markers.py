@@ -26,7 +26,6 @@ Place = tuple[str, int]
 
 _TESTED = "0.1.16"
 _CALLEE, _IKET = "kerntrace_marker", "TL_IKET_EVENT"
-_KEYED = (Kind.ASYNC_BEGIN, Kind.ASYNC_END, Kind.FLOW_OUT, Kind.FLOW_IN)
 _NEEDS = (
     "tilelang.autotuner.tuner:AutoTuner._benchmark_target",
     "tilelang.backend.module:BackendContext.lower",
@@ -126,8 +125,8 @@ def emit(kind: Kind, name: Any, payload: Any = None, place: Place | None = None)
     language = tilelang.language
     if language.KernelLaunchFrame.Current() is None:
         raise InstrumentError(f'put the marker "{name}" inside `with T.Kernel(...)`')
-    if payload is not None or kind in (*_KEYED, Kind.COUNTER):
-        payload = _recordable(payload, is_key=kind in _KEYED)
+    if payload is not None or kind.has_key or kind is Kind.COUNTER:
+        payload = _recordable(payload, is_key=kind.has_key)
     marker = TirMarker(kind, name, place or place_being_built(), payload)
     with language.If(False), language.Then():
         language.evaluate(marker.statement().value)

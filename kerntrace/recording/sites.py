@@ -24,6 +24,10 @@ class Kind(str, Enum):
     WAIT = "wait"  # this and the next come from --auto, and not from markers
     RESUME = "resume"
 
+    @property
+    def has_key(self) -> bool:
+        return self in (Kind.ASYNC_BEGIN, Kind.ASYNC_END, Kind.FLOW_OUT, Kind.FLOW_IN)
+
 
 class PayloadType(str, Enum):
     BOOL = "bool"

@@ -95,6 +95,17 @@ def specialised(x, n):
 
 
 @cute.jit
+def pipeline_words(x, n):
+    kt.role("producer")
+    kt.async_begin("load", n)
+    x[0] = x[n]
+    kt.async_end("load", n)
+    kt.flow_out("free", 3)
+    kt.flow_in("free", cutlass.Int64(n))
+    kt.counter("queued", 1.5)
+
+
+@cute.jit
 def alternate_trips(x, n):
     token = iket.sentinel_token("pair")
     for step in cutlass.range(n):

@@ -65,6 +65,29 @@ def test_markers_have_their_names_payloads_and_lines(traced):
     assert traced == []
 
 
+def test_a_pipelines_words_reach_the_machine_code(traced):
+    sites = sites_in(cubin_of(kernels.pipeline_words))
+    assert {site.kind.value: (site.name, site.payload) for site in sites} == {
+        "role": ("producer", None),
+        "async_begin": ("load", "s32"),
+        "async_end": ("load", "s32"),
+        "flow_out": ("free", "s32"),
+        "flow_in": ("free", "s64"),
+        "counter": ("queued", "f32"),
+    }
+    assert all(source_of(site).startswith(f"kt.{site.kind.value}(") for site in sites)
+    assert traced == []
+
+
+@pytest.mark.parametrize(
+    ("word", "value", "message"),
+    [(kt.flow_in, 1.5, "a key is"), (kt.async_end, None, "a key is"), (kt.counter, None, "number")],
+)
+def test_a_key_is_an_integer_and_a_counter_has_a_value(word, value, message):
+    with pytest.raises(InstrumentError, match=message):
+        word("name", value)
+
+
 def test_a_token_may_cross_trips_of_a_loop(traced):
     cubin = kernels.example().__cubin__
     assert sorted((site.kind.value, source_of(site)) for site in sites_in(cubin)) == [
