@@ -267,6 +267,12 @@ def test_loads_that_show_no_cure_are_no_finding(tmp_path, options):
     assert causes(saved(loading(**options), tmp_path)) == []
 
 
+def test_loads_that_other_work_can_hide_are_no_finding(tmp_path):
+    rings = loading(2)
+    rings.act(ActivityKind.KERNEL, "other", 0, 20 * US)
+    assert causes(saved(rings, tmp_path)) == []
+
+
 def test_the_limits_on_blocks_are_nvidias():
     shapes = (1, 3, 4, 8, 12, 32), (16, 32, 33, 64, 72, 168, 255), (0, 7000, 32_300, 115_713)
     for warps, registers, shared in itertools.product(*shapes):

@@ -15,7 +15,7 @@ from kerntrace.common.units import counted, format_time
 
 MOST_FOR_A_KERNEL = 3
 _LEAST_SHARE = 0.01  # of GPU time, for a kernel to be looked at
-_MOST_BESIDE_OTHERS = 0.1  # of its time, as other work can use the SMs that it leaves idle
+_MOST_BESIDE_OTHERS = 0.1  # of its time, as other work can use what it leaves idle
 
 _LEAST_WAIT, _LEAST_BLAME = 0.1, 0.5
 # Shorter waits are hits nearby, or the probes' own time. A miss takes up to 480 ns on an idle H100,
@@ -60,8 +60,8 @@ def _in(analysis: Analysis, consumer: Consumer) -> Iterator[Finding]:
         ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(kernel)
         yield from _uneven_warps(analysis, consumer.label, kernel, ns)
         yield from _starved_pipeline(analysis, consumer.label, kernel, ns)
-        yield from _exposed_loads(analysis, consumer.label, kernel, ns)
         if analysis.gpu_time.share_beside_others(consumer) <= _MOST_BESIDE_OTHERS:
+            yield from _exposed_loads(analysis, consumer.label, kernel, ns)
             yield from _idle_sms(analysis, consumer.label, kernel, ns)
 
 
