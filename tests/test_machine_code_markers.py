@@ -20,7 +20,7 @@ from kerntrace.compiler.sass.closed import label_of
 from kerntrace.compiler.sass.cubin import CubinFile
 from kerntrace.compiler.sass.flow import ControlFlow
 from kerntrace.compiler.sass.from_ptx import build_by_best_route
-from kerntrace.compiler.sass.markers import find_markers, piece_in, read_descriptions
+from kerntrace.compiler.sass.markers import HAS_MARKERS, find_markers, piece_in, read_descriptions
 from kerntrace.compiler.sass.marking import with_pmevents
 from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import DeclinedError, MissingToolError
@@ -174,7 +174,8 @@ def test_the_variable_that_the_boundary_looks_for_is_kept(name):
     text = (PACKAGE_DIR / "client" / "boundary" / "making.c").read_text()
     cubin = CubinFile(marked(name))
     names = map(cubin.name_of, range(len(cubin.symbols)))
-    assert re.search(r'#define HAS_MARKERS "(\w+)"', text)[1] in names
+    assert re.search(r'#define HAS_MARKERS "(\w+)"', text)[1] == HAS_MARKERS
+    assert HAS_MARKERS in names
 
 
 @pytest.mark.parametrize(("arch", "options"), [("sm_80", ()), ("sm_90", ("-DKERNTRACE_DISABLE",))])

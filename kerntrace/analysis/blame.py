@@ -13,7 +13,7 @@ from kerntrace.analysis.meetings import BARRIER, Meetings
 from kerntrace.common.arrays import Array, alike, pick
 from kerntrace.common.units import counted, format_time, with_role
 from kerntrace.decode.catalog import Catalog
-from kerntrace.decode.places import callers_of, place_of, with_caller
+from kerntrace.decode.places import full_place_of
 
 _LEAST_SHARE = 0.05  # of warp time
 
@@ -74,7 +74,7 @@ def _blame(catalog: Catalog, meetings: Meetings) -> Iterator[Blame]:
         since, inside = _before(catalog, meetings, usual["last"])
         late_ns = np.bincount(own["block"], own["late_ns"], len(block_ns))
         yield Blame(
-            place=with_caller(place_of(site), callers_of(site)),
+            place=full_place_of(site),
             kind=site.name,
             warp=int(warp["warp"]),
             role=catalog.names[warp["role"]],
@@ -117,6 +117,6 @@ def _before(catalog: Catalog, meetings: Meetings, arrivals: Array) -> tuple[str,
     ns = np.bincount(catalog.name_id[slices["site"][rows]], own_ns, 1)
     has_half = 2 * ns.max() >= max((slices["start_ns"][arrivals] - began).sum(), 1)
     return (
-        with_caller(place_of(since), callers_of(since)) if site >= 0 else "",
+        full_place_of(since) if site >= 0 else "",
         catalog.names[ns.argmax()] if has_half else "",
     )

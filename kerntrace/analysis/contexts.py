@@ -56,6 +56,8 @@ class Contexts:
     def __init__(self, gpu_time: GpuTime) -> None:
         self._gpu_time, self._survey = gpu_time, gpu_time.coverage.survey
         self.has_operators = bool((self._survey.activity["kind"] == ActivityKind.OPERATOR).any())
+        # The short summary lays its table out twice.
+        self.launcher_of = functools.cache(self._find_launcher)
 
     def grouped(self, by: Grouping) -> list[Context]:
         paths = self._ranges if by is Grouping.RANGE else self._operators
@@ -77,7 +79,7 @@ class Contexts:
         ]
         return sorted(found, key=lambda each: -each.total_ns)
 
-    def launcher_of(self, consumer: Consumer) -> MainCaller | None:
+    def _find_launcher(self, consumer: Consumer) -> MainCaller | None:
         if not self.has_operators or consumer.kind == IDLE:
             return None
         sums: dict[tuple[str, str, str], int] = defaultdict(int)

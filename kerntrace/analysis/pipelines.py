@@ -11,7 +11,7 @@ from kerntrace.analysis.meetings import Meetings
 from kerntrace.common.arrays import Array, distinct, pick
 from kerntrace.common.spans import as_spans, format_spans
 from kerntrace.decode.catalog import Catalog
-from kerntrace.decode.places import callers_of, place_of, with_caller
+from kerntrace.decode.places import full_place_of
 from kerntrace.recording.sites import PipelineSide
 
 _LEAST_SHARE = 0.2  # of a side's own time
@@ -100,7 +100,7 @@ def _measure(catalog: Catalog, launch: Meetings, side: PipelineSide, rows: Array
     # The parts of a split warp can each wait at once.
     return SideWait(
         side=side,
-        place=with_caller(place_of(site), callers_of(site)),
+        place=full_place_of(site),
         warps=distinct(warps["warp"]).tolist(),
         share=min(float(waits.sum() / max(lives.sum(), 1)), 1.0),
         largest_share=min(float((waits / np.maximum(lives, 1)).max()), 1.0),

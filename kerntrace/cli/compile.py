@@ -14,6 +14,7 @@ from kerntrace.cli import options
 from kerntrace.common.files import check_output, write_file
 from kerntrace.common.text import decode, encode
 from kerntrace.compiler.options import DEFAULT_ARCH, read_arch
+from kerntrace.compiler.sass.encoding import is_understood_arch
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError
 from kerntrace.ring_layout import LINK_SIGNATURE
@@ -77,7 +78,7 @@ def compile_command(
             f"the input's name ends in .cu, .ptx, .cubin or .fatbin, or in .py, unlike {file}"
         )
     if kind in _MACHINE_CODE:
-        if flags or off or read_arch(arch).rstrip("a") != "sm_90":
+        if flags or off or not is_understood_arch(read_arch(arch)):
             raise KerntraceError(f"{file} is compiled already; leave out -I, -D, --arch and --off")
         _probe_machine_code(file, output, auto)
         return

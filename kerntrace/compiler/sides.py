@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from enum import Enum, auto
 
+from kerntrace.compiler.reach import reach
 from kerntrace.recording.sites import PipelineSide
 
 
@@ -26,13 +27,9 @@ def side_of(
     """Instructions go by their indices, and `wait` has the wait's own."""
 
     def met_until(*last: Access) -> set[Access | None]:
-        waiting, seen, met = list(wait), set(wait), set[Access | None]()
-        while waiting:
-            for at in set(successors(waiting.pop())) - seen:
-                seen.add(at)
-                met.add(access := access_at(at))
-                waiting += [] if access in last else [at]
-        return met - {None, Access.AWAITS}
+        passed = reach(wait, successors, lambda at: access_at(at) not in last).union(wait)
+        met = {each for at in passed for each in successors(at)}.difference(wait)
+        return set(map(access_at, met)) - {None, Access.AWAITS}
 
     if met_until(*Access) == {Access.READS}:
         return PipelineSide.CONSUMER

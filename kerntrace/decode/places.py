@@ -33,12 +33,16 @@ def with_caller(place: str, caller: str) -> str:
     return f"{place} from {caller}" if caller else place
 
 
+def full_place_of(site: Site) -> str:
+    return with_caller(place_of(site), callers_of(site))
+
+
 def label_of(site: Site) -> str:
     if site.kind is not Kind.WAIT:
         return site.name
     is_elsewhere = site.load and place_of(site.load) != place_of(site)
     issued = f", issued at {place_of(site.load)}" if site.load and is_elsewhere else ""
-    return f"{site.name} wait ({with_caller(place_of(site), callers_of(site))}{issued})"
+    return f"{site.name} wait ({full_place_of(site)}{issued})"
 
 
 def with_telling_callers(sites: Sequence[Site]) -> list[Site]:

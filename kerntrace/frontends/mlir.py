@@ -11,6 +11,7 @@ import os
 from typing import Any
 
 from kerntrace.compiler.ptx.markers import constraint_for
+from kerntrace.compiler.sass.encoding import is_understood_arch
 from kerntrace.compiler.sass.markers import FRONT_END_SITE, HAS_MARKERS
 from kerntrace.compiler.sass.marking import description_of, inline_marker
 from kerntrace.frontends import boundary
@@ -22,7 +23,7 @@ _GLOBAL_MEMORY = 1  # an address space
 
 def why_no_markers(arch: str = "sm_90") -> str:
     """Why nothing could record the markers of a kernel for this card, or nothing."""
-    if arch.rstrip("a") != "sm_90":
+    if not is_understood_arch(arch):
         return f"markers need an sm_90 card, and the kernel is for {arch}"
     if not boundary.is_present() and os.environ.get(MARKERS_VARIABLE) != "1":
         return "markers need `kerntrace run` on a GPU, without --route ptx or --in-process"

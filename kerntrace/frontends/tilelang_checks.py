@@ -12,6 +12,7 @@ from kerntrace.common.text import decode, encode
 from kerntrace.compiler import cache, options, tools
 from kerntrace.compiler.module import InstrumentedModule
 from kerntrace.compiler.ptx.build import PtxSource
+from kerntrace.compiler.sass.encoding import is_understood_arch
 from kerntrace.compiler.sass.from_ptx import build_by_best_route
 from kerntrace.config import ProbeConfig, Route
 from kerntrace.errors import CompileError, DeclinedError, InstrumentError
@@ -53,7 +54,7 @@ def name_of(kernel: Any) -> str:
 def why_not_probed(kernel: Any) -> str:
     if kernel.execution_backend not in ("tvm_ffi", "nvrtc", "cython"):
         return f"TileLang's {kernel.execution_backend} backend cannot be traced; use tvm_ffi"
-    if (arch := _arch_of(kernel)).rstrip("a") != "sm_90":
+    if not is_understood_arch(arch := _arch_of(kernel)):
         return f"TileLang kernels can be traced only on sm_90, and this one is for {arch}"
     return ""
 

@@ -17,11 +17,11 @@ static const struct place NOWHERE;
 static __thread struct push pushes[DEEPEST];
 static __thread int depth;
 
+// `text` comes zeroed.
 static const char *narrow(const wchar_t *wide, char text[static ROOM]) {
     static locale_t utf8;
     if (!utf8) utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", 0);
     const locale_t before = uselocale(utf8);
-    memset(text, 0, ROOM);
     if (wide) wcsrtombs(text, &wide, ROOM - 1, &(mbstate_t){0});
     uselocale(before);
     return text;

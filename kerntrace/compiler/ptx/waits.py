@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kerntrace.compiler.ptx.flow import Flow, falls_through
 from kerntrace.compiler.ptx.lines import UserLines
 from kerntrace.compiler.ptx.reader import Function, Module, Statement, StatementKind
+from kerntrace.compiler.reach import reach
 from kerntrace.compiler.sides import Access, side_of
 from kerntrace.recording.sites import Site
 
@@ -125,25 +126,14 @@ def _is_idle(statement: Statement) -> bool:
     )
 
 
-def _spread(
-    start: Iterable[int], neighbours: Callable[[int], list[int]], within: Callable[[int], bool]
-) -> set[int]:
-    waiting = list(start)
-    reached = set(waiting)
-    while waiting:
-        more = {each for each in neighbours(waiting.pop()) if within(each)} - reached
-        reached |= more
-        waiting += more
-    return reached
-
-
 def _spin_loops(flow: Flow, polls: set[int], idle: set[int]) -> Iterator[set[int]]:
     """Find each spin loop: all on an idle path between polls, so a peeled first try is in it."""
-    after = _spread(polls, flow.successors, idle.__contains__)
-    between = _spread(polls, flow.predecessors, after.__contains__)
+    after = polls | reach(polls, flow.successors, idle.__contains__)
+    between = polls | reach(polls, flow.predecessors, after.__contains__)
     while between:
-        loop = _spread(
-            [min(between)],
+        loop = {min(between)}
+        loop |= reach(
+            loop,
             lambda index: flow.successors(index) + flow.predecessors(index),
             between.__contains__,
         )

@@ -65,3 +65,7 @@ def to_words(code: bytes) -> list[int]:
 
 def to_code(words: Iterable[int]) -> bytes:
     return b"".join(word.to_bytes(INSTRUCTION_BYTES, "little") for word in words)
+
+
+def is_understood_arch(arch: str) -> bool:
+    return arch.rstrip("a") == f"sm_{SM}"

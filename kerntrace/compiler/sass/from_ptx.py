@@ -11,7 +11,7 @@ from kerntrace.compiler.ptx.reader import Module, read_ptx
 from kerntrace.compiler.resources import KernelReport, read_resources
 from kerntrace.compiler.sass.build import open_cubin, probe_kernels
 from kerntrace.compiler.sass.elf import ElfImage
-from kerntrace.compiler.sass.encoding import SM
+from kerntrace.compiler.sass.encoding import SM, is_understood_arch
 from kerntrace.compiler.sass.marking import with_pmevents
 from kerntrace.config import Auto, Route
 from kerntrace.errors import BinaryError, CompileError, DeclinedError, MissingToolError
@@ -35,7 +35,7 @@ def build_by_best_route(source: PtxSource) -> InstrumentedModule:
 
 def _build(source: PtxSource, marked: Module) -> InstrumentedModule:
     arch, config = source.arch or marked.target, source.config
-    if arch.rstrip("a") != f"sm_{SM}":
+    if not is_understood_arch(arch):
         raise DeclinedError(f"only sm_{SM} machine code can be probed")
     plain = marked if source.plain == source.marked else read_ptx(source.plain)
     untraced = traced = source.ptxas.assemble(plain.text, arch, source.flags)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from kerntrace.compiler.reach import reach
 from kerntrace.compiler.sass.encoding import RESULT, SCOREBOARDS, SOURCES, WAITS
 from kerntrace.compiler.sass.flow import ControlFlow, spread
 from kerntrace.compiler.sass.markers import CARRIER
@@ -181,19 +182,27 @@ class WaitFinder:
                     )
 
     def _cycle_through(self, at: int, *allowed: set[int]) -> set[int]:
-        ahead = _reach(
-            [at], self._flow.successors, lambda step: any(step in each for each in allowed)
+        ahead = reach(
+            [at],
+            self._flow.successors.__getitem__,
+            lambda step: any(step in each for each in allowed),
         )
-        return _reach([at], self._flow.predecessors, ahead.__contains__) if at in ahead else set()
+        return (
+            reach([at], self._flow.predecessors.__getitem__, ahead.__contains__)
+            if at in ahead
+            else set()
+        )
 
     def _first_try(
         self, loop: set[int], idle: set[int], tries: set[int]
     ) -> tuple[int | None, set[int]]:
         """An earlier try, and the way from where its answer is awaited to the loop."""
-        before = _reach(loop, self._flow.predecessors, idle.__contains__)
+        before = reach(loop, self._flow.predecessors.__getitem__, idle.__contains__)
         asked = {at: tries & {*self._causes(at, WAITS.of(self._code[at].word))} for at in before}
         answers = [at for at in before if asked[at]]
-        way_in = _reach(answers, self._flow.successors, before.__contains__).union(answers)
+        way_in = reach(answers, self._flow.successors.__getitem__, before.__contains__).union(
+            answers
+        )
         return min(set[int]().union(*asked.values()), default=None), way_in
 
     def _stalls(self) -> Iterator[Stall]:
@@ -213,15 +222,3 @@ class WaitFinder:
     def _can_stall(self, at: int) -> bool:
         meaning = self._meanings[at]
         return not _is_try(meaning) or "TRYWAIT" in meaning.modifiers
-
-
-def _reach(
-    start: Iterable[int], edges: Sequence[Sequence[int]], allowed: Callable[[int], bool]
-) -> set[int]:
-    """All that one step or more lead to."""
-    waiting, reached = list(start), set[int]()
-    while waiting:
-        more = {each for each in edges[waiting.pop()] if allowed(each)} - reached
-        reached |= more
-        waiting += more
-    return reached
