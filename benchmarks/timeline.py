@@ -1,4 +1,4 @@
-"""What a minute of a training run's timeline costs, on two cores. Made up, so it needs no GPU."""
+"""What a sampled minute of training costs at exit, on two cores. Made up: it needs no GPU."""
 
 import json
 import tempfile
@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.reading import best_of, on_two_cores
 from benchmarks.shared import Row, python
 from kerntrace.recording.activity_packing import pack_activity, unpack_activity
-from tests.support.bulk import BATCH_ROWS, timeline_batches, write_timeline
+from tests.support.bulk import BATCH_ROWS, timeline_batches, write_sampled_run, write_timeline
 
-ROWS = 3_600_000
+ROWS, PICKS = 3_600_000, 600
 STEPS = "following the run", "reading the rows", "the survey", "the summary and the export"
 # What `kerntrace run` does. It has loaded all this, and followed the file, before the script exits.
 AT_EXIT = """
@@ -18,7 +18,9 @@ from pathlib import Path
 import kerntrace.analysis.details, kerntrace.perfetto.writer
 from kerntrace.cli.export import export_and_report
 from kerntrace.config import Selection
-from kerntrace.decode.survey import survey_recording
+from kerntrace.decode.catalog import Catalog
+from kerntrace.decode.scan import Scanner
+from kerntrace.decode.survey import Survey
 from kerntrace.recording.reader import Reader, Window
 
 def note():
@@ -29,10 +31,12 @@ path, steps = Path(sys.argv[1]), []
 note()
 reader = Reader(path, Window(0, None))
 reader.read_on()
+scanner, catalog = Scanner(), Catalog(reader.so_far.modules)
+scanner.advance(reader.so_far, catalog, None)
 note()
 recording = reader.recording()
 note()
-survey = survey_recording(recording)
+survey = Survey(recording, catalog, scanner.finish(recording, catalog))
 note()
 export_and_report(survey, str(path), path.with_suffix(".pftrace"), Selection())
 note()
@@ -70,3 +74,6 @@ def measure():
         yield Row(f"a timeline of {ROWS:,} rows", f"{size / 2**20:.1f} MiB")
         yield Row("  bytes for each row", f"{size / ROWS:.1f}")
         yield from at_exit(recording)
+        size = write_sampled_run(recording, ROWS, PICKS).stat().st_size
+        yield Row(f"the same, with {PICKS} picks of 100 kernels", f"{size / 2**20:.0f} MiB")
+        yield from at_exit(recording, times=3)

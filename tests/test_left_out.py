@@ -25,6 +25,7 @@ from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.reports.summary import as_json, show_short
 from kerntrace.reports.terminal import as_text
+from tests.support.bulk import BATCH_ROWS, write_sampled_run
 from tests.support.commands import DATA, cli_in_process
 from tests.support.sampled import (
     EXCLUDED,
@@ -374,3 +375,17 @@ def test_a_whole_recording_merged_with_a_sampled_one_gets_no_false_note(tmp_path
     whole.save(paths[1], command=["whole"])
     notes = as_json(Analysis(survey_recording(read_recordings(paths))))["notes"]
     assert [each.split()[1] for each in notes] == ["recordings", "sampled"]
+
+
+def test_picks_of_many_kernels_are_found_in_a_long_timeline(tmp_path):
+    path = write_sampled_run(tmp_path / "r.ktrace", 200 * BATCH_ROWS, 200, ranges=1, sms=1)
+    analysis = Analysis(survey_recording(read_recording(path)))
+    coverage, launches = analysis.figures.coverage, 100 * BATCH_ROWS
+    assert (coverage.left_out.total, coverage.unseen_kernels()) == (launches - 200, [])
+    assert coverage.is_whole.tolist() == [True] * 200
+    kernels = list(map(analysis.figures.of, analysis.ranked))
+    assert (len(kernels), sum(each.launches for each in kernels)) == (100, launches)
+    for kernel in kernels:
+        picks = coverage.left_out.representatives(kernel.id)
+        assert len(picks.launches) == kernel.recorded_launches
+        assert picks.stands_for.sum() == kernel.launches - kernel.recorded_launches

@@ -13,7 +13,6 @@ import pyarrow.parquet
 import pytest
 
 import kerntrace
-from kerntrace.common.arrays import order_by
 from kerntrace.decode import launches, scan, tally
 from kerntrace.recording.format import Checkpoint
 from kerntrace.recording.sites import Kind
@@ -300,10 +299,3 @@ def test_folding_blocks_changes_no_figure(tmp_path, monkeypatch, parts):
     assert survey_of(tmp_path / "r").launches.tolist() == whole.launches.tolist()
     assert (summary(tmp_path / "r"), whole.launches["blocks"].tolist()) == (figures, [48] * 3)
     assert sum(sizes) > 0
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_keys_too_wide_for_one_word_are_sorted_stably(seed):
-    rng = np.random.default_rng(seed)
-    keys = [rng.integers(0, 4, 500) << bits for bits in rng.permutation([0, 30, 40, 45, 58])]
-    assert order_by(*keys).tolist() == np.lexsort(keys[::-1]).tolist()

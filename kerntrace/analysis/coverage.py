@@ -13,7 +13,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerntrace.analysis.left_out import LeftOut
-from kerntrace.common.arrays import Array, alike, changes, distinct, merge_spans, pick, pick_columns
+from kerntrace.common.arrays import (
+    Array,
+    alike,
+    changes,
+    distinct,
+    is_among,
+    merge_spans,
+    pick,
+    pick_columns,
+)
 from kerntrace.common.symbols import matches
 from kerntrace.config import Auto
 from kerntrace.decode.survey import Survey
@@ -78,10 +87,12 @@ class Coverage:
         self._left_no_warps = timed_rows[has_no_warps]  # rows of the activity
         self._build_of = self._find_builds(pick(own, has_no_warps))
         # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
-        self._is_twice = (launches["activity"] < 0) & np.isin(
-            launches["kernel"].astype(np.int64) << 32 | launches["grid_id"],
-            self._build_of << 32 | activity["amount"][self._left_no_warps] & 0xFFFFFFFF,
-        )
+        self._is_twice = launches["activity"] < 0
+        if self._is_twice.any():
+            self._is_twice &= is_among(
+                launches["kernel"].astype(np.int64) << 32 | launches["grid_id"],
+                self._build_of << 32 | activity["amount"][self._left_no_warps] & 0xFFFFFFFF,
+            )
         self.is_untimed: Array = (launches["activity"] < 0) & ~self._is_twice
 
         # By CUPTI's name for a traced kernel, which may differ, kerntrace's.

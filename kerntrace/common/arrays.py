@@ -11,6 +11,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 CACHED_ROWS = 4096  # that a processor keeps at hand
+_FEW_RUNS = 8  # that are quicker to merge than to sort afresh
 
 
 def changes(*columns: Array) -> Array:
@@ -78,6 +79,15 @@ def distinct(*arrays: Array) -> Array:
     return found
 
 
+def is_among(values: Array, some: Array) -> Array:
+    """`np.isin`, which would sort or hash all the values, however few the others are."""
+    some = distinct(some)
+    if not len(some):
+        return np.zeros(len(values), bool)
+    found: Array = some.take(np.searchsorted(some, values), mode="clip") == values
+    return found
+
+
 def places_in(kept: Array, rows: Array) -> Array:
     """Where those of some rows that are kept now lie. Both are ascending."""
     places = np.searchsorted(kept, rows)
@@ -111,9 +121,9 @@ def order_by(*keys: Array) -> Array:
 
 
 def _unpack_order(packed: Array, bits: int, index_bits: int) -> Array:
-    if (packed[1:] < packed[:-1]).any():
+    if descents := np.count_nonzero(packed[1:] < packed[:-1]):
         packed = packed.astype(np.uint32) if bits <= 32 else packed
-        packed.sort()
+        packed.sort(kind="stable" if descents < _FEW_RUNS else None)
     order: Array = np.bitwise_and(packed, (1 << index_bits) - 1, dtype=np.int64)
     return order
 

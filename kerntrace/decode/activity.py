@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, distinct, number_runs, order_by, pick
+from kerntrace.common.arrays import Array, changes, distinct, is_among, number_runs, order_by, pick
 from kerntrace.decode.stream_ranges import (
     NO_GAPS,
     ActivityGaps,
@@ -23,7 +23,14 @@ def settle(activity: Array, gaps: ActivityGaps = NO_GAPS) -> Array:
 
 
 def _in_order(activity: Array) -> Array:
-    return pick(activity, order_by(activity["start_ns"], -activity["end_ns"]))
+    """By their starts, and the longer first. They come nearly so, which suits a merge sort."""
+    start = np.ascontiguousarray(activity["start_ns"])
+    order = np.argsort(start, kind="stable")
+    is_first = changes(start[order])
+    tied = np.flatnonzero(~(is_first & np.roll(is_first, -1)))
+    rows = order[tied]
+    order[tied] = rows[order_by(start[rows], -activity["end_ns"][rows])]
+    return pick(activity, order)
 
 
 def _latest_rows(activity: Array) -> Array:
@@ -64,7 +71,8 @@ def find_kernels(activity: Array, pid: Array, device: Array, grid_id: Array, ns:
     """
     found, count = np.full(len(ns), -1), len(ns)
     rows = np.flatnonzero(activity["kind"] == ActivityKind.KERNEL)
-    if not len(rows) or not count:
+    rows = rows[is_among(activity["amount"][rows] & 0xFFFFFFFF, grid_id)] if count else rows[:0]
+    if not len(rows):
         return found
     kernels = pick(activity, rows)
     theirs = kernels["pid"], kernels["device"], kernels["amount"] & 0xFFFFFFFF, kernels["start_ns"]

@@ -41,7 +41,9 @@ class _Line:
 
 
 def _shifted(ns: Array, before: Array, after: Array) -> Array:
-    shifted: Array = ns + np.rint(np.interp(ns, before, after - before)).astype(np.int64)
+    shift = np.interp(ns, before, after - before)
+    shifted: Array = np.rint(shift, out=shift).astype(np.int64)
+    shifted += ns
     return shifted
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.selection import name_launches, within
-from kerntrace.common.arrays import Array, join, order_by, pick
+from kerntrace.common.arrays import Array, join, pick
 from kerntrace.common.units import counted
 from kerntrace.config import Selection
 from kerntrace.decode.replay import Scope, replay_losses
@@ -98,7 +98,9 @@ def _nearest(tables: tuple[Array, ...], focus: Array, room: int) -> list[Array]:
         since = np.where(after > 0, start - reach[after - 1], far)
         until = np.where(after < len(focus), focus["start_ns"].take(after, mode="clip") - end, far)
         distance = np.maximum(np.minimum(since, until), 0)
-    is_drawn = np.zeros(len(start), bool)
-    is_drawn[order_by(distance)[:room]] = True
+    room = max(room, 0)
+    furthest = np.partition(distance, room)[room]
+    is_drawn = distance < furthest
+    is_drawn[np.flatnonzero(distance == furthest)[: room - np.count_nonzero(is_drawn)]] = True
     bounds = np.cumsum([len(table) for table in tables])[:-1]
     return [np.flatnonzero(each) for each in np.split(is_drawn, bounds)]

@@ -1,5 +1,7 @@
 """Large made-up recordings: launches with a warp in each slot of an H100, and long timelines."""
 
+from collections import Counter
+
 import numpy as np
 
 from kerntrace import ring_layout
@@ -14,6 +16,7 @@ from kerntrace.recording.format import (
     SourceInfo,
     range_name_id,
 )
+from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stratum
 from kerntrace.recording.sites import Kind, Site
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import FIRST_SITE, LANES, SITE_SHIFT, WARP_BITS, Tag
@@ -30,40 +33,54 @@ def _source(sms):
     )
 
 
+def _module(kernel, name):
+    sites = [Site(kind, "a", "k.cu", 1) for kind in (Kind.BEGIN, Kind.END)]
+    return ModuleInfo(kernel, [KernelInfo(name, 10, 20, [])], sites)
+
+
+def _add_launch(writer, ns, earlier, grid_id, kernel=KERNEL):
+    """`ns` has a row for each slot's warp: its start, its ranges' ends and its exit.
+
+    The rings have taken `earlier` launches like it. Return when it was drained.
+    """
+    slot = np.arange(len(ns))
+    block, warp = np.divmod(slot, WARPS_PER_BLOCK)
+    tags = np.array([Tag.START, *[FIRST_SITE, FIRST_SITE + 1] * (ns.shape[1] // 2 - 1), Tag.EXIT])
+    count = len(tags) + ring_layout.TRAILER_RECORDS
+    words = np.zeros((len(slot), count, 2), np.uint32)
+    low, high = words[..., 0], words[..., 1]
+    low[:, :-3] = (TIMER_ORIGIN + ns) >> ring_layout.TICK_SHIFT
+    high[:, :-3] = (
+        tags << SITE_SHIFT
+        | (LANES - 1) << ring_layout.LANES_SHIFT
+        | 2 * ns % (1 << ring_layout.CYCLE_BITS)
+    )
+    trailer = (Tag.BLOCK_X, block, warp), (Tag.BLOCK_YZ, 0, kernel), (Tag.GRID, grid_id, 0)
+    for at, (tag, value, extra) in enumerate(trailer, -3):
+        low[:, at], high[:, at] = value, tag << SITE_SHIFT | extra << 1 | 1
+    cursors = (earlier * count + np.arange(count)) * ring_layout.RECORD_BYTES
+    high += cursors.astype(np.uint32) * np.uint32(ring_layout.LAP_FACTOR)
+
+    pieces = np.zeros(len(slot), PIECE)
+    pieces["ring"], pieces["count"], pieces["position"] = slot * LANES, count, earlier * count
+    pieces["identity"][:, 0], pieces["identity"][:, 2] = block, grid_id
+    pieces["identity"][:, 3] = kernel << WARP_BITS | warp
+    now = int(ns.max()) + 1000
+    writer.now = lambda: now
+    writer.add_records(0, now, pieces, words.reshape(-1).view("<u8"))
+    writer.flush()
+    return now
+
+
 def write_bulk(path, launches, ranges, *, sms=132, packs=False):
     """A warp's events are 40 to 400 ns apart. Unless it `packs`, format 2's readers open it too."""
     writer = RecordingWriter(path, origin_ns=1, packs=packs)
     writer.add_source(_source(sms))
-    sites = [Site(kind, "a", "k.cu", 1) for kind in (Kind.BEGIN, Kind.END)]
-    writer.add_module(ModuleInfo(KERNEL, [KernelInfo("k", 10, 20, [])], sites))
-    rng, slot, now = np.random.default_rng(0), np.arange(sms * SLOTS_PER_SM), 1000
-    block, warp = np.divmod(slot, WARPS_PER_BLOCK)
-    tags = np.array([Tag.START, *[FIRST_SITE, FIRST_SITE + 1] * ranges, Tag.EXIT])
-    count = len(tags) + ring_layout.TRAILER_RECORDS
+    writer.add_module(_module(KERNEL, "k"))
+    rng, now = np.random.default_rng(0), 1000
     for launch in range(launches):
-        ns = now + rng.integers(40, 400, (len(slot), len(tags))).cumsum(1)
-        words = np.zeros((len(slot), count, 2), np.uint32)
-        low, high = words[..., 0], words[..., 1]
-        low[:, :-3] = (TIMER_ORIGIN + ns) >> ring_layout.TICK_SHIFT
-        high[:, :-3] = (
-            tags << SITE_SHIFT
-            | (LANES - 1) << ring_layout.LANES_SHIFT
-            | 2 * ns % (1 << ring_layout.CYCLE_BITS)
-        )
-        trailer = (Tag.BLOCK_X, block, warp), (Tag.BLOCK_YZ, 0, KERNEL), (Tag.GRID, launch + 1, 0)
-        for at, (tag, value, extra) in enumerate(trailer, -3):
-            low[:, at], high[:, at] = value, tag << SITE_SHIFT | extra << 1 | 1
-        cursors = (launch * count + np.arange(count)) * ring_layout.RECORD_BYTES
-        high += cursors.astype(np.uint32) * np.uint32(ring_layout.LAP_FACTOR)
-
-        pieces = np.zeros(len(slot), PIECE)
-        pieces["ring"], pieces["count"], pieces["position"] = slot * LANES, count, launch * count
-        pieces["identity"][:, 0], pieces["identity"][:, 2] = block, launch + 1
-        pieces["identity"][:, 3] = KERNEL << WARP_BITS | warp
-        now = int(ns.max()) + 1000
-        writer.now = lambda now=now: now
-        writer.add_records(0, now, pieces, words.reshape(-1).view("<u8"))
-        writer.flush()
+        steps = rng.integers(40, 400, (sms * SLOTS_PER_SM, 2 * ranges + 2))
+        now = _add_launch(writer, now + steps.cumsum(1), launch, launch + 1)
     writer.close()
     if not packs:
         with path.open("r+b") as file:
@@ -112,5 +129,46 @@ def write_timeline(path, count, **options):
     for rows in timeline_batches(count):
         writer.now = lambda rows=rows: int(rows["end_ns"].max())
         writer.add_activity(1, rows)
+    writer.close()
+    return path
+
+
+def write_sampled_run(path, count, picks, *, ranges=20, sms=132):
+    """That timeline under sampling. Its kernels take turns to have a launch that fills every slot.
+
+    At most one launch in a batch is picked.
+    """
+    writer, rng = RecordingWriter(path, origin_ns=1), np.random.default_rng(0)
+    writer.add_source(_source(sms))
+    writer.add_names(timeline_names())
+    writer.add_launch_log(LaunchLog(Onset(0, "--budget was given", 2.0)))
+    blocks, strata = sms * SLOTS_PER_SM // WARPS_PER_BLOCK, {}
+    for kernel, name in enumerate(timeline_names()[1:], 1):
+        writer.add_module(_module(kernel, name.text))
+        strata[name.id] = Stratum(1, kernel, blocks.bit_length())
+    launched, probed = Counter(), Counter()
+
+    def counts(*names):
+        return {strata[at]: LaunchCount(probed[at], 0, launched[at] - probed[at]) for at in names}
+
+    for number, rows in enumerate(timeline_batches(count)):
+        kernels = rows[1::2]
+        kernels["grid"][:, 0], kernels["block"][:, 0] = blocks, LANES * WARPS_PER_BLOCK
+        kernels["registers"], kernels["shared_bytes"] = 10, 0
+        names = kernels["name"].tolist()
+        if probed.total() * count <= number * BATCH_ROWS * picks:
+            at = names.index(name := min(names, key=probed.__getitem__))
+            passed_over, pick = launched[name] - probed[name] + names[:at].count(name), kernels[at]
+            shape = sms * SLOTS_PER_SM, 2 * ranges + 2
+            step_ns = (pick["end_ns"] - pick["start_ns"] - 1000) // shape[1]
+            ns = pick["start_ns"] + 500 + rng.integers(step_ns // 2, step_ns, shape).cumsum(1)
+            chosen = Pick(strata[name], int(rows["start_ns"][2 * at]), passed_over)
+            writer.add_launch_log(LaunchLog(counts=counts(name), picks=[chosen]))
+            _add_launch(writer, ns, probed.total(), int(pick["amount"]), strata[name].kernel)
+            probed[name] += 1
+        launched.update(names)
+        writer.now = lambda rows=rows: int(rows["end_ns"].max())
+        writer.add_activity(1, rows)
+    writer.add_launch_log(LaunchLog(counts=counts(*launched)))
     writer.close()
     return path
