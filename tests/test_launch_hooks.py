@@ -350,7 +350,7 @@ def gated_cupy(monkeypatch):
 def test_cupy_launches_its_own_build_with_the_same_attributes(gated_cupy, every_other_launch):
     load, launched, attributes = gated_cupy
     function, roomy = load(kernels.TICKS).get_function("ticks"), 8
-    attributes["traced", roomy] = 99_000
+    attributes["traced", roomy], attributes["traced", large_clusters := 14] = 99_000, 1
     function((2, 3), (32,), ())
     function((0,), (32,), (), shared_mem=99_000, stream=SimpleNamespace(ptr=9))
     for _ in range(2):
@@ -362,7 +362,7 @@ def test_cupy_launches_its_own_build_with_the_same_attributes(gated_cupy, every_
         ("plain", 257, 5),
     ]
     assert every_other_launch == [(1, 6, 7), (1, 1, 9), (1, 3, 7), (1, 3, 7)]
-    assert attributes["plain", roomy] == 99_000
+    assert (attributes["plain", roomy], attributes["plain", large_clusters]) == (99_000, 1)
 
 
 def test_a_cupy_module_with_variables_keeps_to_one_build(gated_cupy, every_other_launch):

@@ -45,16 +45,9 @@ def why_no_cupy_kernels() -> str | None:
     return why_no_gpu() or (None if importlib.util.find_spec("cupy") else "CuPy is not installed")
 
 
-def _function_attribute(name: str) -> Any:
-    return getattr(cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-
-
 def function_attribute(function: int, name: str) -> int:
-    return int(call("cuFuncGetAttribute", _function_attribute(name), function))
-
-
-def set_function_attribute(function: int, name: str, value: int) -> None:
-    call("cuFuncSetAttribute", function, _function_attribute(name), value)
+    which = getattr(cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    return int(call("cuFuncGetAttribute", which, function))
 
 
 def attribute(device: int, name: str) -> int:

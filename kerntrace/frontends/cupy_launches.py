@@ -75,7 +75,7 @@ def behind_the_gate(traced: Any, untraced: Any, kernel_ids: Mapping[str, int]) -
             if self._id is None or gate.admits(self._id, blocks, stream.ptr):
                 return self
             try:
-                self._settings = _copy_settings(self.ptr, self._untraced.ptr, self._settings)
+                self._settings = copy_settings(self.ptr, self._untraced.ptr, self._settings)
             except cuda.driver.CUDADriverError:
                 return self
             return self._untraced
@@ -83,7 +83,7 @@ def behind_the_gate(traced: Any, untraced: Any, kernel_ids: Mapping[str, int]) -
     return _stand_in_for(traced, GatedFunction)
 
 
-def _copy_settings(source: int, target: int, known: list[int]) -> list[int]:
+def copy_settings(source: int, target: int, known: list[int] | None = None) -> list[int]:
     """The program sets a function's attributes through the only handle that it has."""
     driver = sys.modules["cupy"].cuda.driver
     values = [driver.funcGetAttribute(which, source) for which in _SETTABLE]

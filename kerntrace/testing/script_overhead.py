@@ -14,11 +14,10 @@ from kerntrace.client.recorders import recorder
 from kerntrace.device import driver
 from kerntrace.errors import KerntraceError
 from kerntrace.frontends import cupy as frontend
-from kerntrace.frontends.cupy_launches import intercept_launches
+from kerntrace.frontends.cupy_launches import copy_settings, intercept_launches
 from kerntrace.protocol import BUDGET_VARIABLE, RESULTS_VARIABLE
 
 _SHAPES_PER_KERNEL = 8
-_SETTINGS = ("MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT")
 
 
 def start_in_child(front_end: str) -> None:
@@ -66,7 +65,7 @@ class _MeasuredModule:
             try:
                 with stream:
                     result = self._measure(symbol, (grid, block, args), options)
-            except KerntraceError as error:
+            except (KerntraceError, cupy.cuda.driver.CUDADriverError) as error:
                 _report(name=name, shape=shape, error=str(error))
             else:
                 _report(name=name, shape=shape, result=result)
@@ -76,9 +75,7 @@ class _MeasuredModule:
         from kerntrace.testing.overhead import compare
 
         untraced, traced = (each.get_function(symbol) for each in (self._untraced, self._traced))
-        for setting in _SETTINGS:
-            value = driver.function_attribute(untraced.ptr, setting)
-            driver.set_function_attribute(traced.ptr, setting, value)
+        copy_settings(untraced.ptr, traced.ptr)
         arrays = device_arrays("args", launch[2])
         scratch: dict[str, Any] = {}
         for variable in self._build.variables:
