@@ -16,6 +16,7 @@ from tests.support.commands import ROOT, cli, with_repository
 SCENES = "tests/support/scenes.py"
 BY_PTX = "--auto", "--route=ptx"
 SAMPLED = "--auto", "--budget=2", "--sms=0", "--max-size=64M"
+CUTE_PROGRAMS = os.environ.get("CUTE_PROGRAMS")  # as in tests/gpu/test_languages.py
 COMMANDS = {
     **{
         name: [SCENES, name] for name in ("half_a_minute", "relay", "streams", "variety", "workers")
@@ -44,6 +45,10 @@ COMMANDS = {
         for fix in ([], ["fixed"])
     },
     "operators": ["--operators", "tests/unedited/llama.py", "eager", "1"],
+    "tilelang": ["--auto", "--blocks=0-7", "examples/tilelang_gemm.py"],
+    "cute": [f"{CUTE_PROGRAMS}/marked/decay" if CUTE_PROGRAMS else "examples/cute_iket.py"],
+    "gluon": ["examples/gluon_scopes.py"],
+    "pallas": ["examples/pallas_scopes.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
 
@@ -54,9 +59,8 @@ def record(name, folder):
         done = endings.end(name.removeprefix("ended_by_"), trace)
     else:
         status = 124 if name == "deadlock" else 0
-        done = cli(
-            "run", "-o", trace, *COMMANDS[name], cwd=ROOT, env=with_repository(), status=status
-        )
+        words = "run", "-o", trace, *COMMANDS[name]
+        done = cli(*words, cwd=ROOT, env=with_repository(), status=status, timeout=400)
     print(done.stderr)
     return trace.removesuffix(".pftrace") + ".ktrace"
 
