@@ -13,6 +13,7 @@ from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends import numba as numba_front_end
 from kerntrace.frontends import triton as triton_front_end
+from kerntrace.frontends.twins import is_older
 from kerntrace.recording.sites import Kind
 from tests.support import kernels, marked_numba, marked_triton
 from tests.support.commands import cli, python, write
@@ -51,10 +52,13 @@ def test_triton_markers_compile_to_nothing_whatever_is_cached():
     for _ in range(2):
         plain = compiled(marked_triton.words)
         assert "kerntrace" not in re.sub(r"\.file.*", "", plain.asm["ptx"])
-        assert "// kerntrace mark" in triton_front_end.compile_with_markers(plain).asm["ptx"]
+        assert (
+            "// kerntrace mark"
+            in triton_front_end.compile_with_markers(plain, pytest.fail).asm["ptx"]
+        )
     bare = compiled(marked_triton.bare)
     assert machine_code(plain.asm["cubin"]) == machine_code(bare.asm["cubin"])
-    assert triton_front_end.compile_with_markers(bare) is None
+    assert triton_front_end.compile_with_markers(bare, pytest.fail) is None
 
 
 @pytest.mark.parametrize(
@@ -164,3 +168,18 @@ def test_markers_do_nothing_in_numbas_simulator(tmp_path, monkeypatch):
 def k(x): kt.begin("a", 1); x[0] = 5; kt.end("a")
 x = numpy.zeros(1); cuda.jit(k)[1, 1](x); print(x)"""
     assert python("-c", code, cwd=tmp_path).stdout == "[5.]\n"
+
+
+@pytest.mark.parametrize(
+    ("version", "than", "expected"),
+    [
+        ("3.5.1", "3.6", True),
+        ("3.6.0+git1234", "3.6", False),
+        ("3.10.0", "3.6", False),
+        ("0.1.9.post17", "0.1.16", True),
+        ("0.1.16rc1", "0.1.16", False),
+        ("", "0.1.16", True),
+    ],
+)
+def test_versions_are_compared_as_numbers(version, than, expected):
+    assert is_older(version, than) == expected

@@ -29,8 +29,11 @@ def obstacle() -> str:
 
 
 @functools.cache
-def follow_scopes(emit: Callable[[Kind, Any, Any], None]) -> None:
-    """From now on, `emit` gets the kind, name and semantic of each end of a scope."""
+def follow_scopes(emit: Callable[[Kind, Any, Any], None], on_event: Callable[[], None]) -> None:
+    """From now on, `emit` gets the kind, name and semantic of each end of a scope.
+
+    An asynchronous event has no name unless Proton is recording, so `on_event` only hears of it.
+    """
     language: Any = sys.modules[LANGUAGE]
     original = language.record
 
@@ -41,3 +44,11 @@ def follow_scopes(emit: Callable[[Kind, Any, Any], None]) -> None:
         return original(is_start, scope_name, semantic)
 
     language.record = record
+    if original_event := getattr(language, "record_event", None):  # older ones have no events
+
+        @functools.wraps(original_event)
+        def record_event(*arguments: Any, **keywords: Any) -> Any:
+            on_event()
+            return original_event(*arguments, **keywords)
+
+        language.record_event = record_event

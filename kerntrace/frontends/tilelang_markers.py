@@ -20,6 +20,7 @@ from tilelang import tvm
 from kerntrace.common.files import short_path
 from kerntrace.compiler.ptx.markers import check_name
 from kerntrace.errors import InstrumentError
+from kerntrace.frontends.twins import is_older
 from kerntrace.recording.sites import Kind
 
 Place = tuple[str, int]
@@ -53,7 +54,7 @@ def is_understood() -> bool:
             pkgutil.resolve_name(need)
     except (ImportError, AttributeError):
         return False
-    return _numbers(tilelang.__version__) >= _numbers(_TESTED)
+    return not is_older(tilelang.__version__, _TESTED)
 
 
 def check_version() -> None:
@@ -62,10 +63,6 @@ def check_version() -> None:
             f"kerntrace does not understand TileLang {tilelang.__version__}, so its kernels get no "
             f"markers and no Python lines, though --auto works; use TileLang {_TESTED}"
         )
-
-
-def _numbers(version: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", version)[:3]))
 
 
 class TirMarker(NamedTuple):

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
@@ -26,6 +26,7 @@ from kerntrace.frontends.linking import Recorder, link_ptx
 from kerntrace.frontends.twins import (
     Twins,
     is_left_out,
+    is_older,
     keep_untraced,
     plain_copy,
     require,
@@ -34,11 +35,12 @@ from kerntrace.frontends.twins import (
 )
 from kerntrace.recording.sites import Kind
 
-_OLDEST, _TESTED = (3, 6), "3.6 to 3.9"
+_OLDEST, _TESTED = "3.6", "3.6 to 3.9"
 _NOT_ABOUT_THE_CODE = ("-v", "-o", "-suppress-debug-info")
 _FUNCTION = 4  # among a launcher's arguments, after the grid and the stream; the metadata is next
 # The markers seen so far, while a kernel is compiled with them. Otherwise they compile to nothing.
 _emitted: ContextVar[list[str] | None] = ContextVar("kerntrace_emitted", default=None)
+_PROTON_EVENT = "event"  # among those, for one of Proton's asynchronous events
 
 
 def install(recorder: Recorder) -> None:
@@ -64,7 +66,7 @@ def install(recorder: Recorder) -> None:
 
 
 def _check_version() -> None:
-    if tuple(map(int, re.findall(r"\d+", sys.modules["triton"].__version__)[:2])) < _OLDEST:
+    if is_older(sys.modules["triton"].__version__, _OLDEST):
         raise unknown_version("Triton", _TESTED)
 
 
@@ -96,7 +98,7 @@ class _Launcher:
         kernel = self._kernel
         if obstacle := proton.obstacle():
             self._recorder.warn(f"Proton's scopes are not traced: {obstacle}")
-        marked = compile_with_markers(kernel)
+        marked = compile_with_markers(kernel, self._recorder.warn)
         if not marked and config.auto is Auto.OFF:
             return None
         twin = unloaded_copy(marked or kernel, _run=None)
@@ -180,18 +182,34 @@ class _NoMarkersError(Exception):
     pass
 
 
-def compile_with_markers(kernel: Any) -> Any:
+class _HasEventsError(Exception):
+    pass
+
+
+def compile_with_markers(kernel: Any, warn: Callable[[str], None]) -> Any:
     """Compile it again, under a key of its own. Stop early, with nothing, if it has no markers."""
     takes_scopes = proton.LANGUAGE in sys.modules and not proton.obstacle()
     if not (takes_scopes or "kerntrace.triton" in sys.modules) or not _file_of(kernel):
         return None
     if takes_scopes:
-        proton.follow_scopes(_emit_scope)
+        proton.follow_scopes(_emit_scope, _note_event)
+    key = f"{__version__} {_file_of(kernel)} {takes_scopes}"
+    try:
+        return _compile_again(kernel, key, allows_events=False)
+    except _HasEventsError:  # nothing is cached under that key, so a warm cache warns too
+        warn(f"{kernel.name}: Proton's asynchronous events are not traced, unlike its scopes")
+        return _compile_again(kernel, f"{key} with events", allows_events=True)
+
+
+def _compile_again(kernel: Any, key: str, *, allows_events: bool) -> Any:
     compiler, source = sys.modules["triton.compiler.compiler"], plain_copy(kernel.src)
+    emitted: list[str] = []
 
     def make_ir(*arguments: Any) -> Any:
         module = kernel.src.make_ir(*arguments)
-        if not _emitted.get():
+        if _PROTON_EVENT in emitted and not allows_events:
+            raise _HasEventsError
+        if not set(emitted) - {_PROTON_EVENT}:
             raise _NoMarkersError
         return module
 
@@ -200,9 +218,8 @@ def compile_with_markers(kernel: Any) -> Any:
     # With warp specialisation, the metadata counts the workers' warps too.
     if asked := re.search(r'"ttg.num-warps" = (\d+)', kernel.asm.get("ttgir", "")):
         options["num_warps"] = int(asked[1])
-    key = f"{__version__} {_file_of(kernel)} {takes_scopes}"
     variables = {**compiler.get_cache_invalidating_env_vars(), "KERNTRACE_MARKERS": key}
-    token = _emitted.set([])
+    token = _emitted.set(emitted)
     try:
         return compiler.compile(source, kernel.metadata.target, options, _env_vars=variables)
     except _NoMarkersError:
@@ -255,6 +272,11 @@ def _emit_scope(kind: Kind, name: Any, semantic: Any) -> None:
     """Only in a traced build, so that a name that kerntrace rejects cannot fail Triton's own."""
     if _emitted.get() is not None:
         emit(kind, name, None, semantic)
+
+
+def _note_event() -> None:
+    if (emitted := _emitted.get()) is not None:
+        emitted.append(_PROTON_EVENT)
 
 
 def _payload_type(core: Any, dtype: Any) -> tuple[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -84,6 +85,12 @@ def require(library: str, tested: str, *needs: tuple[Any, str]) -> None:
     """Check, before anything is changed, that each object has an attribute."""
     if not all(hasattr(owner, name) for owner, name in needs):
         raise unknown_version(library, tested)
+
+
+def is_older(version: str, than: str) -> bool:
+    """By their numbers alone, so that a build before a release counts as that release."""
+    own, other = ([*map(int, re.findall(r"\d+", each))] for each in (version, than))
+    return own[: len(other)] < other
 
 
 def unknown_version(library: str, tested: str) -> InstrumentError:

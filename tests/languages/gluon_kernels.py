@@ -40,6 +40,20 @@ def badly_named(x, out, steps):
         tl.store(out, tl.load(x))
 
 
+@triton.jit
+def event(x, out, steps):
+    load = pl.allocate_event("load")
+    pl.start_event(load)
+    tl.store(out, tl.load(x))
+    pl.end_event(load)
+
+
+@triton.jit
+def event_in_a_scope(x, out, steps):
+    with pl.scope("all"):
+        event(x, out, steps)
+
+
 @gluon.jit
 def first_part(x, steps):
     at = gl.arange(0, 128, layout=gl.BlockedLayout([1], [32], [4], [0]))

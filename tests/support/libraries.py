@@ -21,7 +21,7 @@ def triton_kernel(function, pointers, capability=90, options=None, **constants):
 def triton_source(kernel, auto=""):
     from kerntrace.frontends import triton
 
-    marked = triton.compile_with_markers(kernel) or kernel
+    marked = triton.compile_with_markers(kernel, print) or kernel
     metadata = kernel.metadata._asdict()
     return triton.describe(
         kernel.asm["ptx"], marked.asm["ptx"], metadata, ProbeConfig(auto=Auto(auto))
