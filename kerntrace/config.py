@@ -57,11 +57,12 @@ class ProbeConfig:
     sms: Spans = ()
     auto: Auto = Auto.OFF
     route: Route = Route.ANY
+    takes_turns: bool = False  # see ring_layout.py; only for builds whose launches pass the gate
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> ProbeConfig:
-        """The reverse of `dataclasses.astuple`, after a trip through JSON."""
-        kernels, blocks, sms, auto, route = [*fields, *dataclasses.astuple(cls())[len(fields) :]]
+        """The reverse of `as_fields`, after a trip through JSON."""
+        kernels, blocks, sms, auto, route = [*fields, *cls().as_fields()[len(fields) :]]
         blocks, sms = (tuple((int(a), int(b)) for a, b in each) for each in (blocks, sms))
         return cls(tuple(map(str, kernels)), blocks, sms, Auto(auto), Route(route))
 
@@ -70,6 +71,13 @@ class ProbeConfig:
 
     def by(self, route: Route) -> ProbeConfig:
         return dataclasses.replace(self, route=route)
+
+    def taking_turns(self, does: bool = True) -> ProbeConfig:
+        return dataclasses.replace(self, takes_turns=does)
+
+    def as_fields(self) -> tuple[Any, ...]:
+        """What the user chose."""
+        return self.kernels, self.blocks, self.sms, self.auto, self.route
 
     @property
     def cuts_launches(self) -> bool:

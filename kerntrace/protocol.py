@@ -6,7 +6,6 @@ and sends requests as lines of JSON, some with file descriptors. Each gets one a
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import socket
@@ -69,7 +68,7 @@ def is_helper(path: str) -> bool:
 
 
 def config_as_variable(config: ProbeConfig) -> dict[str, str]:
-    return {CONFIG_VARIABLE: json.dumps(dataclasses.astuple(config))}
+    return {CONFIG_VARIABLE: json.dumps(config.as_fields())}
 
 
 def inherited_config() -> ProbeConfig:

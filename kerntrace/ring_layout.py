@@ -6,14 +6,23 @@ Each hardware warp slot (`%smid * %nwarpid + %warpid`) owns one row of the table
 The lowest active lane records, into its own ring, so a ring never has two writers. Lane 0's is
 the large *main* ring. The small *side* rings only see use while a warp is split.
 
-    control   main rings: offset u64, bytes u32, 0 | side rings: the same | padding     256 B
-    table     per slot: the live warp's identity, 4 x u32 | 32 cursors, u32 | padding   160 B
+    control   main rings: offset u64, bytes u32 | turn u32 | side rings: the same | 0   256 B
+    table     per slot: the live warp's identity, 4 x u32 | 32 cursors | padding | mark 160 B
     main      per slot: one ring                                                 2^n B, aligned
     side      per slot: 32 rings, of which lane 0's is unused                    2^m B, aligned
 
 Offsets count from the control block, so they hold in every process that maps it. A ring size of
 zero turns recording off. A cursor counts the bytes ever written to its ring, modulo 2^32. The
 identity shares a 32-byte sector with lane 0's cursor, so that one copy sees both at one moment.
+
+Turns
+-----
+In a run that may sample, probes *take turns*: a starting warp also reads the turn and its mark.
+It does not record if the turn has the bit of its SM, modulo 16. The traced process writes the turn
+on its stream, just before a launch. The mark is the cursor at which the main ring is half full,
+plus 1, or else zero. The drain moves it on. A warp that starts beyond it sets the turn to STOPPED,
+so nothing more is recorded until the next turn. If the slot's last warp was of the same launch, it
+goes on to seven eighths, so that a launch is seldom cut in the middle.
 
 Records
 -------
@@ -56,6 +65,11 @@ CONTROL_ENTRY_BYTES = 16
 ROW_BYTES = 160
 IDENTITY_BYTES = 16  # block x | block y, z << 16 | grid id | warp, kernel << WARP_BITS
 WARP_BITS = 5
+
+TURN_AT = 12  # in the control block
+GRID_AT, MARK_AT = 8, ROW_BYTES - 4  # in a row
+TURN_SMS = 16
+NO_SMS, STOPPED = (1 << TURN_SMS) - 1, 0xFFFFFFFF  # turns
 
 # A module's link to the rings: the control block's address, the slots, and its first kernel's id.
 LINK = struct.Struct("<QII")

@@ -80,7 +80,7 @@ def test_around_capacity(setup, count, lost):
 @pytest.mark.parametrize(("count", "calls", "overflows"), [(95, 0, 0), (96, 1, 0), (129, 1, 1)])
 def test_it_warns_of_a_crowded_ring_before_anything_is_lost(setup, count, calls, overflows):
     warnings = []
-    rings, drain, finish = setup(on_crowding=lambda: warnings.append(drain.pulse))
+    rings, drain, finish = setup(on_crowding=lambda _: warnings.append(drain.pulse))
     idle = drain.pulse
     rings.record(32, count)
     drain.flush()

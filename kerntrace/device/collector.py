@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ class Collector:
         """A stuck warp's last records are taken after one to two times `rescue_ns`."""
         self._writer, self._ring_size, self._rescue_ns = writer, ring_size, rescue_ns
         self._config = config
-        self.on_crowding: Callable[[], None] = lambda: None  # called from the drain's thread
+        self.on_crowding: Callable[[int, bool], None] = lambda pid, has_stopped: None
         self._drains: dict[Rings, Drain] = {}
         self._sources: dict[Rings, SourceInfo] = {}
         self._lock = threading.Lock()
@@ -47,8 +48,8 @@ class Collector:
         """Of all a process's rings."""
         drains = list(self._drains.items())
         own = [drain.pulse for rings, drain in drains if self._sources[rings].pid == pid]
-        moved_ns, moving_ns, overflows, is_clear = zip(Pulse(), *own, strict=True)
-        return Pulse(max(moved_ns), sum(moving_ns), sum(overflows), all(is_clear))
+        moved_ns, moving_ns, overflows, is_clear, records = zip(Pulse(), *own, strict=True)
+        return Pulse(max(moved_ns), sum(moving_ns), sum(overflows), all(is_clear), sum(records))
 
     def open(self, rings: Rings, pid: int, device: int, *, on: bool, drained: bool = True) -> None:
         """Give the rings their memory, and start draining them. `device` is as `pid` numbers it."""
@@ -77,9 +78,8 @@ class Collector:
         self._sources[rings] = source
         self._add_anchor(rings)
         with self._lock:
-            self._drains[rings] = Drain(
-                rings, self._writer, source, self._rescue_ns, self.on_crowding
-            )
+            on_crowding = functools.partial(self.on_crowding, pid)  # from the drain's thread
+            self._drains[rings] = Drain(rings, self._writer, source, self._rescue_ns, on_crowding)
             if self._thread.ident is None:
                 self._thread.start()
 
@@ -103,6 +103,14 @@ class Collector:
     def switch(self, rings: Rings, *, on: bool) -> None:
         with self._lock, driver.on_device(rings.device):
             rings.switch(on=on)
+
+    def set_marks(self, rings: Rings, *, on: bool) -> None:
+        """Without them, every warp records, whatever the last turn was."""
+        with self._lock, driver.on_device(rings.device):
+            if drain := self._drains.get(rings):
+                drain.set_marks(on=on)
+                if not on:
+                    drain.set_turn(0)
 
     def compare_clocks(self, rings: Rings) -> None:
         """Record an anchor. It runs a kernel that would interrupt others, so the GPU is idle."""

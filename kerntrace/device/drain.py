@@ -16,7 +16,7 @@ from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.gathering import Gathering
 from kerntrace.device.rings import Rings
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
-from kerntrace.ring_layout import LANES, MAX_RUN_RECORDS, RECORD_BYTES
+from kerntrace.ring_layout import CONTROL_BYTES, LANES, MAX_RUN_RECORDS, RECORD_BYTES, ROW_BYTES
 
 # Small pieces cost more to describe than to store, so records wait until a ring is this full,
 _URGENT_SHARE = 8
@@ -50,8 +50,9 @@ class Pulse(NamedTuple):
 
     moved_ns: int = 0  # when records were last seen to arrive
     moving_ns: int = 0  # for how long they have, at most
-    overflows: int = 0  # looks that found a ring overwritten
+    overflows: int = 0  # looks that found a ring overwritten, or the recording stopped
     is_clear: bool = True  # no ring holds much
+    records: int = 0  # that have been drained
 
 
 class Drain:
@@ -66,13 +67,17 @@ class Drain:
         writer: Writer,
         source: SourceInfo,
         rescue_ns: int = RESCUE_NS,
-        on_crowding: Callable[[], None] = lambda: None,
+        on_crowding: Callable[[bool], None] = lambda _: None,
     ) -> None:
+        """`on_crowding` is told whether a warp has stopped the recording."""
         self._rescue_ns, self._on_crowding = rescue_ns, on_crowding
         self._rings, self._writer, self._source = rings, writer, source
         geometry = rings.geometry
-        table = rings.table_copy.bytes[: geometry.slots * ring_layout.ROW_BYTES]
-        self._table = table.view(np.uint32).reshape(geometry.slots, -1)
+        self._head = rings.table_copy.bytes[: CONTROL_BYTES + geometry.slots * ROW_BYTES]
+        self._table = self._head[CONTROL_BYTES:].view(np.uint32).reshape(geometry.slots, -1)
+        self._turn = self._head[ring_layout.TURN_AT :].view(np.uint32)[:1]
+        self._marks = rings.marks.bytes.view(np.uint32)[: geometry.slots]
+        self._has_marks = False
         # One half is copied into while the other is gathered from.
         self._halves, self._half = np.split(rings.staging.bytes.view(np.uint64), 2), 0
         self._undelivered: tuple[int, Array, Gathering] | None = None
@@ -86,13 +91,13 @@ class Drain:
         self._holding = np.zeros(0, np.int64)  # each ring with unpublished records, and where
         self._last_flush = self._last_movement = self._last_rescue = writer.now()
         self._last_look, self._moving_ns, self._overflows = self._last_flush, 0, 0
-        self._is_draining = False
+        self._is_draining, self._records = False, 0
 
     @property
     def pulse(self) -> Pulse:
         """Any thread may ask for this."""
         is_clear = not (self._is_urgent or self._is_draining)
-        return Pulse(self._last_movement, self._moving_ns, self._overflows, is_clear)
+        return Pulse(self._last_movement, self._moving_ns, self._overflows, is_clear, self._records)
 
     @property
     def _staging(self) -> Array:
@@ -118,6 +123,24 @@ class Drain:
         if not was_urgent:
             self._deliver()
         return was_urgent
+
+    def set_marks(self, *, on: bool) -> None:
+        """With marks, warps that take turns stop the recording before they would overflow."""
+        if on != self._has_marks:
+            self._has_marks = on
+            self._move_marks(0, len(self._marks))
+            self._rings.copier.wait()
+
+    def set_turn(self, turn: int) -> None:
+        address = self._rings.control_address + ring_layout.TURN_AT
+        self._rings.copier.write(address, turn.to_bytes(4, "little"))
+
+    def _move_marks(self, first: int, end: int) -> None:
+        rings = self._rings
+        marks = self._drained[::LANES][first:end] * RECORD_BYTES + rings.geometry.main_bytes // 2
+        self._marks[first:end] = marks + 1 if self._has_marks else 0
+        address = rings.table_address + first * ROW_BYTES + ring_layout.MARK_AT
+        rings.copier.write_words(address, rings.marks.address + 4 * first, end - first, ROW_BYTES)
 
     def flush(self) -> None:
         """Drain all that has been published."""
@@ -179,7 +202,7 @@ class Drain:
         """A cheap look for an idle GPU: a warp always starts by writing to its main ring."""
         rings, slots = self._rings, len(self._table)
         addresses = self._staging_address, rings.table_address
-        rings.copier.read_rows(*addresses, _SECTOR_BYTES, slots, ring_layout.ROW_BYTES)
+        rings.copier.read_rows(*addresses, _SECTOR_BYTES, slots, ROW_BYTES)
         rings.copier.wait()
         sectors = (
             self._staging[: slots * _SECTOR_BYTES // RECORD_BYTES]
@@ -190,8 +213,12 @@ class Drain:
 
     def _look(self) -> None:
         rings = self._rings
-        rings.copier.read(rings.table_copy.address, rings.table_address, self._table.nbytes)
+        rings.copier.read(rings.table_copy.address, rings.control_address, self._head.nbytes)
         rings.copier.wait()
+        if self._turn[0] == ring_layout.STOPPED:
+            self.set_turn(ring_layout.NO_SMS)  # so that the next stop can be told from this one
+            self._overflows += 1
+            self._on_crowding(True)
         state = self._seen, self._published, self._drained, self._is_waiting
         sizes = rings.geometry.main_bytes, rings.geometry.side_bytes
         fullest = native.call(
@@ -205,7 +232,7 @@ class Drain:
         self._moving_ns += self._last_look - before
         self._overflows += fullest > 1
         if fullest >= _CROWDED_SHARE:
-            self._on_crowding()
+            self._on_crowding(False)
         if fullest * _PRESSING_SHARE >= 1:
             self.pressed_until_ns = self._last_movement + _PRESSED_NS
 
@@ -232,6 +259,9 @@ class Drain:
         spoiled = np.clip(self._published[rings] - capacity - start, 0, end - start)
         self._overwritten[rings] += start + spoiled - self._drained[rings]
         self._drained[rings] = end
+        self._records += int((end - start).sum())
+        if self._has_marks and not rings[0] % LANES:
+            self._move_marks(int(rings[0]) // LANES, int(rings[-1]) // LANES + 1)
 
         self._deliver()
         pieces = np.empty(count, PIECE)

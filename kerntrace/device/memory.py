@@ -94,6 +94,14 @@ class Copier:
         box.WidthInBytes, box.Height = width, height
         call("cuMemcpy2DAsync", box, self.stream)
 
+    def write_words(self, device: int, host: int, count: int, pitch: int) -> None:
+        """Spread 32-bit words out, one to each row."""
+        box, types = cuda().CUDA_MEMCPY2D(), cuda().CUmemorytype
+        box.srcMemoryType, box.dstMemoryType = types.CU_MEMORYTYPE_HOST, types.CU_MEMORYTYPE_DEVICE
+        box.srcHost, box.srcPitch, box.dstDevice, box.dstPitch = host, 4, device, pitch
+        box.WidthInBytes, box.Height = 4, count
+        call("cuMemcpy2DAsync", box, self.stream)
+
     def write(self, device: int, data: bytes) -> None:
         call("cuMemcpyHtoDAsync", device, data, len(data), self.stream)
         self.wait()

@@ -66,7 +66,8 @@ class Rings:
         self.mappings = [Mapping.allocate(device, address, head_bytes, shareable=shareable)]
         self.copier.clear(address, head_bytes)
         self.copier.wait()
-        self.table_copy = PinnedBuffer(self.table_bytes)
+        self.table_copy = PinnedBuffer(ring_layout.CONTROL_BYTES + self.table_bytes)
+        self.marks = PinnedBuffer(4 * self.geometry.slots)
         self.staging = PinnedBuffer(STAGING_BYTES)
 
     def calibrate(self) -> None:

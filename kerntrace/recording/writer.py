@@ -87,7 +87,7 @@ class RecordingWriter:
             "unix_ns": time.time_ns() - self.now(),
             "command": command,
             "machine": dataclasses.asdict(this_machine(self.origin_ns)),
-            "filter": dataclasses.astuple(config),
+            "filter": config.as_fields(),
         }
         self._file: ChunkFile | None = None
         self._is_closed = False

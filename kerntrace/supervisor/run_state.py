@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import socket
 from collections import defaultdict
 
@@ -33,7 +32,7 @@ class RunState:
         self.collector = Collector(writer, settings.ring_size, rescue_ns, settings.config)
         self.kernel_times = KernelTimes(self.modules)
         self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
-        self.collector.on_crowding = functools.partial(self.sampler.begin, CROWDED)
+        self.collector.on_crowding = lambda *_: self.sampler.begin(CROWDED)
         self.switch = OutsideSwitch(writer) if settings.standby else None
         self.warnings: set[str] = set()
         self.left_out: set[str] = set()  # kernels that the filter did not match

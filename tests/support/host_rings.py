@@ -18,7 +18,9 @@ class HostRings:
         self.control_address, self.table_address = BASE, BASE + CONTROL_BYTES
         self.table_bytes, self.main_address = geometry.slots * ROW_BYTES, BASE + MAIN_AT
         self.memory = np.zeros(1 << 20, np.uint8)
-        self.table_copy = self._buffer(1 << 18, 2 * self.table_bytes)  # as if --sms left half out
+        # As if --sms left half out.
+        self.table_copy = self._buffer(1 << 18, CONTROL_BYTES + 2 * self.table_bytes)
+        self.marks = self._buffer(3 << 17, 8 * geometry.slots)
         self.staging = self._buffer(1 << 19, 2 * 8 * staging_records)
 
     def _buffer(self, offset, size):
@@ -36,6 +38,10 @@ class HostRings:
             self.during_copy()
         for row in range(height):
             self.read(host + row * width, device + row * pitch, width)
+
+    def write_words(self, device, host, count, pitch):
+        for row in range(count):
+            self.read(device + row * pitch, host + 4 * row, 4)
 
     def write(self, device, data):
         self.at(device, len(data))[:] = np.frombuffer(data, np.uint8)

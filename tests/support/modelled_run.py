@@ -46,6 +46,8 @@ class Machine:
         side += (self.slot * 32 + lane) * GEOMETRY.side_bytes
         own = [(row + ring_layout.IDENTITY_BYTES + 4 * lane, 4)]
         own += [(side, GEOMETRY.side_bytes)] if lane else [(row, ring_layout.IDENTITY_BYTES)]
+        if value == ring_layout.STOPPED:
+            own.append((self.rings.control_address + ring_layout.TURN_AT, 4))
         if not lane or not value:  # at a warp's start, other lanes help to clear ahead
             own.append((main, GEOMETRY.main_bytes))
         assert any(start <= address <= start + room - size for start, room in own), "a wild store"
@@ -68,6 +70,9 @@ class Launch:
         infos = [KernelInfo(name, 1, 1, []) for name in kernels]
         writer.add_module(ModuleInfo(FIRST_KERNEL_ID, infos, sites))
         self._drain, steps = Drain(rings, writer, source), itertools.count(1)
+        self._drain.set_marks(on=state.startswith("marked"))
+        self._drain.set_turn(0xFFFD if state == "second SM's turn" else 0)
+        self._launches_apart = state == "marked, each warp a launch"
 
         def after_step():
             if drain_every and not next(steps) % drain_every:
@@ -83,7 +88,8 @@ class Launch:
             self.machine.slot, thread = (number * 5 + 1) % GEOMETRY.slots, LANE + first
             sm, slot_in_sm = divmod(self.machine.slot, GEOMETRY.slots_per_sm)
             special = {"%smid": sm, "%warpid": slot_in_sm, "%nwarpid": GEOMETRY.slots_per_sm}
-            special |= {"%gridid": GRID_ID, "kerntrace_link": _LINK_AT}
+            special |= {"%gridid": GRID_ID + number * self._launches_apart}
+            special |= {"kerntrace_link": _LINK_AT}
             tid = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
             shapes = {"ctaid": (x, y, z), "nctaid": grid, "tid": tid, "ntid": block}
             for name, values in shapes.items():

@@ -43,7 +43,7 @@ class SharedRingMachine(Machine):
 
     def _is_padding(self, address, size):
         row, offset = divmod(address - self.rings.table_address, ring_layout.ROW_BYTES)
-        return row in (0, self.slot) and size <= ring_layout.ROW_BYTES - offset <= 16
+        return row in (0, self.slot) and size <= ring_layout.MARK_AT - offset <= 12
 
     def store(self, address, size, value, lane):
         if not self._is_padding(address, size):
@@ -257,7 +257,7 @@ class SassWarp:
     def _address(self, operand, meaning):
         number, offset = re.fullmatch(r"\[RZ\.U32\+UR(\d+)(?:\+(\S+))?\]", operand).groups()
         address = int(self._read(f"UR{number}", wide=True)[0]) + int(offset or "0", 16)
-        size = int(meaning.modifiers[-1]) // 8 if meaning.modifiers[-1] != "E" else 4
+        size = int(meaning.modifiers[-1]) // 8 if meaning.modifiers[-1].isdigit() else 4
         assert address % size == 0, "a misaligned access"
         return address
 

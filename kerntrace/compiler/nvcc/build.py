@@ -124,7 +124,7 @@ class _Replay:
         self._kernels.update(kernel["name"] for kernel in fields["kernels"])
         fields |= {
             "layout": LAYOUT_VERSION,
-            "only": dataclasses.astuple(self._config),
+            "only": self._config.as_fields(),
             "left_out": left_out,
         }
         table = json.dumps(fields).encode()

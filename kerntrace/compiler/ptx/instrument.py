@@ -68,6 +68,8 @@ def instrument(
     if not (sites if config.auto is Auto.OFF else kernels):
         return Instrumented(module.text, [], [], left_out)
 
+    if not calls.recording <= set(kernels):  # a .func would attach again, perhaps to another turn
+        config = config.taking_turns(False)
     numbers = {site: FIRST_SITE + index for index, site in enumerate(sites)}
     edits = [Edit(module.header_end, module.header_end, probes.fenced(probes.declare_link()))]
     for function in module.functions:

@@ -16,13 +16,18 @@ _CONSTANTS = {
     "CONTROL_ENTRY_BYTES": ring_layout.CONTROL_ENTRY_BYTES,
     "CYCLE_MASK": (1 << ring_layout.CYCLE_BITS) - 1,
     "FIRST_CURSOR": ring_layout.CONTROL_BYTES + ring_layout.IDENTITY_BYTES,
+    "FIRST_GRID": ring_layout.CONTROL_BYTES + ring_layout.GRID_AT,
+    "FIRST_MARK": ring_layout.CONTROL_BYTES + ring_layout.MARK_AT,
     "IDENTITY_BYTES": ring_layout.IDENTITY_BYTES,
     "LANES": ring_layout.LANES,
     "LAP_FACTOR": hex(ring_layout.LAP_FACTOR),
+    "LAST_TURN_SM": ring_layout.TURN_SMS - 1,
     "ONE_LANE": 1 << ring_layout.LANES_SHIFT,
     "ROW_BYTES": ring_layout.ROW_BYTES,
+    "STOPPED": hex(ring_layout.STOPPED),
     "TICK_SHIFT": ring_layout.TICK_SHIFT,
     "TRAILER_BYTES": ring_layout.TRAILER_RECORDS * RECORD_BYTES,
+    "TURN_AT": ring_layout.TURN_AT,
     "WARP_BITS": ring_layout.WARP_BITS,
     "WARP_MASK": (1 << ring_layout.WARP_BITS) - 1,
 }
@@ -48,7 +53,7 @@ def attach(config: ProbeConfig) -> str:
         if spans:
             tests = (sequence("within", first=first, more=last - first) for first, last in spans)
             code += sequence(number) + "".join(tests) + sequence("unless_chosen")
-    return code + sequence("attach")
+    return code + sequence("take_turn") * config.takes_turns + sequence("attach")
 
 
 def by_lane_zero(name: str) -> str:

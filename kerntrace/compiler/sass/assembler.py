@@ -58,6 +58,7 @@ _FORMS = {
     "ISETP.LT.U32.AND {Pd}, PT, {Ra}, {Rb}, {Pa}": 0x00701070_00000000_0000020C,
     "ISETP.NE.AND {Pd}, PT, {Ra}, {Rb}, {Pa}": 0x00705270_00000000_0000020C,
     "LDG.E {Rd}, [RZ.U32+{URb}{offset}]": 0x081E0900_00000000_FF000981,
+    "LDG.E.STRONG.SYS {Rd}, [RZ.U32+{URb}{offset}]": 0x081F4900_00000000_FF000981,
     "LDG.E.64 {Rd}, [RZ.U32+{URb}{offset}]": 0x081E0B00_00000000_FF000981,
     "LOP3.LUT {Rd}, {Ra}, {URb}, {Rc}, {table}, !PT": 0x0F8E0000_00000000_00000C12,
     "LOP3.LUT {Rd}, {Ra}, {value}, {Rc}, {table}, !PT": 0x078E0000_00000000_00000812,

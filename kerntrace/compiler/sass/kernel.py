@@ -81,7 +81,7 @@ class KernelPatch:
             for each in onward
         )
         return probes.Prologue(
-            ProbeConfig(blocks=config.blocks, sms=config.sms),
+            ProbeConfig(blocks=config.blocks, sms=config.sms, takes_turns=config.takes_turns),
             can_go_back=is_plain and not flow.predecessors[0],
             keeps_together=self.calls_outside or bool(operations & _OF_FOUR_WARPS),
             has_barrier="BAR" in operations,

@@ -17,15 +17,20 @@ _PADDING = CONTROL_BYTES + IDENTITY_BYTES + 4 * LANES
 _CONSTANTS = {
     "CYCLE_MASK": (1 << ring_layout.CYCLE_BITS) - 1,
     "FIRST_CURSOR": CONTROL_BYTES + IDENTITY_BYTES,
+    "FIRST_GRID": CONTROL_BYTES + ring_layout.GRID_AT,
+    "FIRST_MARK": CONTROL_BYTES + ring_layout.MARK_AT,
     "FIRST_PADDING": _PADDING,
     "IDENTITY_BYTES": IDENTITY_BYTES,
     "LANES_SHIFT": ring_layout.LANES_SHIFT,
     "LAP_FACTOR": ring_layout.LAP_FACTOR,
+    "LAST_TURN_SM": ring_layout.TURN_SMS - 1,
     "RECORD_BYTES": RECORD_BYTES,
     "ROW_BYTES": ring_layout.ROW_BYTES,
     "SPARE_CURSOR": _PADDING + RECORD_BYTES,
+    "STOPPED": ring_layout.STOPPED,
     "TICK_SHIFT": ring_layout.TICK_SHIFT,
     "TICKS_PER_WRAP": 1 << 32 - ring_layout.TICK_SHIFT,
+    "TURN_AT": ring_layout.TURN_AT,
     "WARPS": 1 << ring_layout.WARP_BITS,
 }
 

@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerntrace.compiler.sass.assembler import Added, control, idle
-from kerntrace.compiler.sass.encoding import ALL_SCOREBOARDS, to_code
+from kerntrace.compiler.sass.encoding import (
+    ALL_SCOREBOARDS,
+    INSTRUCTION_BYTES,
+    to_code,
+    with_distance,
+)
 from kerntrace.compiler.sass.probe_text import Emission, ProbeText, WarpState, fields_of
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.ring_layout import Tag
@@ -65,24 +70,29 @@ def start(state: WarpState, entry: Prologue) -> list[Added]:
         is_chosen = "P1"
         if may_part:
             go_back_unless("P1")
-    script.add("find_slot", chosen=is_chosen)
+    script.add("find_slot", *["keep_sm"] * config.takes_turns, chosen=is_chosen)
     if config.blocks:
         script.add("linear_block")
         script.choose(config.blocks, "R0")
         if entry.can_go_back:
             go_back_unless("P1")
         script.add("both", spare="P0", first="P0", second="P1")
-    script.add("read_table")
     lane, identity = ("R8", "R4") if entry.has_room else ("R2", "R0")
-    if entry.has_room:  # while the table is on its way
-        script.add("number_lane", lane=lane)
-        script.identify(4, scratch=9)
-    script.add("is_on")
+    if config.takes_turns:
+        code += _take_turn(script, has_room=entry.has_room)
+    else:
+        script.add("find_row", "read_offset", "read_table")
+        if entry.has_room:  # while the table is on its way
+            script.add("number_lane", lane=lane)
+            script.identify(4, scratch=9)
+        script.add("is_on")
     if may_part:
         go_back_unless("P0")
     elif entry.can_go_back and entry.has_barrier:
         script.add("ask_block")
         go_back_unless("P1")
+    if config.takes_turns:
+        script.add("number_lane" if entry.has_room else "read_offset", lane=lane)
     script.add("attach" if may_part else "attach_or_spare", "pack")
     if not entry.has_room:
         script.identify(0, scratch=2)
@@ -96,6 +106,20 @@ def start(state: WarpState, entry: Prologue) -> list[Added]:
     if not entry.is_brief:
         script.add("publish", low="R3")
     return code + script.assembled()
+
+
+def _take_turn(script: ProbeText, *, has_room: bool) -> list[Added]:
+    """Without room, it uses the registers that are to hold the rings' offset."""
+    names = {"mark": "R8", "turn": "R9"} if has_room else {"mark": "R0", "turn": "R1"}
+    script.add("find_row", *["read_offset"] * has_room, "read_table", "read_turn", **names)
+    if has_room:
+        script.identify(4, scratch=4)
+    script.add("is_on", "take_turn", **names)
+    usual = script.assembled()
+    script.add("stop_if_crowded", **names)
+    rare, skip = script.assembled(), control("@P1 BRA")
+    word = with_distance(skip.word, "BRA", len(rare) * INSTRUCTION_BYTES)
+    return [*usual, skip._replace(word=word), *rare]
 
 
 def signature() -> bytes:
