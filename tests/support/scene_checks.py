@@ -95,9 +95,11 @@ def check_relay(trace):
 
 def check_streams(trace):
     check_alignment(trace)
+    # The last two overlap, so either may start first. This is the order of their calls.
+    last_two = 200 + np.argsort(spans(on_streams(trace)[1][200:])[0])
     assert count(trace.ranges, "launch", "payload_int") == {
         **{(2 * replay, replay): 6 for replay in range(100)},
-        **{(200, 7): 6, (201, 77): 6},
+        **{(last_two[0], 7): 6, (last_two[1], 77): 6},
     }
     assert sorted(rows(trace.marks, "launch", "payload_int")) == [
         (2 * replay + 1, replay + 1) for replay in range(100)
@@ -112,7 +114,8 @@ def check_streams(trace):
     in_streams = where(trace.activity, kind="stream_range")
     overlapping = where(in_streams, name="overlapping")
     assert len(count(overlapping, "stream")) == 2
-    assert overlapping["stream"].to_pylist() == work[200:]["stream"].to_pylist()
+    streams = overlapping["stream"].to_pylist()
+    overlapping = overlapping.take([streams.index(each) for (each,) in rows(work[200:], "stream")])
     begun, ended = widest_spans(trace, overlapping)
     assert ((begun < start) & (end < ended)).all()
     assert "in the capture" in count(where(trace.activity, kind="host_range"), "name")
