@@ -267,6 +267,19 @@ def test_loads_that_show_no_cure_are_no_finding(tmp_path, options):
     assert causes(saved(loading(**options), tmp_path)) == []
 
 
+def test_hits_that_are_seldom_held_up_are_no_finding(tmp_path):
+    sites = [Site(Kind.WAIT, "load", "k.cu", 9), RESUME]
+    rings = Rings(modules=[ModuleInfo(1, [KernelInfo("k", 10, 10, [])], sites)])
+    for sm in range(4):
+        warp, now = rings.warp(0, slot=4 * sm, block=(sm, 0, 0)), 0
+        for ns in ([64] * 9 + [704]) * 10:
+            warp.wait("load", now, now + ns)
+            now += ns + 32
+        warp.exit(now)
+    found = saved(rings, tmp_path)
+    assert (found["kernels"][0]["waits"][0]["mean_ns"], causes(found)) == (128, [])
+
+
 def test_loads_that_other_work_can_hide_are_no_finding(tmp_path):
     rings = loading(2)
     rings.act(ActivityKind.KERNEL, "other", 0, 20 * US)
@@ -291,6 +304,19 @@ def test_only_many_short_gaps_are_a_finding(tmp_path, gap, is_found):
         rings.act(ActivityKind.KERNEL, "small", at, at + 2000)
     found = [(each["cause"], each["bound_ns"]) for each in saved(rings, tmp_path)["findings"]]
     assert found == [("gaps between launches", 20 * gap)] * is_found
+
+
+@pytest.mark.parametrize(
+    ("name_of", "gap_of"),
+    [(lambda at: f"k{at // 10}", lambda at: 8000), (lambda at: "k", lambda at: 700_000 * (at < 3))],
+    ids=["many kernels, each a few times", "only as a loop begins"],
+)
+def test_gaps_outside_a_loop_are_no_finding(tmp_path, name_of, gap_of):
+    rings, now = Rings(), 0
+    for at in range(100):
+        rings.act(ActivityKind.KERNEL, name_of(at), now, now + 2000)
+        now += 2100 + gap_of(at)
+    assert causes(saved(rings, tmp_path)) == []
 
 
 def test_a_helpers_waits_are_told_apart_by_the_caller_that_differs(tmp_path):

@@ -11,6 +11,7 @@ from kerntrace.analysis.figures import KernelFigures
 from kerntrace.analysis.gpu_time import Consumer
 from kerntrace.analysis.occupancy import measure_occupancy
 from kerntrace.analysis.pipelines import has_sides
+from kerntrace.common.arrays import pick
 from kerntrace.common.units import counted, format_time
 
 MOST_FOR_A_KERNEL = 3
@@ -96,7 +97,8 @@ def _exposed_loads(
 ) -> Iterator[Finding]:
     """Too few warps to hide their loads are the cause, or else too few loads in flight."""
     loads = [row for row in kernel.waits if row.kind == "load"]
-    slow = [row for row in loads if (row.mean_ns or 0) >= _LEAST_LOAD_NS]
+    # By the median, as the probes' stores hold up a few hits for long enough to lift the mean.
+    slow = [row for row in loads if (row.p50_ns or 0) >= _LEAST_LOAD_NS]
     share, count = kernel.share_of(slow), sum(row.count for row in slow)
     if share < _LEAST_LOAD_SHARE or kernel.mean_launch_ns < _LEAST_LAUNCH_NS:
         return
@@ -111,8 +113,8 @@ def _exposed_loads(
         )
         bound_ns = int(ns * (1 - occupancy.least_share))
         yield Finding(label, "low occupancy", slow[0].place, evidence, bound_ns)
-    elif count >= _LEAST_IN_A_ROW * kernel.warps:
-        evidence = f"{waits}. A warp waits for {count / kernel.warps:,.0f}, one after another"
+    elif (in_a_row := round(count / kernel.warps)) >= _LEAST_IN_A_ROW:
+        evidence = f"{waits}. A warp waits for {in_a_row:,}, one after another"
         most = max(
             sum(row.share or 0 for row in loads if row.role == each) for each in kernel.roles
         )
@@ -156,12 +158,13 @@ def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) ->
 
 def _gaps(analysis: Analysis) -> Iterator[Finding]:
     gpu_time = analysis.gpu_time
-    gaps = gpu_time.gaps_ns[gpu_time.gaps_ns < _LONGEST_GAP_NS]
-    ns = int(gaps.sum())
-    if len(gaps) >= _LEAST_GAPS and ns >= _LEAST_GAP_SHARE * gpu_time.busy_ns:
+    gaps = pick(gpu_time.gaps, gpu_time.gaps["ns"] < _LONGEST_GAP_NS)
+    in_loop = gaps["ns"][gaps["is_in_loop"]]
+    if len(in_loop) >= _LEAST_GAPS and in_loop.sum() >= _LEAST_GAP_SHARE * gpu_time.busy_ns:
         evidence = (
             f"The GPU works for {format_time(gpu_time.busy_ns)}, and waits for more in "
-            f"{counted(len(gaps), 'gap')} of under {format_time(_LONGEST_GAP_NS)}, "
-            f"{format_time(ns / len(gaps))} on average. Tracing makes those longer"
+            f"{counted(len(gaps), 'gap')} of under {format_time(_LONGEST_GAP_NS)}. Of those, "
+            f"{len(in_loop):,} are in a loop, and average {format_time(float(in_loop.mean()))}. "
+            "Tracing makes them longer"
         )
-        yield Finding("", "gaps between launches", "", evidence, ns)
+        yield Finding("", "gaps between launches", "", evidence, int(gaps["ns"].sum()))

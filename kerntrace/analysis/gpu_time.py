@@ -34,6 +34,8 @@ _WORK = np.dtype(
         *((name, "?") for name in ("is_timed", "is_lower_bound")),
     ]
 )
+_GAP = np.dtype([("ns", "i8"), ("is_in_loop", "?")])
+_RUNS_BEFORE_A_LOOP = 10  # set-up launches many things, each a few times
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,12 @@ class GpuTime:
         )
         self.is_complete = self.has_all and bool(len(work) and work["is_timed"].all())
         self._rows = {int(work["consumer"][rows[0]]): rows for rows in alike(work["consumer"])}
-        self._shares_gpu, self.gaps_ns = self._lay_out()
+        self._shares_gpu, self.gaps = self._lay_out()
         self.busy_ns = int(_length(work).sum())
 
         ranked = sorted(self._measure(), key=lambda each: (-each.total_ns, each.name))
-        if count := len(self.gaps_ns):
-            ns = int(self.gaps_ns.sum())
+        if count := len(self.gaps):
+            ns = int(self.gaps["ns"].sum())
             ranked.append(Consumer(IDLE, "", IDLE, count, ns, ns / count, None, False, None))
         self.ranked = [
             dataclasses.replace(each, label=label)
@@ -179,29 +181,40 @@ class GpuTime:
         work, activity = self._work, self._survey.activity
         is_paused = activity["name"] == range_name_id(PAUSED_RANGE)
         excused = np.concatenate([activity[is_paused], own_work(activity, OwnWork.SET_UP)])
-        shares_gpu, gaps = np.zeros(len(work), bool), [np.zeros(0, np.int64)]
+        shares_gpu, gaps = np.zeros(len(work), bool), [np.zeros(0, _GAP)]
         for rows in alike(work["pid"], work["device"]):
             own = work if len(rows) == len(work) else pick(work, rows)
             merged, _, _ = merge_spans(own["pid"], own["start_ns"], own["end_ns"] - 1)
             shares_gpu[rows] = np.bincount(merged)[merged] > 1
-            gaps.append(_gaps(own, pick(excused, excused["pid"] == own["pid"][0])))
-        return shares_gpu, np.concatenate(gaps if self.is_complete else gaps[:1])
+            own_excused = pick(excused, excused["pid"] == own["pid"][0])
+            gaps.append(_gaps(own, own_excused, self._repeats(own)))
+        return shares_gpu, join(_GAP, gaps if self.is_complete else gaps[:1])
+
+    def _repeats(self, work: Array) -> Array:
+        """Which of one process's work is a loop's, as it has often run before."""
+        is_repeat = work["consumer"] != self._numbers.get((TUNING, TUNING), -1)
+        for rows in alike(work["consumer"]):
+            is_repeat[rows[:_RUNS_BEFORE_A_LOOP]] = False
+        return np.flatnonzero(is_repeat)
 
 
 def labels_of(rows: Iterable[Consumer]) -> list[str]:
     return short_labels([each.name if each.kind == KERNEL else f"({each.name})" for each in rows])
 
 
-def _gaps(work: Array, excused: Array) -> Array:
-    """Their lengths, between the first work and the last."""
+def _gaps(work: Array, excused: Array, repeats: Array) -> Array:
+    """Those between the first work and the last. One that a repeat ends is in a loop."""
     first, last = work["start_ns"].min(), work["end_ns"].max()
     starts, ends = (
         np.append(work[name], np.clip(excused[name], first, last))
         for name in ("start_ns", "end_ns")
     )
-    _, starts, ends = merge_spans(np.zeros(len(starts), int), starts, ends)
-    ns: Array = starts[1:] - ends[:-1]
-    return ns
+    merged, starts, ends = merge_spans(np.zeros(len(starts), int), starts, ends)
+    before = np.zeros(len(starts), _GAP)
+    before["ns"][1:] = starts[1:] - ends[:-1]
+    repeats = repeats[work["start_ns"][repeats] == starts[merged[repeats]]]
+    before["is_in_loop"][merged[repeats]] = True
+    return before[1:]
 
 
 def _length(rows: Array) -> Array:
