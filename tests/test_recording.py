@@ -101,8 +101,8 @@ def test_flood():
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.name)
 def test_against_the_plain_loop_and_the_trace_processor(path, tmp_path):
     recording = read_recording(path)
-    origin = recording.sources[0].timer_origin_ns
     if len(recording.sources) == 1:  # the plain loop does not move one source to another's clock
+        origin = recording.sources[0].timer_origin_ns
         assert as_plain(kerntrace.load(path), origin) == plain_decoder.decode(recording)
     check_export(path, tmp_path)
     assert path.stat().st_size < 2_000_000

@@ -1,71 +1,80 @@
 """What the summary says of planted causes, and of a real model beside PyTorch's own profiler."""
 
 import json
-from collections import Counter
 
 import pytest
 
-import kerntrace
 from tests.support import planted
+from tests.support.answer_checks import check_operators, check_planted, summary, top_kernels
 from tests.support.commands import ROOT, cli, python, write
-from tests.support.scene_checks import spans, where
 
 pytestmark = [pytest.mark.requires_gpu, pytest.mark.alone, pytest.mark.usefixtures("sm_90")]
 
-PROFILED = """
-    import json, runpy, sys, torch
-    sys.argv = sys.argv[1:]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    profile.export_chrome_trace("torch.json")
+PROFILED_TWICE = """
+    import runpy, sys, torch
+    for run in range(2):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            runpy.run_path(sys.argv[1], run_name="__main__")
+        profile.export_chrome_trace(f"torch{run}.json")
 """
-LLAMA = ROOT / "tests/unedited/llama.py", "eager", 10
+# It keeps the GPU busy with long kernels. Those of a few microseconds vary too much between runs.
+LLAMA = ROOT / "examples/llama.py"
 
 
-def summarise(folder, *words, by="range"):
-    cli("run", "-o", "k.pftrace", *words, cwd=folder, timeout=300)
-    return json.loads(cli("summary", "k.ktrace", "--json", "--by", by, cwd=folder).stdout)
+def record(stem, *words):
+    cli("run", "-o", f"{stem}.pftrace", *words, cwd=stem.parent, timeout=300)
+    return stem.parent / f"{stem.name}.ktrace"
 
 
-@pytest.mark.parametrize(("name", "cause"), planted.CAUSES.items())
-def test_a_planted_cause_comes_first_and_its_fix_keeps_to_the_bound(tmp_path, name, cause):
-    findings, ns = [], []
-    for words in ([], ["fixed"]):
-        found = summarise(tmp_path, "--auto", "--all", planted.__file__, name, *words)
-        assert found["lost"] == 0
-        start, end = spans(where(kerntrace.load(tmp_path / "k.ktrace").activity, kind="kernel"))
-        findings.append(found["findings"])
-        ns.append(end[-1] - start[0] if name == "gaps" else (end - start).sum())
-    print(*findings, ns, sep="\n")
-    before, after = findings
-    assert before[0]["cause"] == cause
-    assert ("part-filled" in before[0]["evidence"]) == (name == "last_wave")
-    assert 0 < ns[0] - ns[1] <= before[0]["bound_ns"]
-    assert cause not in [each["cause"] for each in after]
+@pytest.mark.parametrize("name", planted.CAUSES)
+def test_a_planted_cause_comes_first_and_its_fix_keeps_to_the_bound(tmp_path, name):
+    words = "--auto", "--all", planted.__file__, name
+    before = record(tmp_path / f"planted_{name}.v3", *words)
+    check_planted(name, before, record(tmp_path / f"planted_{name}_fixed.v3", *words, "fixed"))
+
+
+def profiled_kernels(path):
+    """The nanoseconds of each launch, by name."""
+    found = {}
+    for event in json.loads(path.read_text())["traceEvents"]:
+        if event.get("cat") == "kernel":
+            found.setdefault(event["name"], []).append(1000 * event["dur"])
+    return found
+
+
+def compare(found, runs):
+    """Print the table beside the profiler's runs, and return the rows that differ from them."""
+    kernels = [row for row in found["gpu_time"] if row["kind"] == "kernel"]
+    whole = {key: sum(row[key] for row in kernels) for key in ("launches", "total_ns")}
+    differing = []
+    print("launches: ours, theirs; our ms; ours / each of their runs; their second / first")
+    for row in [{**whole, "name": "", "label": "all kernels"}, *top_kernels(found)]:
+        # PyTorch's names keep the return type and the parameters.
+        first, second = (
+            [ns for name, own in run.items() if f"{row['name']}(" in f"{name}(" for ns in own]
+            for run in runs
+        )
+        ours, theirs = row["total_ns"], [sum(each) or float("nan") for each in (first, second)]
+        print(
+            f"{row['launches']:6} {len(first):6} {ours / 1e6:9.3f} {ours / theirs[0]:.4f}",
+            f"{ours / theirs[1]:.4f} {theirs[1] / theirs[0]:.4f} {row['label']}",
+            (row.get("launcher") or {}).get("text", ""),
+        )
+        if not first:
+            print("No name of theirs has", row["name"], "in it:", *runs[0], sep="\n")
+        if not 0.98 * min(theirs) <= ours <= 1.02 * max(theirs):
+            differing.append(row["label"])
+    return differing
 
 
 def test_llamas_table_agrees_with_pytorchs_profiler_and_has_its_operators(tmp_path):
     pytest.importorskip("transformers")
-    python(write(tmp_path / "profiled.py", PROFILED), *LLAMA, cwd=tmp_path, timeout=300)
-    theirs = Counter()
-    for event in json.loads((tmp_path / "torch.json").read_text())["traceEvents"]:
-        if event.get("cat") == "kernel":
-            theirs[event["name"]] += 1000 * event["dur"]
-
-    found = summarise(tmp_path, "--operators", *LLAMA)
-    kernels = [row for row in found["gpu_time"] if row["kind"] == "kernel"]
-    ratios = {}
-    for row in kernels[:20]:
-        # PyTorch's names keep the return type and the parameters.
-        own = (ns for name, ns in theirs.items() if f"{row['name']}(" in f"{name}(")
-        ratios[row["label"]] = row["total_ns"] / sum(own)
-        print(row["label"], f"{ratios[row['label']]:.3f}", row["launcher"])
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.02)
-    launchers = [row["launcher"] for row in kernels[:20]]
-    assert all(each and each["operator"] for each in launchers)
-    assert any("Backward" in each["within"] and "modeling_" in each["line"] for each in launchers)
-    paths = [each["ranges"] for each in found["gpu_time_by_range"]]
-    assert ["Optimizer.step#AdamW.step"] in paths
+    script = write(tmp_path / "profiled.py", PROFILED_TWICE)
+    print(python(script, LLAMA, cwd=tmp_path, timeout=300).stdout)
+    found = summary(record(tmp_path / "llama", "--operators", LLAMA), "--by", "range")
+    runs = [profiled_kernels(tmp_path / f"torch{run}.json") for run in range(2)]
+    assert compare(found, runs) == []
+    check_operators(found)
 
 
 def test_backward_kernels_are_in_the_range_that_waits_for_them(tmp_path):
@@ -77,6 +86,7 @@ def test_backward_kernels_are_in_the_range_that_waits_for_them(tmp_path):
         with torch.cuda.nvtx.range("backward"):
             y.backward()
     """
-    found = summarise(tmp_path, write(tmp_path / "script.py", script))["gpu_time_by_range"]
-    paths = [each["ranges"] for each in found if "tanh_backward" in str(each["rows"])]
+    found = summary(record(tmp_path / "k", write(tmp_path / "script.py", script)), "--by", "range")
+    groups = found["gpu_time_by_range"]
+    paths = [each["ranges"] for each in groups if "tanh_backward" in str(each["rows"])]
     assert paths == [["backward"]]

@@ -20,10 +20,10 @@ KERNEL warps(float* out, int first_steps, int steps) {
 }
 
 // The lanes of a warp follow one chain, so memory is never the limit.
-KERNEL chase(float* out, const int* next, int steps, int may_use_l1) {
+KERNEL chase(float* out, const int* next, int steps) {
     int at = (blockIdx.x * 32 + threadIdx.x / 32) * 8 % 4096;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) at = may_use_l1 ? __ldca(next + at) : __ldcg(next + at);
+    for (int step = 0; step < steps; ++step) at = __ldcg(next + at);
     out[blockIdx.x] = at;
 }
 
@@ -60,3 +60,15 @@ KERNEL pipeline(float* out, int producer_steps, int consumer_steps) {
     }
     out[blockIdx.x] = value;
 }
+
+// Each warp adds up a column of 40 numbers, each in a cache line of its own.
+template <int IN_FLIGHT> __device__ void add_up(float* out, const int* table) {
+    const int warp = blockIdx.x * 32 + threadIdx.x / 32, warps = gridDim.x * 32;
+    int total = 0;
+#pragma unroll IN_FLIGHT
+    for (int row = 0; row < 40; ++row) total += __ldcg(table + (row * warps + warp) * 32);
+    out[blockIdx.x] = total;
+}
+
+KERNEL __launch_bounds__(1024, 1) one_by_one(float* out, const int* table) { add_up<1>(out, table); }
+KERNEL __launch_bounds__(1024, 1) together(float* out, const int* table) { add_up<40>(out, table); }

@@ -22,8 +22,9 @@ class Launch(NamedTuple):
     kernel: str
     blocks: int
     threads: int
-    numbers: tuple[int, int]
+    numbers: tuple[int, ...]
     shared: int = 0
+    times: int = 3
 
 
 def launches(sms):
@@ -43,9 +44,9 @@ def launches(sms):
         ],
         "slow_warp": [Launch("warps", sms, 128, each) for each in [(2000, 200), (650, 650)]],
         "starved": [Launch("pipeline", sms, 160, each) for each in [(2000, 500), (250, 500)]],
-        "chain": [Launch("chase", sms, 1024, (512, in_l1), MOST_SHARED) for in_l1 in (0, 1)],
-        "crowded_out": [Launch("chase", 32 * sms, 64, (48, 0), each) for each in (100 << 10, 0)],
-        "gaps": [Launch("blocks", sms, 128, (5000, 5000), MOST_SHARED)] * 2,
+        "chain": [Launch(each, sms, 1024, (), times=1) for each in ("one_by_one", "together")],
+        "crowded_out": [Launch("chase", 32 * sms, 64, (10,), each, 1) for each in (100 << 10, 0)],
+        "gaps": [Launch("blocks", sms, 128, (5000, 5000), MOST_SHARED, 100)] * 2,
     }
 
 
@@ -59,8 +60,10 @@ if __name__ == "__main__":
     tables = [cupy.empty(launch.blocks, "f4")]
     if launch.kernel == "chase":
         tables.append(cupy.asarray([(at + 1031 * 8) % 4096 for at in range(4096)], "i4"))
+    if name == "chain":  # its start, which is read, is then no longer in L2
+        tables.append(cupy.zeros(1 << 26, "i4"))
     arguments = *tables, *map(cupy.int32, launch.numbers)
-    for _ in range(100 if name == "gaps" else 3):
+    for _ in range(launch.times):
         kernel((launch.blocks,), (launch.threads,), arguments, shared_mem=launch.shared)
         if name == "gaps" and not is_fixed:
             device.synchronize()
