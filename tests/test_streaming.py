@@ -299,3 +299,21 @@ def test_folding_blocks_changes_no_figure(tmp_path, monkeypatch, parts):
     assert survey_of(tmp_path / "r").launches.tolist() == whole.launches.tolist()
     assert (summary(tmp_path / "r"), whole.launches["blocks"].tolist()) == (figures, [48] * 3)
     assert sum(sizes) > 0
+
+
+@pytest.mark.parametrize("long_launch", [1, 1000])
+def test_a_block_whose_warps_are_drained_apart_is_folded_as_one(tmp_path, monkeypatch, long_launch):
+    rings = Rings()
+    for block, index in itertools.product(range(60), range(2)):
+        at = block // 2 * 100_000 + block % 2 * 50_000
+        rings.warp(at, slot=block % 2 * 2 + index, block=(block, 0, 0), warp=index).exit(
+            at + 90_000
+        )
+    for slot in (0, 3):  # the drain reads these a round behind the others
+        rings.runs[32 * slot] = [(ns + 700_000, *rest) for ns, *rest in rings.runs[32 * slot]]
+    rings.end_ns += 700_000
+    rings.save(tmp_path / "r", range(700_000, rings.end_ns, 700_000))
+    in_small_steps(monkeypatch)
+    monkeypatch.setattr(launches, "MOST_WAITING_PARTS", -1)
+    monkeypatch.setattr(launches, "LONG_LAUNCH_PARTS", long_launch)
+    assert rows(kerntrace.load(tmp_path / "r").launches, "blocks", "warps") == [(60, 120)]

@@ -38,6 +38,12 @@ def find_blocks(parts: Array, launch: Array) -> tuple[Array, Array]:
     return blocks, of_part
 
 
+def has_warp_0(parts: Array, of_part: Array) -> Array:
+    """For each block that `find_blocks` gave."""
+    found: Array = np.bincount(of_part, parts["mask"] & 1) > 0
+    return found
+
+
 def slowest(blocks: Array) -> Array:
     """The rows of each kernel's slowest. Of equally slow ones, those that come first."""
     order = order_by(blocks["kernel"], -blocks["duration_ns"])
@@ -52,6 +58,9 @@ def fold(parts: Array) -> tuple[Array, Array]:
 
     While an SM runs one grid with no pause, its blocks are of one launch, whichever that turns out
     to be. They become one row, but for those that tell replays apart or may be among the slowest.
+
+    A block's warps can be drained apart, and its rest cannot be joined to a folded row. So only
+    the part with warp 0 stands for it.
     """
     is_running = parts["is_open"] | parts["is_live"]
     running, parts = pick(parts, is_running), pick(parts, ~is_running)
@@ -67,7 +76,7 @@ def fold(parts: Array) -> tuple[Array, Array]:
 
     goes = ~stays[of_part]
     gone, starts = pick(parts, goes), np.flatnonzero(changes(run[goes]))
-    folded, blocks = pick(gone, starts), pick(blocks, ~stays)
+    folded, blocks = pick(gone, starts), pick(blocks, ~stays & has_warp_0(parts, of_part))
     for name in ("warps", "partial_warps", "slices", "warp_ns"):
         folded[name] = np.add.reduceat(gone[name], starts)
     for name in ("end_ns", "drained_ns"):
@@ -78,8 +87,8 @@ def fold(parts: Array) -> tuple[Array, Array]:
     folded["first_warp"] = np.minimum.reduceat(
         np.where(is_earliest, gone["first_warp"], np.iinfo(np.int64).max), starts
     )
-    folded["blocks"], folded["mask"] = np.bincount(blocks["launch"])[run[goes][starts]], 0
-    blocks["launch"] = -1
+    folded["blocks"] = np.bincount(blocks["launch"], minlength=len(run))[run[goes][starts]]
+    folded["mask"], blocks["launch"] = 0, -1
     return join(PART, [running, pick(parts, ~goes), folded]), pick(
         blocks, blocks["duration_ns"] >= 0
     )

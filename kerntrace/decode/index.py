@@ -25,7 +25,7 @@ from kerntrace.recording.fields import LATEST_NS
 from kerntrace.recording.packing import deflate, inflate
 from kerntrace.ring_layout import RECORD_BYTES
 
-_VERSION = 1  # raise it when the decoder would scan a recording differently
+_VERSION = 2  # raise it when the decoder would scan a recording differently
 _TABLES: dict[str, np.dtype[Any]] = {
     "launches": LAUNCH,
     "cells": CELL,

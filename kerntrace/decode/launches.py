@@ -24,7 +24,7 @@ from kerntrace.common.arrays import (
     run_lengths,
     running_max,
 )
-from kerntrace.decode.blocks import BLOCK, block_axes, find_blocks, fold
+from kerntrace.decode.blocks import BLOCK, block_axes, find_blocks, fold, has_warp_0
 from kerntrace.decode.rows import PART
 
 LAUNCH = np.dtype(
@@ -77,7 +77,7 @@ class LaunchFinder:
     """One source's. No array of its own is ever changed, so a shallow copy is independent."""
 
     def __init__(self, source: int) -> None:
-        self._source, self._count = source, 0
+        self._source, self._count, self._has_folded = source, 0, False
         self._waiting: tuple[Array, ...] = ()
         self._samples = np.zeros(0, PART)
         self._sample_of = np.zeros(0, np.int64)
@@ -87,7 +87,7 @@ class LaunchFinder:
         """No warp that has yet to be seen starts before the horizon."""
         folded = np.zeros(0, BLOCK)
         if sum(map(len, self._waiting)) > MOST_WAITING_PARTS and horizon_ns < NEVER:
-            parts, folded = fold(parts)
+            (parts, folded), self._has_folded = fold(parts), True
         found = self._add(parts, horizon_ns)
         return Found(found.launches, join(BLOCK, [found.blocks, folded]))
 
@@ -167,7 +167,7 @@ class LaunchFinder:
         axes = np.bitwise_or.reduceat(parts["block"], starts)
         launches["dimensions"] = np.where(axes & 0xFFFF, 3, np.where(axes & 0xFFFF0000, 2, 1))
 
-        blocks = _count_blocks(launches, parts, launch, sample_of != _NEW)
+        blocks = _count_blocks(launches, parts, launch, sample_of != _NEW, self._has_folded)
         blocks["launch"] = number[blocks["launch"]]
         lasts = _measure_sms(launches, parts, launch, sample_of != _NEW)
         self._shares += ((number, launches),)
@@ -250,12 +250,16 @@ def _previous_runs(parts: Array, grid: Array) -> Array:
     return previous
 
 
-def _count_blocks(launches: Array, parts: Array, launch: Array, is_sample: Array) -> Array:
+def _count_blocks(
+    launches: Array, parts: Array, launch: Array, is_sample: Array, has_folded: bool
+) -> Array:
     """Return the whole blocks, each with its row in `launches`."""
     blocks, of_part = find_blocks(parts, launch)
     is_new = np.ones(len(blocks), bool)
     is_new[of_part[is_sample | (parts["mask"] == 0)]] = False
-    launches["blocks"] += np.bincount(blocks["launch"][is_new], minlength=len(launches))
+    # Beside folded rows, a block without its warp 0 may be the rest of one that they have counted.
+    is_counted = is_new & has_warp_0(parts, of_part) if has_folded else is_new
+    launches["blocks"] += np.bincount(blocks["launch"][is_counted], minlength=len(launches))
     return pick(blocks, is_new & (blocks["duration_ns"] >= 0))
 
 
