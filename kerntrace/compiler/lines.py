@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterable, Sequence
 
-# The languages' own libraries, and then other people's kernels and templates.
+TILELANG_HEADERS = "/tl_templates/"
+# The languages' own libraries, and then other people's kernels and templates. Each is known by a
+# folder inside it: it may be installed anywhere, and a user's kernel may be in its examples/.
 _RUNTIME = re.compile(
     r"/(?:cuda[^/]*|cu\d+|[\w-]+-linux|cccl)/include/|/(?:cupy|numba|numba_cuda)/"
     r"|/triton/(?:experimental/gluon/)?language/|/torch/_inductor/|^/usr/include/|^__nv_"
-    r"|/kerntrace\.cuh$"
+    rf"|{TILELANG_HEADERS}|/tilelang/3rdparty/|/warp/native/|/nvidia_cutlass_dsl/"
+    r"|/jax/(?:_src|experimental/mosaic/gpu(?!/examples))/|/kerntrace\.cuh$"
 )
-_THIRD_PARTY = re.compile(r"-packages/|/include/(?:cutlass|cute|cub|thrust)/")
+_THIRD_PARTY = re.compile(r"-packages/|/include/(?:cutlass|cute|cub|thrust|ATen|c10|torch)/")
 
 
 class LineChooser:

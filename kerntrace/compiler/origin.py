@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import glob
 import itertools
 import os
 import re
@@ -177,6 +178,10 @@ def user_files() -> Iterator[Path]:
         for name in names
         if isinstance(name, str) and not name.startswith(libraries) and "-packages" not in name
     ]
+    # As after `pip install --target`. The user's own may be there too, so they only come last.
+    searched = map(str, sys.path)
+    targets = tuple(f"{each}/" for each in searched if glob.glob("*.dist-info", root_dir=each))
+    modules.sort(key=lambda module: str(module).startswith(targets))
     main = getattr(sys.modules.get("__main__"), "__file__", None)
     modules = [*([Path(main)] if main else []), *modules][:_MAX_FILES]
     yield from modules

@@ -7,6 +7,7 @@ import pickle
 import re
 import struct
 import subprocess
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ from kerntrace.errors import InstrumentError, KerntraceError  # noqa: E402
 from kerntrace.frontends import tilelang as front_end  # noqa: E402
 from kerntrace.frontends import tilelang_checks, tilelang_markers  # noqa: E402
 from kerntrace.frontends.tilelang_lowering import TileLowering  # noqa: E402
+from kerntrace.recording.sites import PipelineSide  # noqa: E402
 from kerntrace.testing import assert_resources, measure_overhead  # noqa: E402
 from tests.support import tilelang_kernels as kernels  # noqa: E402
 from tests.support.commands import ROOT, cli_in_process, python, write  # noqa: E402
@@ -370,17 +372,23 @@ def test_markers_that_would_change_the_kernel_are_left_out(run, make, reason):
 def test_the_kernels_of_the_gpu_tests(run, name, style, tmp_path):
     with iket.session() if style == "iket" else contextlib.nullcontext():
         kernel = compiled(getattr(kernels, name)(style))
-        image = cubin_of(twin_of(kernel), tmp_path)
-    sites = sites_in(image, f"{name}_kernel", Auto.WAITS)
+    # As if TileLang were on PYTHONPATH. The line table is all that names its folder.
+    image = cubin_of(twin_of(kernel), tmp_path)
+    sites = sites_in(
+        image.replace(b"site-packages", b"unpacked_here"), f"{name}_kernel", Auto.WAITS
+    )
     assert not run.warnings
     assert b"__iket" not in image
     assert "threadIdx.x) < 32)" in kernel.kernel_source  # the GPU tests count on one producer
     assert f"__launch_bounds__(256, 1) {name}_kernel" in kernel.kernel_source
     assert {each.file for each in sites} == {kernels.__file__}
-    waits = {(each.name, text_at(each)[:6]) for each in sites if each.name in ("mbarrier", "wgmma")}
-    # ptxas credits some of the producer's waits to the marker above.
-    assert waits - {("mbarrier", "with w")} == {
-        ("mbarrier", "T.copy"),
+    waits = [each for each in sites if each.name in ("mbarrier", "wgmma")]
+    # ptxas moves each spin loop to the end and unrolls the producer, and muddles their lines.
+    loads = Counter(text_at(each) for each in waits if each.side is PipelineSide.PRODUCER)
+    assert {text[:6] for text in loads} == {"T.copy"}
+    assert name == "gemm" or list(loads.values()) == [loads.total() // 2] * 2  # keys and values
+    others = (each for each in waits if each.side is not PipelineSide.PRODUCER)
+    assert {(each.name, text_at(each)[:6]) for each in others} == {
         ("mbarrier", "T.gemm"),
         ("wgmma", "T.gemm"),
     }

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kerntrace.compiler import tools
-from kerntrace.compiler.lines import LineChooser
+from kerntrace.compiler.lines import TILELANG_HEADERS, LineChooser
+from kerntrace.compiler.reach import reach
 from kerntrace.compiler.sass.assembler import encode
 from kerntrace.compiler.sass.closed import is_device_runtime
 from kerntrace.compiler.sass.cubin import CodeSection, CubinFile
@@ -23,7 +25,7 @@ from kerntrace.compiler.sass.waits import (
     shared_access,
     slow_kind,
 )
-from kerntrace.compiler.sides import side_of
+from kerntrace.compiler.sides import Access, side_of
 from kerntrace.errors import BinaryError, UnreadableCubinError
 from kerntrace.recording.sites import CodePlace, Kind, PipelineSide, Site
 from kerntrace.recording.snippets import Snippet, with_context
@@ -31,6 +33,7 @@ from kerntrace.recording.snippets import Snippet, with_context
 Lines = tuple[tuple[str, int], ...]  # an instruction's own, and then those that it was inlined at
 
 _CONTEXT_INSTRUCTIONS = 4
+_BULK_LOADS = "UBLKCP", "UTMALDG"
 _SECTION = re.compile(r'^\s*\.section\s+\.text\.(.+),"ax"', re.MULTILINE)
 _ROW = re.compile(r'^\s+(?://## File "(.*?)", line (\d+)|/\*[0-9a-f]{4,}\*/)', re.MULTILINE)
 
@@ -84,13 +87,52 @@ class SiteNamer:
         (file, line, offset), callers = self._place(wait.at if wait.kind == LOAD else cause)
         load = self._place(cause)[0] if wait.kind == LOAD and cause != wait.at else None
         side = self._side(wait) if wait.kind == MBARRIER else None
+        if isinstance(wait, Blocking) and (first := self._try_before(wait)) is not None:
+            (file, line, _), callers = self._place(first)
+        if side is PipelineSide.PRODUCER and (file, line) in self._tilelang_copies:
+            own = CodePlace(file, line, offset), callers
+            (file, line, _), callers = min(map(self._place, self._copies_after(wait)), default=own)
         return Site(Kind.WAIT, wait.kind, file, line, None, offset, callers, load, side)
 
+    def _try_before(self, wait: Blocking) -> int | None:
+        """The try whose failure leads to a spin loop, which ptxas moves and gives any line."""
+        flow = self._flow
+        ways_in = {each for at in wait.within for each in flow.predecessors[at]} - wait.within
+        if wait.kind != MBARRIER or wait.at not in wait.within or len(ways_in) != 1:
+            return None
+        (branch,) = ways_in
+        at, answer = branch, flow.code[branch].meaning.reads
+        while flow.jumps[branch] and flow.predecessors[at] == [at - 1]:
+            at -= 1
+            if flow.code[at].meaning.writes & answer:
+                return at if self._access(at) is Access.AWAITS else None
+        return None
+
+    @functools.cached_property
+    def _tilelang_copies(self) -> set[tuple[str, int]]:
+        """The lines of its bulk loads and markers. A wait on one of those is for the next load.
+
+        TileLang gives that wait the load's line. But in an unrolled loop, the compiler's table
+        may give it that of the load or the marker before.
+        """
+        code, lines = self._flow.code, self._lines
+        loads = [at for at in lines if code[at].meaning.operation in _BULK_LOADS]
+        if not any(TILELANG_HEADERS in file for at in loads for file, _ in lines[at]):
+            return set()
+        markers = (at for at in lines if code[at].meaning.operation == "PMTRIG")
+        return {self._place(at)[0][:2] for at in (*loads, *markers)}
+
+    def _copies_after(self, wait: Blocking | Stall) -> list[int]:
+        """Those up to the next mbarrier."""
+        own, onwards = _instructions_of(wait), self._flow.successors.__getitem__
+        passed = reach(own, onwards, lambda at: self._access(at) is not Access.AWAITS)
+        return [at for at in passed if self._flow.code[at].meaning.operation in _BULK_LOADS]
+
     def _side(self, wait: Blocking | Stall) -> PipelineSide | None:
-        flow, own = self._flow, [wait.cause] if isinstance(wait, Stall) else wait.within
-        return side_of(
-            own, flow.successors.__getitem__, lambda at: shared_access(flow.code[at].meaning)
-        )
+        return side_of(_instructions_of(wait), self._flow.successors.__getitem__, self._access)
+
+    def _access(self, at: int) -> Access | None:
+        return shared_access(self._flow.code[at].meaning)
 
     def _place(self, at: int) -> tuple[CodePlace, Lines]:
         lines = self._lines.get(at, ())
@@ -98,6 +140,10 @@ class SiteNamer:
         if depth is None:
             return CodePlace("", 0, at * INSTRUCTION_BYTES), ()
         return CodePlace(*lines[depth], at * INSTRUCTION_BYTES), lines[depth + 1 :]
+
+
+def _instructions_of(wait: Blocking | Stall) -> Collection[int]:
+    return [wait.cause] if isinstance(wait, Stall) else wait.within
 
 
 def code_round(sites: Iterable[Site], code: Sequence[Instruction]) -> Iterator[Snippet]:
