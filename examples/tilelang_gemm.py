@@ -40,9 +40,11 @@ def gemm(size=2048, m=128, n=256, k=64):
 
 def main():
     torch.manual_seed(0)
-    a, b, c = (torch.randn(2048, 2048, dtype=torch.float16, device="cuda") for _ in "abc")
-    gemm()(a, b, c)
-    torch.testing.assert_close(c, a @ b, rtol=2e-3, atol=0.1)
+    # The host makes the inputs and checks the result, so that the trace has only this kernel.
+    a, b = (torch.randn(2048, 2048).half() for _ in "ab")
+    c = torch.empty_like(a, device="cuda")
+    gemm()(a.cuda(), b.cuda(), c)
+    torch.testing.assert_close(c.cpu().float(), a.float() @ b.float(), rtol=2e-3, atol=0.1)
     print("correct; digest", hashlib.sha256(c.cpu().numpy()).hexdigest()[:16])
 
 

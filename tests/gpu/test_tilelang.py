@@ -1,13 +1,18 @@
 """TileLang kernels give the same bits however they are traced, and exactly their events.
 
-These tests have not been run yet. tests/languages/test_tilelang.py builds and probes their kernels.
+tests/languages/test_tilelang.py builds and probes their kernels without a GPU.
 """
 
+import fcntl
 import importlib.util
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.commands import python, with_repository
+import kerntrace
+from tests.support.commands import cli, python, with_repository, write
+from tests.support.language_checks import files_of
 from tests.support.rows import count
 
 pytestmark = [
@@ -16,16 +21,19 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("tilelang"), reason="needs TileLang"),
 ]
 
+# The host makes the inputs and checks the result, so that no kernel of PyTorch's is probed.
 SCRIPT = """
-    import contextlib, hashlib, tilelang, torch
+    import contextlib, hashlib, sys, tilelang, torch
     from tilelang.tools.cuda import iket
     from tests.support import tilelang_kernels
 
-    with iket.session() if STYLE == "iket" else contextlib.nullcontext():
-        function = getattr(tilelang_kernels, NAME)(STYLE)
-        kernel = tilelang.compile(function, out_idx=[-1], execution_backend=BACKEND)
+    name, backend, style = sys.argv[1:]
+    with iket.session() if style == "iket" else contextlib.nullcontext():
+        function = getattr(tilelang_kernels, name)(style)
+        kernel = tilelang.compile(function, out_idx=[-1], execution_backend=backend)
     torch.manual_seed(0)
-    shapes = [(1024, 1024)] * 2 if NAME == "gemm" else [(512, 64)] * 3
+    torch.set_num_threads(1)
+    shapes = [(1024, 1024)] * 2 if name == "gemm" else [(512, 64)] * 3
     inputs = [torch.randn(shape).half() for shape in shapes]
     result = kernel(*(each.cuda() for each in inputs)).cpu()
     a, b, *values = (each.float() for each in inputs)
@@ -49,6 +57,9 @@ NUMBERED = {"gemm": ("load", 16, 1), "attention": ("scores", 8, 5)}  # its steps
 def _environment(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", with_repository()["PYTHONPATH"])
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "tilelang-cache"))
+    # TileLang would look for NVRTC's headers beside the nvcc on the PATH, which may be a wrapper.
+    if "CUDA_HOME" not in os.environ and os.path.exists("/usr/local/cuda/include/cuda_runtime.h"):
+        monkeypatch.setenv("CUDA_HOME", "/usr/local/cuda")
 
 
 def digest(done):
@@ -65,36 +76,58 @@ def check_markers(trace, name):
     assert [payloads[numbered, step] for step in range(steps)] == [warps * BLOCKS[name]] * steps
 
 
+def untraced_digest(folder, name, backend):
+    """That of the plain kernel. The first of xdist's workers to ask runs it for them all."""
+    folder.mkdir(exist_ok=True)
+    with open(folder / "digest", "a+") as kept:
+        fcntl.flock(kept, fcntl.LOCK_EX)
+        if not kept.seek(0, os.SEEK_END):
+            script = write(folder / "script.py", SCRIPT)
+            environment = {**os.environ, "TILELANG_CACHE_DIR": str(folder / "tilelang-cache")}
+            kept.write(digest(python(script, name, backend, "plain", cwd=folder, env=environment)))
+        kept.seek(0)
+        return kept.read()
+
+
+@pytest.mark.parametrize("style", ["markers", "iket", "plain"])
 @pytest.mark.parametrize(
     ("name", "backend"),
     [("gemm", "tvm_ffi"), ("attention", "tvm_ffi"), ("gemm", "nvrtc"), ("gemm", "cython")],
 )
-def test_the_same_bits_three_ways(run, name, backend, tmp_path):
-    digests = set()
-    for style, options in {"plain": ["--auto"], "markers": [], "iket": []}.items():
-        done, trace = run(SCRIPT, *options, NAME=name, STYLE=style, BACKEND=backend)
-        digests |= {digest(done), digest(python("script.py", cwd=tmp_path))}
-        assert count(trace.warps, "kernel", "status") == {
-            (f"{name}_kernel", "complete"): WARPS * BLOCKS[name]
-        }
-        assert trace.lost == 0
-        if style == "plain":
-            assert count(trace.waits, "kind")["wgmma"] == PRODUCTS[name] * BLOCKS[name]
-            assert all(each.endswith("tilelang_kernels.py") for each in count(trace.waits, "file"))
-        else:
-            check_markers(trace, name)
-    assert len(digests) == 1
+def test_the_same_bits_three_ways(name, backend, style, tmp_path, tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"{name}-{backend}"
+    options = ["--auto"] if style == "plain" else []
+    with ThreadPoolExecutor() as pool:
+        untraced = pool.submit(untraced_digest, shared, name, backend)
+        script = write(tmp_path / "script.py", SCRIPT)
+        done = cli("run", *options, script, name, backend, style, cwd=tmp_path, timeout=300)
+    print(done.stderr)
+    assert digest(done) == untraced.result()
+    trace = kerntrace.load(tmp_path / "script.ktrace")
+    assert count(trace.warps, "kernel", "status") == {
+        (f"{name}_kernel", "complete"): WARPS * BLOCKS[name]
+    }
+    assert trace.lost == 0
+    if style == "plain":
+        assert count(trace.waits, "kind")["wgmma"] == PRODUCTS[name] * BLOCKS[name]
+        assert files_of(trace.waits) == {"tilelang_kernels.py"}
+    else:
+        check_markers(trace, name)
 
 
 @pytest.mark.alone
-def test_a_range_a_step_costs_the_gemm_at_most_two_percent(run):
+def test_a_range_a_step_costs_the_gemm_at_most_two_percent(tmp_path):
+    """The measured figure is in the output, or else in the AssertionError."""
     script = """
         import torch
         from examples.tilelang_gemm import gemm
         from kerntrace.testing import assert_overhead
 
         arrays = [torch.randn(4096, 4096, dtype=torch.float16, device="cuda") for _ in "abc"]
-        print(assert_overhead(gemm(4096), args=arrays, max_percent=2, identical=True).verdict)
+        print(assert_overhead(gemm(4096), args=arrays, max_percent=2, identical=True))
     """
-    done, _ = run(script)
-    assert done.stdout.endswith("pass\n")
+    options = "--all", "--max-slices=1000"  # no timed launch may go without its probes
+    done = cli("run", *options, write(tmp_path / "script.py", script), cwd=tmp_path, timeout=300)
+    print(done.stdout)
+    assert "against a budget of 2%: pass." in done.stdout
