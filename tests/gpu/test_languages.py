@@ -16,12 +16,18 @@ import pytest
 import kerntrace
 from tests.languages import cute_program
 from tests.support.commands import ROOT, cli, write
+from tests.support.language_checks import (
+    BLOCKS,
+    STEPS,
+    WARPS,
+    check_cute,
+    check_gluon,
+    check_pallas,
+)
 from tests.support.rows import count
 
 pytestmark = pytest.mark.requires_gpu
 
-BLOCKS, STEPS, WARPS = 8, 16, 8 * 4
-LOOP_AND_STEPS = {("loop", "complete"): WARPS, ("step", "complete"): WARPS * STEPS}
 AUTO = pytest.mark.parametrize("options", [(), ("--auto",)], ids=["markers", "auto"])
 
 
@@ -54,23 +60,10 @@ def example(name):
     return sys.executable, ROOT / "examples" / f"{name}.py"
 
 
-def files_of(trace):
-    return {Path(each).name for each in count(trace.ranges, "file")}
-
-
-def check_cute(trace):
-    assert count(trace.ranges, "name", "status") == LOOP_AND_STEPS
-    assert count(trace.ranges, "payload_int") == dict.fromkeys([None, *range(STEPS)], WARPS)
-    assert count(trace.marks, "name", "payload_int") == {("stored", at): 4 for at in range(BLOCKS)}
-    assert files_of(trace) == {"cute_iket.py"}
-
-
 @AUTO
 def test_gluon_with_protons_scopes(traced, route, options):
     needs("triton", "torch")
-    _, trace = traced(example("gluon_scopes"), *options)
-    assert count(trace.ranges, "name", "status") == LOOP_AND_STEPS
-    assert files_of(trace) == {"gluon_scopes.py"}
+    check_gluon(traced(example("gluon_scopes"), *options)[1])
 
 
 @AUTO
@@ -95,9 +88,7 @@ def test_cute_exported_with_iket_ranges(traced, sm_90, tmp_path):
 @AUTO
 def test_pallas_with_named_scopes(traced, sm_90, options):
     needs("jax", "jax_plugins")
-    _, trace = traced(example("pallas_scopes"), *options)
-    assert count(trace.ranges, "name", "status") == LOOP_AND_STEPS
-    assert files_of(trace) == {"pallas_scopes.py"}
+    check_pallas(traced(example("pallas_scopes"), *options)[1])
 
 
 def test_a_host_range_reaches_jaxs_stream(traced, tmp_path):
