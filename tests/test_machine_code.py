@@ -13,8 +13,10 @@ from kerntrace.compiler.sass import build, encoding
 from kerntrace.compiler.sass.assembler import assemble
 from kerntrace.compiler.sass.closed import closed_library
 from kerntrace.compiler.sass.cubin import CubinFile, NewCode
+from kerntrace.compiler.sass.flow import ControlFlow
 from kerntrace.compiler.sass.latency import cycles_between
 from kerntrace.compiler.sass.operands import understand
+from kerntrace.compiler.sass.waits import WaitFinder
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.decode.places import label_of
 from kerntrace.errors import BinaryError, DeclinedError, InstrumentError
@@ -138,6 +140,28 @@ def test_pipelined_kernels_have_their_waits(name, kinds):
     (kernel,) = probed(built(name)).kernels
     assert {each.name for each in waits_of(kernel)} >= kinds
     assert kernel.left_out == []
+
+
+DEADLINE = """\
+KERNEL(k) {
+    _Pragma("unroll 1") for (int step = 0; step < n; ++step) {
+        asm volatile("{ .reg .pred p; .reg .b32 t; AGAIN: mov.u32 t, %%clock;"
+                     "setp.gt.u32 p, t, %1; @p exit;"
+                     "mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra AGAIN; }"
+                     :: "r"(8 * step), "r"(n) : "memory");
+        if (in[step]) out[I] = step;
+    }
+}"""
+
+
+def test_a_spin_loop_may_exit_at_a_deadline():
+    """Each try would otherwise add records, and a hang would never fall silent."""
+    ((_, code),) = listings(image := small(DEADLINE, "-lineinfo"))
+    finder = WaitFinder(ControlFlow(code, CubinFile(image).functions[0]))
+    (loop,) = finder.blocking
+    inside = {code[at].meaning.operation for at in loop.within}
+    assert inside & {"SYNCS", "EXIT", "LDG"} == {"SYNCS", "EXIT"}
+    assert [each.kind for each in finder.stalls] == ["load"]
 
 
 STALL = """\

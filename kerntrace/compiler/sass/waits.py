@@ -168,13 +168,15 @@ class WaitFinder:
             same_barrier[self._meanings[at].operands[1]].add(at)
         idle = {at for at, each in enumerate(self._meanings) if is_idle(each)} if tries else set()
         loads = {at for at in self._slow if self._meanings[at].operation in ("LD", "LDG", "LDL")}
-        # Loads may be the work of an outer loop, so they count only where there is no inner one.
-        for also in (set[int](), loads):
+        exits = {at for at, each in enumerate(self._meanings) if each.operation == "EXIT"}
+        # A loop may exit at a deadline, or load a flag. Either may instead be the work of an outer
+        # loop, so they count only where there is no inner one.
+        for also in ([], [exits], [exits, loads]):
             for at in tries:
                 again = same_barrier[self._meanings[at].operands[1]]
-                if at in again and (loop := self._cycle_through(at, idle, again, also)):
+                if at in again and (loop := self._cycle_through(at, idle, again, *also)):
                     first, way_in = self._first_try(loop, idle - loop, again - loop)
-                    for each in (idle, again, loads):
+                    for each in (idle, again, exits, loads):
                         each -= loop | way_in | {first}
                     # ptxas moves the loop out of line, and gives it whatever line came last.
                     yield Blocking(
