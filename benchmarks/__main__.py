@@ -11,6 +11,8 @@ NAMES = [
     "attention",
     "whole_program",
     "sampling",
+    "accuracy",
+    "replays",
     "verdicts",
     "export",
     "drain",

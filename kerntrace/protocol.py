@@ -22,6 +22,7 @@ PAUSED_VARIABLE = "KERNTRACE_PAUSED"
 RANGE_VARIABLE = "KERNTRACE_RANGE"  # a shell pattern: record only inside ranges of such a name
 STANDBY_VARIABLE = "KERNTRACE_STANDBY"
 CHOICE_VARIABLE = "KERNTRACE_CHOICE"  # set if the user has asked for launches to be left out
+TURNS_VARIABLE = "KERNTRACE_TURNS"  # set if the run may sample
 HELPER_VARIABLE = "KERNTRACE_HELPER"  # programs that `kerntrace nvcc` has built read this
 BOUNDARY_VARIABLE = "KERNTRACE_BOUNDARY"  # the folder that stands before the driver's
 PROBES_ALL_VARIABLE = "KERNTRACE_PROBES_ALL"  # and not only the kernels with markers

@@ -16,7 +16,7 @@ from kerntrace.errors import DeviceError
 from kerntrace.recording.format import SourceInfo
 from kerntrace.recording.reader import read_recording
 from kerntrace.recording.writer import RecordingWriter
-from kerntrace.ring_layout import CONTROL_BYTES, Geometry
+from kerntrace.ring_layout import CONTROL_BYTES, STOPPED, Geometry
 from tests.support.host_rings import MAIN_AT, HostRings
 from tests.support.reading import pieces_of
 
@@ -88,6 +88,16 @@ def test_it_warns_of_a_crowded_ring_before_anything_is_lost(setup, count, calls,
     assert drain.pulse.moved_ns > idle.moved_ns
     assert 0 < drain.pulse.moving_ns <= drain.pulse.moved_ns - idle.moved_ns
     assert (drain.pulse.overflows, drain.pulse.is_clear, finish()) == (overflows, True, overflows)
+
+
+def test_it_reports_each_stop_once(setup):
+    stops = []
+    _, drain, finish = setup(on_crowding=stops.append)
+    for _ in range(2):
+        drain.set_turn(STOPPED)
+        drain.flush()
+        drain.flush()
+    assert (stops, drain.pulse.overflows, finish()) == ([True, True], 2, 0)
 
 
 @pytest.mark.parametrize("seed", range(20))

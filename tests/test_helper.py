@@ -18,6 +18,8 @@ def test_protocol_h_agrees():
         "offsetof(struct grant, first_kernel_id)": protocol.GRANT.size - 4,
         "sizeof(struct feed_header)": protocol.FEED_HEADER.size,
         "MAX_KERNEL_ID": ring_layout.MAX_KERNEL_ID,
+        "TURN_AT": ring_layout.TURN_AT,
+        "NO_SMS": ring_layout.NO_SMS,
         "GATE_SIZES": SIZES,
         "TICKET_SHIFT": gate.TICKET_SHIFT,
         "sizeof(struct gate)": gate.GATE_BYTES,

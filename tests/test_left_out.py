@@ -28,10 +28,12 @@ from kerntrace.reports.terminal import as_text
 from tests.support.bulk import BATCH_ROWS, write_sampled_run
 from tests.support.commands import DATA, cli_in_process
 from tests.support.sampled import (
+    CUT,
     EXCLUDED,
     PASSED_OVER,
     PERIOD_NS,
     PICKED,
+    STOPPED,
     WHOLE,
     Made,
     sampled_rings,
@@ -67,8 +69,8 @@ def test_left_out_and_lost_are_counted_apart(analyse, tmp_path, cupti):
     assert (summary["left_out"], summary["lost"], summary["unseen"]) == (89, 0, [])
     assert (trace.left_out, trace.lost) == (89, 0)
     assert trace.notes == [
-        "kerntrace sampled from 12 ms on, as a test asked for it. It left 89 launches without "
-        "probes, and chose 9 to stand for them. --all probes every launch"
+        "kerntrace sampled from 12 ms on, as a test asked for it. It left out 89 launches, "
+        "and chose 9 to stand for them. --all probes every launch"
     ]
     (kernel,), row = summary["kernels"], summary["gpu_time"][0]
     counts = [kernel[each] for each in ("launches", "recorded_launches", "left_out_launches")]
@@ -105,6 +107,39 @@ def test_shares_are_of_the_whole_run_however_unevenly_it_was_sampled(analyse):
     assert (rest.share, rest.share_error) == pytest.approx((1 - wait.share, wait.share_error))
     assert as_json(analysis)["gpu_time"][0]["largest_wait"].startswith(f"{wait.share:.0%} barrier")
     assert f"{wait.share:.1%} {wait.share_error:.1%}" in text_of(analysis)
+
+
+def test_a_pick_on_some_sms_stands_for_the_others_too(analyse):
+    """The launches that wait longer were picked on one SM in four."""
+    early, late = every(10, 50, wait_ns=3200, blocks=16), every(10, 50, wait_ns=96_000, blocks=16)
+    launches = [*early, *(each._replace(stride=4) for each in late)]
+    analysis = analyse(launches)
+    kernel = analysis.figures.of(1)
+    assert kernel.waits[0].share == pytest.approx(true_share(launches), abs=0.04)
+    assert (kernel.slowdown.launches, kernel.warps) == (5, 5 * 16 + 5 * 4)
+    assert "10 of 100 launches, 5 of them on 1 of 4 SMs. Its shares are" in text_of(analysis)
+
+
+@pytest.mark.parametrize("cupti", [True, False])
+def test_launches_that_found_the_recording_stopped_are_left_out(analyse, cupti):
+    fates = [WHOLE] * 3 + [CUT] + [STOPPED] * 6
+    analysis = analyse(
+        [*(Made(each, blocks=4) for each in fates), *every(5, 25, blocks=4)], cupti=cupti
+    )
+    summary, text = as_json(analysis), text_of(analysis)
+    assert (summary["left_out"], summary["lost"], summary["unseen"]) == (6 + 20, 0, [])
+    assert (summary["kernels"][0]["launches"], summary["kernels"][0]["warps"]) == (35, 8 * 4 + 1)
+    assert "recording stopped in the middle of 1 launch," in text
+    assert analysis.figures.coverage.is_whole.sum() == 8 * cupti
+
+
+def test_picks_among_a_graphs_replays_are_weighed_apart(analyse):
+    launches = every(20, 100, wait_ns=3200) + every(100, 500, wait_ns=96_000)
+    (replayed,), (launched,) = (
+        analyse(launches, is_graph=each).figures.of(1).waits for each in (True, False)
+    )
+    assert (replayed.share, replayed.share_error) == (launched.share, launched.share_error)
+    assert replayed.share_error > 0
 
 
 def test_each_size_counts_for_its_own_launches(analyse):
@@ -186,7 +221,7 @@ def test_launches_that_no_option_could_leave_out_are_named(analyse):
         rings.launch_logs = [LaunchLog(rule="--count 1")]
 
     (note,) = as_json(analyse([Made(WHOLE)] * 4, count_none))["notes"]
-    assert note.startswith("4 launches kept their probes, as do all in a graph")
+    assert note.startswith("4 launches kept their probes, as do all in a capture")
     assert note.endswith(": k")
 
 
@@ -223,6 +258,8 @@ def test_a_capture_within_a_sampled_run_leaves_nothing_out(analyse, tmp_path):
         {"counts": [[1, 1, 64, 1, 0, 0]]},
         {"picks": [[1, 1, 1]]},
         {"picks": [[1, 1, 1, 1e30, 0]]},
+        {"picks": [[1, 1, 1, 0, 0, 0]]},
+        {"stops": [[1]]},
         {"onset": {"host_ns": "soon"}},
     ],
 )
@@ -238,7 +275,7 @@ def as_if_sampled(name):
     recording = read_recording(DATA / name)
     (source,) = recording.sources.values()
     kernels = range(1, 1 + sum(len(each.kernels) for each in recording.modules))
-    counts = {Stratum(source.pid, each, 1): LaunchCount(0, 0, 0) for each in kernels}
+    counts = {Stratum(source.pid, each, 1): LaunchCount(0, 0, 1) for each in kernels}
     recording.launch_logs = [LaunchLog(Onset(0, "", 2.0), counts)]
     return survey_recording(recording)
 
@@ -259,7 +296,7 @@ def test_a_real_recordings_sums_by_launch_are_those_of_its_tables(monkeypatch, w
         ):
             expected[grid_ids[launch]] += ns
         for cell in cells[(cells["site"] == tally.WARPS) == table]:
-            found[int(cell["grid_id"])] += int(cell["total_ns"])
+            found[int(cell["grid_id"]) & 0xFFFFFFFF] += int(cell["total_ns"])
         assert found == expected
 
 

@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kerntrace.config import LaunchChoice, RunSettings
+from kerntrace.config import LaunchChoice, ProbeConfig, RunSettings
 from kerntrace.device.drain import Pulse
-from kerntrace.supervisor.sampler import CROWDED, Sampler
+from kerntrace.supervisor.policy import stride_of
+from kerntrace.supervisor.sampler import Sampler
 from tests.support.simulated_run import (
     MIB,
     MS,
@@ -40,12 +41,12 @@ def test_a_minute_of_training_covers_every_kernel_that_matters(seed):
     wanted = {kernel for kernel, share in shares_of(step).items() if share >= 0.005}
     assert len(wanted) > 20
     assert wanted <= set(kernels_of(run))
-    assert run.disk.record_bytes < 140 * MIB
+    assert run.disk.record_bytes < 80 * MIB
 
 
 def test_a_day_fits_the_cap_and_is_sampled_to_its_end():
     run = SimulatedRun(training_step()).run_until(10 * MINUTE).run_until(24 * HOUR, 3 * SECOND)
-    assert 300 * MIB < run.disk.record_bytes < 768 * MIB
+    assert 150 * MIB < run.disk.record_bytes < 768 * MIB
     edges = [0, *(MINUTE << doublings for doublings in range(11)), 24 * HOUR]
     picks, _ = np.histogram([each.start_ns for each in run.probed], edges)
     assert picks.min() >= 5
@@ -128,8 +129,30 @@ def test_it_moves_on_when_the_program_does():
 def test_a_launch_that_overflows_empty_rings_is_given_up():
     run = SimulatedRun([Launch(1, 5 * MS, 999, overflows=True), Launch(2, MS, 999)])
     picks = kernels_of(run.run_until(MINUTE))
-    assert picks[1] == 2
+    assert [stride_of(each.turn) for each in run.probed if each.launch.kernel == 1] == [16, 16]
     assert picks[2] > 20
+
+
+def test_picks_have_every_sm_while_there_is_room_and_then_rotate_over_them():
+    run = SimulatedRun([Launch(1, 50 * US, 2 * MIB)] * 20).run_until(5 * MINUTE)
+    strides = [stride_of(each.turn) for each in run.probed]
+    assert (strides[:5], strides[-1]) == ([1] * 5, 16)
+    assert [each.stride for each in run.log.picks] == strides
+    late = Counter(each.turn for each in run.probed if stride_of(each.turn) == 16)
+    assert len(late) == 16
+    assert max(late.values()) < 2 * min(late.values())
+
+
+def test_a_choice_of_sms_or_blocks_is_not_thinned_further():
+    run = SimulatedRun(training_step(), config=ProbeConfig(sms=((0, 3),))).run_until(10 * SECOND)
+    assert ({each.turn for each in run.probed}, run.log.thins) == ({0}, False)
+
+
+def test_a_stop_is_logged():
+    sampler, _ = sampler_with_a_launch(disk := Disk(ns=77))
+    sampler.note_crowding(1, True)
+    sampler.step()
+    assert [stop for each in disk.logs for stop in each.stops] == [(1, 77)]
 
 
 def test_the_log_has_every_pick_and_true_counts():
@@ -152,8 +175,9 @@ def sampler_with_a_launch(disk, choice=LaunchChoice()):  # noqa: B008
     return sampler, gate
 
 
-def test_a_run_that_fits_is_left_whole_and_logs_nothing():
-    sampler, gate = sampler_with_a_launch(disk := Disk(record_bytes=511 * MIB))
+@pytest.mark.parametrize(("mib", "ns"), [(127, SECOND), (511, 5 * MINUTE)])
+def test_a_run_that_fits_is_left_whole_and_logs_nothing(mib, ns):
+    sampler, gate = sampler_with_a_launch(disk := Disk(ns=ns, record_bytes=mib * MIB))
     sampler.step()
     sampler.close_gate(gate)
     assert (gate.head["is_sampling"][0], disk.logs) == (0, [])
@@ -162,7 +186,8 @@ def test_a_run_that_fits_is_left_whole_and_logs_nothing():
 @pytest.mark.parametrize(
     ("disk", "cause"),
     [
-        (Disk(record_bytes=512 * MIB), "half of its size cap"),
+        (Disk(ns=HOUR, record_bytes=512 * MIB), "to reach its size cap"),
+        (Disk(ns=MINUTE, record_bytes=128 * MIB), "to reach its size cap"),
         (Disk(is_behind=True), "faster than they could be written"),
         (Disk(), "faster than they were drained"),
     ],
@@ -170,10 +195,10 @@ def test_a_run_that_fits_is_left_whole_and_logs_nothing():
 def test_sampling_begins_when_a_run_no_longer_fits(disk, cause):
     sampler, gate = sampler_with_a_launch(disk)
     sampler.step()
-    sampler.begin(CROWDED)
+    sampler.note_crowding(1, False)
     sampler.step()
     assert gate.head["is_sampling"][0] == sampler.open_gate(2).head["is_sampling"][0] == 1
-    (log,) = disk.logs
+    log = disk.logs[0]
     assert cause in log.onset.cause
     assert log.onset.budget_percent == 2
 
@@ -184,7 +209,7 @@ def test_it_never_begins_if_it_may_not_or_could_leave_nothing_out():
     counting, gate = sampler_with_a_launch(Disk(), LaunchChoice(count=3, may_sample=False))
     without_gates = Sampler(Disk(), RunSettings(), None, None)
     for each in (sampler, counting, without_gates):
-        each.begin(CROWDED)
+        each.note_crowding(1, False)
         assert not each.is_sampling
 
 

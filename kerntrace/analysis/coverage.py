@@ -105,9 +105,10 @@ class Coverage:
                 int(timed["kernel"][rows[0]])
             ].name
 
-        recording = survey.recording
+        recording, log = survey.recording, self.left_out.log
+        is_damaged = survey.lost or not recording.is_intact
         self.may_lack_warps = bool(
-            survey.lost or not recording.is_intact or recording.config.cuts_launches
+            is_damaged or recording.config.cuts_launches or log.stops or log.thins
         )
         has_all = np.full(len(launches), not self.may_lack_warps)
         has_all[launches["activity"] >= 0] = timed["warps"] >= warps_of(activity[timed["activity"]])
@@ -117,6 +118,18 @@ class Coverage:
             (launches["activity"] >= 0) | launches["is_cut"] | recording.config.cuts_launches
         )
         self.is_partial: Array = ~self.is_whole & (is_suspect | (launches["partial_warps"] > 0))
+
+    @functools.cached_property
+    def is_thinned(self) -> Array:
+        """For each launch, whether it lacks only the SMs that sampling left out."""
+        launches, log = self.survey.launches, self.left_out.log
+        if not (log.thins and log.onset):
+            return np.zeros(len(launches), bool)
+        is_later = launches["start_ns"] >= self.survey.from_host(np.array([log.onset.host_ns]))
+        # Half of them record at the most, and a few more where they do not divide evenly.
+        has_few = 3 * launches["sms"] < 2 * self.survey.of_source(launches, "sms")
+        found: Array = self.is_partial & is_later & has_few & ~self.left_out.may_be_cut
+        return found
 
     def launches_of(self, builds: list[int]) -> LaunchTimes:
         survey = self.survey

@@ -28,14 +28,17 @@ class Estimator:
     def __init__(self, survey: Survey, kernel: int, picks: Representatives) -> None:
         self._picks, cells = picks, survey.scan.launch_cells
         cells = pick(cells, cells["kernel"] == kernel)
+        launches = survey.on_own_clocks[["source", "grid_id", "start_ns", "end_ns"]][picks.launches]
         number = {
-            (source, grid_id): at
-            for at, (source, grid_id) in enumerate(
-                survey.launches[["source", "grid_id"]][picks.launches].tolist()
-            )
+            (source, epoch << 32 | grid_id): at
+            for at, (source, grid_id, start_ns, end_ns) in enumerate(launches.tolist())
+            for epoch in range(start_ns >> tally.EPOCH_SHIFT, (end_ns >> tally.EPOCH_SHIFT) + 1)
         }
-        whose = np.array([number.get(each, -1) for each in cells[["source", "grid_id"]].tolist()])
-        self._cells, self._whose = pick(cells, whose >= 0), whose[whose >= 0].astype(int)
+        keys = cells[["source", "grid_id"]].tolist()
+        whose = np.array([number.get(each, -1) for each in keys], int)
+        self._cells, self._whose = pick(cells, whose >= 0), whose[whose >= 0]
+        # A pick on some of the SMs stands for the others too.
+        self._weights = (picks.stands_for + 1) * picks.strides - 1
 
     @property
     def why_no_errors(self) -> str:
@@ -47,7 +50,7 @@ class Estimator:
         return ""
 
     def warp_ns(self, role: int, recorded_ns: int) -> float:
-        return recorded_ns + float(self._picks.stands_for @ self._warp_times(role))
+        return recorded_ns + float(self._weights @ self._warp_times(role))
 
     def share(self, role: int, recorded: Array, warp_ns: int) -> Share:
         """`recorded` has all the cells of one row, and `warp_ns` is as recorded for its role."""
@@ -55,9 +58,9 @@ class Estimator:
         picks, wholes = self._picks, self._warp_times(role)
         known_ns, known_inner_ns = (int(recorded[name].sum()) for name in ("total_ns", "inner_ns"))
         ratio, error = weighted_ratio(
-            (known_ns, warp_ns), total, wholes, picks.stands_for, picks.stratum
+            (known_ns, warp_ns), total, wholes, self._weights, picks.stratum
         )
-        inner_ns = known_inner_ns + float(picks.stands_for @ inner)
+        inner_ns = known_inner_ns + float(self._weights @ inner)
         of_self = ratio - inner_ns / max(self.warp_ns(role, warp_ns), 1)
         return Share(ratio, of_self, None if self.why_no_errors else error)
 
@@ -67,7 +70,7 @@ class Estimator:
         picks, wholes = self._picks, self._warp_times(role)
         known_ns = warp_ns - int((recorded["total_ns"] - recorded["inner_ns"]).sum())
         ratio, error = weighted_ratio(
-            (known_ns, warp_ns), wholes - total + inner, wholes, picks.stands_for, picks.stratum
+            (known_ns, warp_ns), wholes - total + inner, wholes, self._weights, picks.stratum
         )
         return Share(ratio, ratio, None if self.why_no_errors else error)
 

@@ -179,7 +179,11 @@ class Figures:
         if survey.recording.config.sms:
             sms = counted(int(survey.of_source(launches, "sms").max()), "SM")
             basis += f", {int(launches['sms'].max()):,} of {sms}"
-        if partial := int(np.count_nonzero(self.coverage.is_partial & is_own)):
+        is_thinned = self.coverage.is_thinned
+        if len(thinned := pick(survey.launches, is_own & is_thinned)):
+            sms = counted(int(survey.of_source(thinned, "sms").max()), "SM")
+            basis += f", {len(thinned):,} of them on {round(thinned['sms'].mean())} of {sms}"
+        if partial := int(np.count_nonzero(self.coverage.is_partial & is_own & ~is_thinned)):
             basis += f"; {partial:,} of those launches lack{'s' * (partial == 1)} warps"
         if not estimator:
             yield f"these figures rest on {basis}"

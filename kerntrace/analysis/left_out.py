@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from kerntrace.common.arrays import Array
+from kerntrace.decode.launches import NEVER
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum
+from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum, size_of
 
 _MOST_UNREPRESENTED = 0.01
 _SLACK_NS = 1_000_000  # between the clocks; picks are many times further apart
@@ -22,6 +24,7 @@ class Representatives:
     launches: Array  # rows of the survey's
     stratum: Array  # a number for each
     stands_for: Array  # so many launches that were passed over
+    strides: Array  # one SM in so many recorded it
     unrepresented: float  # the share of its blocks in strata that have no such pick
 
     @property
@@ -41,6 +44,9 @@ class LeftOut:
                 self.excluded[kernel] += count.excluded
                 self.passed_over[kernel] += count.passed_over
                 self._strata[kernel].append(stratum)
+        self.stopped = self._find_stopped()
+        self.probed -= self.stopped
+        self.passed_over += self.stopped
         self.of_build = self.excluded + self.passed_over
         self.total = self.of_build.total()
         self.names = self.by_name(self.of_build)
@@ -48,6 +54,34 @@ class LeftOut:
         for pick in sorted(self.log.picks, key=lambda each: each.host_ns):
             self._picks[pick.stratum].append(pick)
         self._representatives: dict[int, Representatives] = {}
+
+    def _find_stopped(self) -> Counter[int]:
+        """Those that were given probes, and then found the recording stopped."""
+        survey, recording = self._survey, self._survey.recording
+        is_in_doubt = survey.lost or not recording.is_intact or recording.config.cuts_launches
+        if is_in_doubt or not self.log.stops:
+            return Counter()
+        pids = [each.pid for each in self.log.counts]
+        is_counted = np.isin(survey.of_source(survey.launches, "pid"), pids)
+        return self.probed - Counter(survey.launches["kernel"][is_counted].tolist())
+
+    @functools.cached_property
+    def ran_at_a_stop(self) -> Array:
+        """For each launch, whether it was the last to start before a stop, or ran beside that."""
+        survey, found = self._survey, np.zeros(len(self._survey.launches), bool)
+        for pid in {each.pid for each in self.log.stops}:
+            own = np.flatnonzero(survey.of_source(survey.launches, "pid") == pid)
+            start_ns, end_ns = (survey.launches[name][own] for name in ("start_ns", "end_ns"))
+            host_ns = sorted(each.host_ns for each in self.log.stops if each.pid == pid)
+            seen_ns = survey.from_host(np.array(host_ns))
+            last_ns = np.append(0, start_ns)[np.searchsorted(start_ns, seen_ns, "right")]
+            found[own] = np.append(last_ns, NEVER)[np.searchsorted(seen_ns, start_ns)] <= end_ns
+        return found
+
+    @functools.cached_property
+    def may_be_cut(self) -> Array:
+        found: Array = self.ran_at_a_stop | self._may_have_lost(self._survey.launches)
+        return found
 
     def by_name(self, counts: Counter[int]) -> Counter[str]:
         named = Counter[str]()
@@ -65,39 +99,48 @@ class LeftOut:
 
         So a part of the run counts for its launches, however densely it was sampled.
         """
-        parts, blocks, unrepresented = [np.zeros((3, 0))], 0, 0
+        parts, blocks, unrepresented = [np.zeros((4, 0))], 0, 0
         for number, stratum in enumerate(self._strata[kernel]):
             count = self.log.counts[stratum]
-            launches, places = self._find(stratum)
+            launches, places, strides = self._find(stratum)
             blocks += count.probed + count.passed_over << stratum.size
             if len(launches):
                 borders = [0, *(places[1:] + places[:-1]) / 2, count.passed_over]
                 weights = np.diff(np.minimum(np.maximum.accumulate(borders), count.passed_over))
-                parts.append(np.array([launches, np.full(len(launches), number), weights]))
+                parts.append(np.array([launches, np.full(len(launches), number), weights, strides]))
             else:
                 unrepresented += count.passed_over << stratum.size
-        rows, strata, stands_for = np.concatenate(parts, axis=1)
+        rows, strata, stands_for, strides = np.concatenate(parts, axis=1)
         return Representatives(
-            rows.astype(int), strata.astype(int), stands_for, unrepresented / max(blocks, 1)
+            rows.astype(int),
+            strata.astype(int),
+            stands_for,
+            strides,
+            unrepresented / max(blocks, 1),
         )
 
-    def _find(self, stratum: Stratum) -> tuple[Array, Array]:
+    def _find(self, stratum: Stratum) -> tuple[Array, Array, Array]:
         """Each pick is the first launch of its size to start after it, and before the next."""
         survey, picks = self._survey, self._picks[stratum]
         own = np.flatnonzero(survey.launches["kernel"] == stratum.kernel)
         own = own[survey.of_source(survey.launches[own], "pid") == stratum.pid]
         launches = survey.launches[own]
-        # A graph's replays share a grid id, and are never picks.
-        grid = launches["source"].astype(np.int64) << 32 | launches["grid_id"]
-        _, which, repeats = np.unique(grid, return_inverse=True, return_counts=True)
-        fits = (repeats[which] == 1) & ~self._may_have_lost(launches)
-        if not survey.recording.config.cuts_launches:
-            fits &= np.frexp(launches["blocks"])[1] == stratum.size
+        size, is_timed = np.frexp(launches["blocks"])[1], launches["activity"] >= 0
+        may_lack_blocks = survey.recording.config.cuts_launches or self.log.thins
+        fits = size <= stratum.size if may_lack_blocks else size == stratum.size
+        grids = survey.activity["grid"][launches["activity"][is_timed]]
+        fits[is_timed] = size_of(grids) == stratum.size
+        fits &= ~self.may_be_cut[own]
         queued_ns = survey.from_host(np.array([each.host_ns for each in picks], int)) - _SLACK_NS
         firsts = np.searchsorted(launches["start_ns"][fits], queued_ns)
-        is_found = firsts < np.append(firsts[1:], np.count_nonzero(fits))[: len(firsts)]
-        places = np.array([each.passed_over for each in picks], float)
-        return own[fits][firsts[is_found]], places[is_found]
+        candidates = np.diff(firsts, append=np.count_nonzero(fits))
+        # Where a graph's replay has recorded more than was picked, nothing says which one that was.
+        grid = launches["source"].astype(np.int64) << 32 | launches["grid_id"]
+        _, which, repeats = np.unique(grid, return_inverse=True, return_counts=True)
+        is_replay = np.append(repeats[which][fits] > 1, False)[firsts]
+        is_found = (candidates == 1) | ((candidates > 1) & ~is_replay)
+        places, strides = np.array([each[2:] for each in picks], float).reshape(-1, 2).T
+        return own[fits][firsts[is_found]], places[is_found], strides[is_found]
 
     def _may_have_lost(self, launches: Array) -> Array:
         has_lost: Array = launches["is_live"] | launches["is_cut"] | (launches["partial_warps"] > 0)

@@ -80,8 +80,13 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
     if onset and (count := left_out.passed_over.total()):
         yield (
             f"kerntrace sampled from {format_time(onset.host_ns)} on, as {onset.cause}. It left "
-            f"{counted(count, 'launch')} without probes, and chose {len(left_out.log.picks):,} to "
-            "stand for them. --all probes every launch"
+            f"out {counted(count, 'launch')}, and chose {len(left_out.log.picks):,} to stand for "
+            "them. --all probes every launch"
+        )
+    if count := int(np.count_nonzero(left_out.ran_at_a_stop & ~coverage.is_whole)):
+        yield (
+            f"recording stopped in the middle of {counted(count, 'launch')}, so that no ring "
+            "would overflow. A larger --ring-size, or --sms 0-7, holds more"
         )
     unseen = set(left_out.of_build) - set(distinct(survey.launches["kernel"]).tolist())
     if names := left_out.by_name(Counter(unseen)):
@@ -95,8 +100,8 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
         unasked = Counter(survey.launches["kernel"][has_counts].tolist())
         if names := left_out.by_name(unasked - left_out.probed):
             yield (
-                f"{counted(names.total(), 'launch')} kept their probes, as do all in a graph or a "
-                f"capture, those of Numba and `kerntrace nvcc`, and some of CuPy's: "
+                f"{counted(names.total(), 'launch')} kept their probes, as do all in a capture or "
+                f"a conditional node, those of Numba and `kerntrace nvcc`, and some of CuPy's: "
                 f"{_some_kernels(names)}"
             )
     has_failed = survey.recording.exit_status or any(
@@ -124,7 +129,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
             for each in unseen
         ]
         count = counted(sum(each.launches for each in unseen), "launch")
-        why = _why_unseen(survey)
+        why = _why_unseen(survey, has_stopped=bool(coverage.left_out.log.stops))
         yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
     yield from _on_untouched(coverage)
 
@@ -170,7 +175,9 @@ def _on_untouched(coverage: Coverage) -> Iterator[str]:
             )
 
 
-def _why_unseen(survey: Survey) -> str:
+def _why_unseen(survey: Survey, *, has_stopped: bool) -> str:
+    if has_stopped:
+        return "as happens while recording is stopped" + ", or if all are lost" * bool(survey.lost)
     if survey.lost or not survey.recording.is_intact:
         return "as happens when all their records are lost"
     if survey.recording.config.cuts_launches:

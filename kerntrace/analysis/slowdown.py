@@ -27,7 +27,8 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
     """Take the median of each probed launch's time over that of its neighbours of one shape."""
     survey, left_out = coverage.survey, coverage.left_out
     if left_out.passed_over[kernel]:
-        launches = survey.launches[left_out.representatives(kernel).launches]
+        picks = left_out.representatives(kernel)  # on fewer SMs, probes cost the launch less
+        launches = survey.launches[picks.launches[picks.strides == 1]]
     elif left_out.excluded[kernel]:
         launches = survey.launches[survey.launches["kernel"] == kernel]
     else:

@@ -132,6 +132,8 @@ def _variables(settings: RunSettings, address: str) -> tuple[dict[str, str], str
         variables[protocol.HELPER_VARIABLE] = str(native_library(protocol.HELPER_LIBRARY))
     except KerntraceError as error:
         return variables, no_cupti or str(error)
+    if settings.launches.may_sample:
+        variables[protocol.TURNS_VARIABLE] = "1"
     if not no_cupti:
         variables[protocol.INJECTION_VARIABLE] = variables[protocol.HELPER_VARIABLE]
         if not cupti.why_taken(protocol.NVTX_VARIABLE):

@@ -56,6 +56,7 @@ class InstrumentedModule:
     log: str = ""
     lowered_names: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # kernels that the filter does not match
+    takes_turns: bool = False
     # The rest is from the machine-code route.
     blanks: list[Blank] = field(default_factory=list)
     declined: dict[str, str] = field(default_factory=dict)  # each kernel's name, and the reason

@@ -141,8 +141,9 @@ class Scanner:
     def _scanners(self, recording: Recording, catalog: Catalog) -> list[_SourceScanner]:
         for source in recording.records.keys() - self._sources.keys():
             self._sources[source] = _SourceScanner(Decoder(recording, source, catalog))
-        sampled = np.unique([each.kernel for log in recording.launch_logs for each in log.counts])
-        sampled_from_ns = recording.sampled_from_ns
+        counts = (each for log in recording.launch_logs for each in log.counts.items())
+        sampled = np.unique([stratum.kernel for stratum, count in counts if count.passed_over])
+        sampled_from_ns = recording.sampled_from_ns if len(sampled) else None
         for each in self._sources.values():
             each.decoder.catalog = catalog
             each.sampled, each.sampled_from_ns = sampled, sampled_from_ns

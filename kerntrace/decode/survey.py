@@ -58,7 +58,7 @@ class Survey:
         self._align()
         by_trace_time = order_by(self.launches["start_ns"])
         self.launches, order = pick(self.launches, by_trace_time), order[by_trace_time]
-        self._on_own_clocks = pick(launches, order)
+        self.on_own_clocks = pick(launches, order)
         self.slowest_blocks = scan.slowest_blocks.copy()
         self.slowest_blocks["launch"] = np.argsort(order)[scan.slowest_blocks["launch"]]
         self._extend_live_launches()
@@ -104,7 +104,7 @@ class Survey:
             # Decoded from the middle of the file, a time can fall elsewhere within its step.
             slack_ns = time_error_ns(self.recording.sources[source])
             some = warps if len(rows) == len(warps) else pick(warps, rows)
-            launches = pick(self._on_own_clocks, own)
+            launches = pick(self.on_own_clocks, own)
             at = find_launches(launches, some, slack_ns)
             is_inside = some["start_ns"] <= np.append(launches["end_ns"], 0)[at] + slack_ns
             found[rows] = np.where(is_inside, np.append(own, -1)[at], -1)

@@ -19,8 +19,9 @@ WARPS, BLOCKS = 0, 1
 # In place of a marker's duration.
 UNMEASURED, UNFINISHED, UNPAIRED = -1, -2, -3
 UNNESTED = -4  # beside its duration, for one that partly overlaps another
-# Less a grid id, in a cell that counts one launch's markers or warps a second time.
-FIRST_GRID = -16
+# Less a grid id, in a cell that counts one launch's markers or warps a second time. Above the id
+# is the epoch in which the warp began, as a graph's replays share one. Picks are epochs apart.
+FIRST_GRID, EPOCH_SHIFT = -16, 25
 # In place of a warp's.
 WHOLE, GAPPED, PARTIAL, LIVE = range(4)
 

@@ -106,11 +106,12 @@ class Collector:
 
     def set_marks(self, rings: Rings, *, on: bool) -> None:
         """Without them, every warp records, whatever the last turn was."""
-        with self._lock, driver.on_device(rings.device):
+        with self._lock:
             if drain := self._drains.get(rings):
-                drain.set_marks(on=on)
-                if not on:
-                    drain.set_turn(0)
+                with driver.on_device(rings.device):
+                    drain.set_marks(on=on)
+                    if not on:
+                        drain.set_turn(0)
 
     def compare_clocks(self, rings: Rings) -> None:
         """Record an anchor. It runs a kernel that would interrupt others, so the GPU is idle."""

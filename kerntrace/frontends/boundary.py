@@ -37,6 +37,23 @@ def set_paused(paused: bool) -> None:
         boundary.kerntrace_pause(paused)
 
 
+def adopt(module: int, symbol: str, kernel_id: int, control: int, original: int | None) -> None:
+    """Have it put a probed kernel's launches through the gate. `original` takes its arguments."""
+    _adopt(module, symbol.encode(), kernel_id, control, original)
+
+
+def adopt_in_graphs(function: int, kernel_id: int, control: int, original: int | None) -> None:
+    """The same for one whose other launches the caller gates."""
+    _adopt(function, None, kernel_id, control, original)
+
+
+def _adopt(*arguments: int | bytes | None) -> None:
+    if boundary := _boundary():
+        function, pointer = boundary.kerntrace_adopt, ctypes.c_void_p
+        function.argtypes = pointer, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint64, pointer
+        function(*arguments)
+
+
 @contextlib.contextmanager
 def hands_off(what: int) -> Iterator[None]:
     """This thread's LAUNCHES get no twins meanwhile, or the MODULES that it loads never do."""

@@ -21,7 +21,7 @@ from kerntrace.compiler.origin import Origin, user_files
 from kerntrace.compiler.ptx.build import Source
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import CompileError, InstrumentError, KerntraceError, explain
-from kerntrace.frontends import boundary
+from kerntrace.frontends import boundary, gate
 from kerntrace.frontends.cupy_launches import behind_the_gate
 from kerntrace.frontends.linking import Recorder, link_build, report_omissions, warn_untraced
 from kerntrace.protocol import CHOICE_VARIABLE
@@ -59,6 +59,7 @@ class Hook:
         self._compiler, self._original = compiler, getattr(compiler, _ENTRY_POINT)
         self._parameters = list(inspect.signature(self._original).parameters)
         self._variables: dict[int, dict[str, str]] = {}  # of each module seen here, by its handle
+        self._originals: list[Any] = []  # modules that only the boundary uses
 
     @property
     def is_tracing(self) -> bool:
@@ -69,6 +70,9 @@ class Hook:
         choice = {TRACED, UNTRACED}.intersection(options)
         modes = [Auto(option.removeprefix(AUTO)) for option in options if option.startswith(AUTO)]
         config = self.recorder.config.with_auto(modes[-1]) if modes else self.recorder.config
+        # Otherwise, either nothing gates its launches, or `_gated_if_asked` does.
+        is_adopted = gate.gives_turns() and boundary.is_present() and not choice
+        config = config.taking_turns(is_adopted and CHOICE_VARIABLE not in os.environ)
         headers = scan_own_headers(source, options) if choice or self.is_tracing else None
         if headers is None or not (choice or config.auto or headers.may_have_markers):
             return self._original(source, options, **keywords)
@@ -124,10 +128,8 @@ class Hook:
             return loaded.traced
         with boundary.hands_off(boundary.MODULES):
             untraced = loaded.load_untraced()
-        kernels = enumerate(loaded.build.kernels, loaded.first_kernel_id)
-        stand_in = behind_the_gate(
-            loaded.traced, untraced, {each.symbol: at for at, each in kernels}
-        )
+        ids = _ids(loaded.build, loaded.first_kernel_id)
+        stand_in = behind_the_gate(loaded.traced, untraced, ids)
         self._variables[stand_in.ptr] = {}
         return stand_in
 
@@ -161,13 +163,27 @@ class Hook:
         device = self._compiler.runtime.getDevice()
         module = self._compiler.function.Module()
         with boundary.hands_off(boundary.MODULES):
-            cubin, first_id = link_build(self.recorder, build, origin, device)
+            cubin, first_id, control = link_build(self.recorder, build, origin, device)
             module.load(cubin)
+            if control:
+                self._hand_to_the_boundary(module, build, first_id, control)
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables
         if keywords.get("log_stream"):
             keywords["log_stream"].write(origin.translate_log(build.log))
         return module, first_id
+
+    def _hand_to_the_boundary(
+        self, module: Any, build: InstrumentedModule, first_id: int, control: int
+    ) -> None:
+        """With variables, a second module would have its own, so launches only take turns."""
+        untraced = None
+        if not build.variables:
+            self._originals.append(untraced := self._compiler.function.Module())
+            untraced.load(build.untraced.cubin)
+        for symbol, kernel_id in _ids(build, first_id).items():
+            original = untraced and untraced.get_function(symbol).ptr
+            boundary.adopt(module.ptr, symbol, kernel_id, control, original)
 
     def _load_untraced(
         self, source: str, options: tuple[str, ...], keywords: dict[str, Any], origin: Origin
@@ -195,6 +211,10 @@ def install(recorder: Recorder) -> Hook:
         hook = Hook(compiler, recorder)
         setattr(compiler, _ENTRY_POINT, hook)
     return hook
+
+
+def _ids(build: InstrumentedModule, first_id: int) -> dict[str, int]:
+    return {each.symbol: at for at, each in enumerate(build.kernels, first_id)}
 
 
 def _memoised_modules() -> Iterator[tuple[tuple[Any, ...], Any]]:

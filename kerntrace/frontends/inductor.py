@@ -17,7 +17,14 @@ from kerntrace.errors import InstrumentError
 from kerntrace.frontends import boundary
 from kerntrace.frontends.linking import Linked, Recorder, link_ptx
 from kerntrace.frontends.triton import describe
-from kerntrace.frontends.twins import Twins, is_left_out, keep_untraced, require, unloaded_copy
+from kerntrace.frontends.twins import (
+    Twins,
+    is_left_out,
+    keep_untraced,
+    put_behind_the_gate,
+    require,
+    unloaded_copy,
+)
 
 _RUNTIME = "torch._inductor.runtime"
 
@@ -39,7 +46,7 @@ def install(recorder: Recorder) -> None:
     def launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
         chooser = choosers.get(kernel)
         twin = chooser and chooser.twin_of(kernel)
-        if twin and is_left_out(twin.kerntrace_id, arguments):
+        if twin and is_left_out(twin, arguments):
             boundary.call_hands_off(run, kernel, *arguments, **keywords)
         else:
             run(twin or kernel, *arguments, **keywords)
@@ -66,11 +73,13 @@ class _InductorChooser:
         is_agnostic = getattr(kernel, "device_agnostic", False)
         device = kernel._current_device() if is_agnostic else self._device
         if device not in self._twins:
-            make = functools.partial(self._make_twin, device)
+            # Only its handle, as the kernel must not be kept alive.
+            original = None if is_agnostic else kernel.function
+            make = functools.partial(self._make_twin, original, device)
             self._twins[device] = Twins(self._recorder, kernel.name, make)
         return self._twins[device].current()
 
-    def _make_twin(self, device: int, config: ProbeConfig) -> Any:
+    def _make_twin(self, original: int | None, device: int, config: ProbeConfig) -> Any:
         if config.auto is Auto.OFF:
             return None
         linked = _instrument(self._recorder, Path(self._unloaded.cubin_path), device, config)
@@ -78,10 +87,9 @@ class _InductorChooser:
             return None
         with tempfile.TemporaryDirectory(prefix="kerntrace-") as folder:
             write_file(path := Path(folder, "traced.cubin"), linked.cubin)
-            twin = unloaded_copy(
-                self._unloaded, cubin_path=str(path), kerntrace_id=linked.first_kernel_id
-            )
+            twin = unloaded_copy(self._unloaded, cubin_path=str(path))
             self._load(twin, device)
+        put_behind_the_gate(twin, linked, original)
         return twin
 
 

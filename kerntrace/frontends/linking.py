@@ -45,6 +45,7 @@ class Recorder(Protocol):
 class Linked(NamedTuple):
     cubin: bytes  # ready to load and record
     first_kernel_id: int
+    control: int  # the address at which it takes turns, or 0
 
 
 def report_omissions(recorder: Recorder, build: InstrumentedModule) -> None:
@@ -86,5 +87,7 @@ def link_build(
         recorder.warn(warning)
     if build.blanks:
         values = link_values(control_address, slots, first_id)
-        return Linked(fill(build.traced.cubin, build.blanks, values), first_id)
-    return Linked(link(build.traced.cubin, control_address, slots, first_id), first_id)
+        cubin = fill(build.traced.cubin, build.blanks, values)
+    else:
+        cubin = link(build.traced.cubin, control_address, slots, first_id)
+    return Linked(cubin, first_id, control_address if build.takes_turns else 0)

@@ -29,6 +29,7 @@ from kerntrace.frontends.twins import (
     is_older,
     keep_untraced,
     plain_copy,
+    put_behind_the_gate,
     require,
     unknown_version,
     unloaded_copy,
@@ -84,7 +85,7 @@ class _Launcher:
             twin = None
         if twin is None:
             return self._untraced(*arguments)
-        if is_left_out(twin.kerntrace_id, arguments):
+        if is_left_out(twin, arguments):
             return boundary.call_hands_off(self._untraced, *arguments)
         head, tail = arguments[:_FUNCTION], arguments[_FUNCTION + 2 :]
         return twin._run(*head, twin.function, twin.packed_metadata, *tail)
@@ -108,8 +109,9 @@ class _Launcher:
         device = sys.modules["triton"].runtime.driver.active.get_current_device()
         if not (linked := link_ptx(self._recorder, source, device, _file_of(kernel))):
             return None
-        twin.kernel, twin.kerntrace_id = linked
+        twin.kernel = linked.cubin
         twin._init_handles()
+        put_behind_the_gate(twin, linked, None if marked else kernel.function)
         return twin
 
 

@@ -15,7 +15,7 @@ from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.config import Auto, ProbeConfig, Route
 from kerntrace.errors import InstrumentError, KerntraceError
 from kerntrace.frontends import boundary, gate
-from kerntrace.frontends.linking import Recorder, warn_untraced
+from kerntrace.frontends.linking import Linked, Recorder, warn_untraced
 from kerntrace.recording.format import OwnWork
 
 Twin = TypeVar("Twin")
@@ -40,13 +40,20 @@ def current_mode(recorder: Recorder) -> Auto | None:
     return recorder.config.auto if recorder.is_recording else None
 
 
-def is_left_out(kernel_id: int, arguments: tuple[Any, ...]) -> bool:
+def put_behind_the_gate(twin: Any, linked: Linked, original: int | None) -> None:
+    """For one that has been loaded. In a graph, the function `original` can take its place."""
+    twin.kerntrace_gate = place = linked.first_kernel_id, linked.control
+    boundary.adopt_in_graphs(twin.function, *place, original)
+
+
+def is_left_out(twin: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether the run wants no probes in this launch. Its grid and its stream come first."""
     try:
         x, y, z, stream = map(operator.index, arguments[:4])
     except (TypeError, ValueError):  # the library will say what is wrong with them
         return False
-    return not (_forced.get() or gate.admits(kernel_id, x * y * z, stream))
+    kernel_id, control = twin.kerntrace_gate
+    return not (_forced.get() or gate.admits(kernel_id, x * y * z, stream, control))
 
 
 def keep_untraced(recorder: Recorder, owner: Any, method: str) -> None:
@@ -116,7 +123,8 @@ class Twins(Generic[Twin]):
         if (key := (auto, self._recorder.config.route)) not in self._made:
             with self._lock:
                 if key not in self._made:
-                    self._made[key] = self._try(self._recorder.config.with_auto(auto))
+                    config = self._recorder.config.with_auto(auto)
+                    self._made[key] = self._try(config.taking_turns(gate.gives_turns()))
         return self._made[key]
 
     def _try(self, config: ProbeConfig) -> Twin | None:

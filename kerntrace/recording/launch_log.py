@@ -11,7 +11,7 @@ import numpy as np
 
 from kerntrace.common.arrays import Array
 from kerntrace.recording.fields import LATEST_NS, read_bounded
-from kerntrace.ring_layout import MAX_KERNEL_ID
+from kerntrace.ring_layout import MAX_KERNEL_ID, TURN_SMS
 
 SIZES = 64
 
@@ -40,7 +40,7 @@ class Stratum(NamedTuple):
 
 
 class LaunchCount(NamedTuple):
-    """Of a stratum, so far. Graphs' replays and captures' launches are not counted."""
+    """Of a stratum, so far. Captures' launches are not counted."""
 
     probed: int
     excluded: int  # by the user's own choice
@@ -53,6 +53,14 @@ class Pick(NamedTuple):
     stratum: Stratum
     host_ns: int  # when it was queued
     passed_over: int  # of its stratum, before it
+    stride: int = 1  # one SM in so many recorded it
+
+
+class Stop(NamedTuple):
+    """A warp had found its ring crowded, and stopped the recording until the next pick."""
+
+    pid: int
+    host_ns: int  # when that was seen
 
 
 @dataclass(frozen=True)
@@ -63,13 +71,17 @@ class LaunchLog:
     counts: Mapping[Stratum, LaunchCount] = dataclasses.field(default_factory=dict)
     picks: Sequence[Pick] = ()
     rule: str = ""  # the options that exclude launches
+    stops: Sequence[Stop] = ()
+    thins: bool = False  # so that, since the onset, a launch may have been given only some SMs
 
     def as_fields(self) -> dict[str, Any]:
         return {
             "onset": self.onset and dataclasses.asdict(self.onset),
             "counts": [(*stratum, *count) for stratum, count in self.counts.items()],
-            "picks": [(*each.stratum, each.host_ns, each.passed_over) for each in self.picks],
+            "picks": [(*each.stratum, *each[1:]) for each in self.picks],
             "rule": self.rule,
+            "stops": self.stops,
+            "thins": self.thins,
         }
 
     @classmethod
@@ -80,7 +92,10 @@ class LaunchLog:
             onset = Onset(host_ns, str(given["cause"]), float(percent))
         counts = {_stratum(row): LaunchCount(*_counts(row[3:])) for row in fields["counts"]}
         picks = [Pick(_stratum(row), *_counts(row[3:])) for row in fields["picks"]]
-        return cls(onset, counts, picks, str(fields["rule"]))
+        for each in picks:
+            read_bounded(each.stride, 1, TURN_SMS + 1)
+        stops = [Stop(*_counts(row)) for row in fields.get("stops", ())]
+        return cls(onset, counts, picks, str(fields["rule"]), stops, bool(fields.get("thins")))
 
     @classmethod
     def join(cls, logs: Sequence[LaunchLog]) -> LaunchLog:
@@ -91,6 +106,8 @@ class LaunchLog:
             {stratum: count for log in logs for stratum, count in log.counts.items()},
             [pick for log in logs for pick in log.picks],
             " or ".join(dict.fromkeys(log.rule for log in logs if log.rule)),
+            [stop for log in logs for stop in log.stops],
+            any(log.thins for log in logs),
         )
 
     def moved(self, ns: int, pids: Mapping[int, int], kernel_ids: Sequence[int]) -> LaunchLog:
@@ -104,11 +121,13 @@ class LaunchLog:
             self.onset and replace(self.onset, host_ns=self.onset.host_ns + ns),
             {strata[each]: count for each, count in self.counts.items() if each in strata},
             [
-                Pick(strata[each.stratum], each.host_ns + ns, each.passed_over)
+                each._replace(stratum=strata[each.stratum], host_ns=each.host_ns + ns)
                 for each in self.picks
                 if each.stratum in strata
             ],
             self.rule,
+            [Stop(pids[pid], host_ns + ns) for pid, host_ns in self.stops if pid in pids],
+            self.thins,
         )
 
 

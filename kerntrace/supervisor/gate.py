@@ -20,19 +20,23 @@ GATE_ROW = np.dtype(
         ("kernel", "u4"),  # 0 until the row is ready
         ("size", "u4"),
         *((name, "i8") for name in ("probed", "excluded", "passed_over", "picks")),
-        ("picked_ns", "i8"),  # this and the next are of the last pick
+        ("picked_ns", "i8"),  # this and the rest are of the last pick
         ("picked_after", "i8"),
+        ("picked_turn", "i8"),
     ]
 )
 GATE_HEAD = np.dtype(
     [
         *((name, "u8") for name in ("skip", "count", "ticket")),
+        ("closed", "u8"),  # the control block whose last turn was for no SM, if that is known
         ("used", "u4"),
         ("stands_open", "u4"),  # so that it admits every launch, and counts none
         ("is_sampling", "u4"),
         ("takes_new", "u4"),  # a kernel's first launch needs no ticket
         ("wants_standby", "u4"),  # where the next differs, the process has yet to follow
         ("is_on_standby", "u4"),
+        ("turn_of_ticket", "u4"),  # these two hold only for a launch of many blocks, in no graph
+        ("turn_of_new", "u4"),
     ]
 )
 GATE_BYTES = GATE_HEAD.itemsize + GATE_ROWS * GATE_ROW.itemsize
@@ -61,7 +65,8 @@ class Gate:
         is_ready = np.logical_and.accumulate(rows["kernel"] > 0)
         return rows[: np.count_nonzero(is_ready)].copy()
 
-    def issue(self, row: int, passed_over: int) -> None:
+    def issue(self, row: int, passed_over: int, turn: int) -> None:
+        self.head["turn_of_ticket"] = turn
         self.head["ticket"] = (row + 1) << TICKET_SHIFT | passed_over
 
     def withdraw(self) -> None:

@@ -11,22 +11,27 @@ import random
 import numpy as np
 
 from kerntrace.common.arrays import Array
+from kerntrace.ring_layout import NO_SMS, TURN_SMS
 
 _SECOND_NS, _MINUTE_NS = 10**9, 60 * 10**9
 LOOK_NS = 250_000_000  # between two looks at the counts, unless the host is busy
 # Shares of the room. A run's length is not known, so each doubling of it gets the same.
-_AT_ONCE, _IN_THE_FIRST_MINUTE, _FOR_EACH_DOUBLING = 0.08, 0.08, 0.05
+_AT_ONCE, _IN_THE_FIRST_MINUTE, _FOR_EACH_DOUBLING = 0.05, 0.05, 0.05
 # In place of no picks: a stratum with none comes before one with a hundred times its GPU time.
 _NO_PICKS = 0.01
 _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS = _SECOND_NS, 30 * _SECOND_NS
 _MOST_OVERFLOWS = 2
+_PICKS_TO_PLAN_FOR = 8  # of each stratum, in the room that is left now
+_RECORD_BYTES, _RECORDS_IN_A_NS = 2, 20  # as a recording holds them; in a launch yet to be picked
+_SOON_NS = 10 * _MINUTE_NS
 _HABITS = np.dtype(
     [
         ("passed_over", "i8"),
         ("last_ns", "i8"),  # when it was last seen to be launched
         ("patience_ns", "i8"),  # after which it is taken to be no longer in use
         ("burst", "i8"),  # the most launches between two looks
-        ("overflows", "i8"),
+        ("overflows", "i8"),  # on the fewest SMs that it can have
+        ("records", "i8"),  # of its last pick, had that been on every SM
     ]
 )
 
@@ -36,6 +41,20 @@ def allowance(ns: int) -> float:
     minutes = max(ns, 0) / _MINUTE_NS
     doublings = math.log2(max(minutes, 1))
     return _AT_ONCE + _IN_THE_FIRST_MINUTE * min(minutes, 1) + _FOR_EACH_DOUBLING * doublings
+
+
+def is_on_course(recorded: int, ns: int, cap: int) -> bool:
+    """Whether a run that has recorded so many bytes in this time is going to reach its cap."""
+    return 2 * recorded >= cap or (8 * recorded >= cap and recorded * _SOON_NS >= cap * ns)
+
+
+def turn_for(stride: int, number: int) -> int:
+    """A turn for one SM in so many. As the number goes up, every SM has its own."""
+    return NO_SMS - sum(1 << sm for sm in range(number % stride, TURN_SMS, stride))
+
+
+def stride_of(turn: int) -> int:
+    return TURN_SMS // max(TURN_SMS - turn.bit_count(), 1)
 
 
 def rest_after(probed_ns: int, budget_percent: float) -> int:
@@ -86,9 +105,17 @@ class Picker:
         habit["burst"] = max(habit["burst"] // 8, 1)
         return True
 
-    def note_overflow(self, row: int) -> None:
-        """A launch that overflows empty rings would only lose records each time."""
-        self._habits["overflows"][row] += 1
+    def stride(self, now: int, row: int, mean_ns: float, room: float) -> int:
+        """Every SM records if there is room for that, and otherwise as many as fit."""
+        records = float(self._habits["records"][row]) or mean_ns * _RECORDS_IN_A_NS
+        picks = _PICKS_TO_PLAN_FOR * max(int(self._is_in_use(now).sum()), 1)
+        excess = records * _RECORD_BYTES * picks / max(room, 1)
+        return min(1 << math.ceil(math.log2(max(excess, 1))), TURN_SMS)
+
+    def note_pick(self, row: int, records: int, *, overflowed: bool, can_thin: bool) -> None:
+        """A launch that overflows empty rings would only do so each time."""
+        self._habits["records"][row] = 1 << 60 if overflowed else records
+        self._habits["overflows"][row] += overflowed and not can_thin
 
     def _is_in_use(self, now: int) -> Array:
         habits = self._habits

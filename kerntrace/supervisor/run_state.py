@@ -19,7 +19,7 @@ from kerntrace.recording.snippets import MOST_KEPT_BYTES, SnippetKeeper
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.supervisor import processes
 from kerntrace.supervisor.kernel_times import KernelTimes
-from kerntrace.supervisor.sampler import CROWDED, Sampler
+from kerntrace.supervisor.sampler import Sampler
 from kerntrace.supervisor.standby import OutsideSwitch
 
 
@@ -32,7 +32,7 @@ class RunState:
         self.collector = Collector(writer, settings.ring_size, rescue_ns, settings.config)
         self.kernel_times = KernelTimes(self.modules)
         self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
-        self.collector.on_crowding = lambda *_: self.sampler.begin(CROWDED)
+        self.collector.on_crowding = self.sampler.note_crowding
         self.switch = OutsideSwitch(writer) if settings.standby else None
         self.warnings: set[str] = set()
         self.left_out: set[str] = set()  # kernels that the filter did not match

@@ -1,4 +1,4 @@
-"""Leaves out whole launches, once a run would otherwise lose records or reach its size cap.
+"""Leaves out whole launches and whole SMs, once a run would lose records or reach its size cap.
 
 From then on each process has at most one pick under way, and gets its next ticket only when that
 launch has been drained and written. So a pick starts on empty rings, and a slow disk or a busy
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import random
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,15 +18,25 @@ import numpy as np
 from kerntrace.common.arrays import Array
 from kerntrace.config import DEFAULT_BUDGET_PERCENT, RunSettings
 from kerntrace.device.drain import Pulse
-from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stratum
+from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stop, Stratum
 from kerntrace.recording.writer import RecordingWriter
+from kerntrace.ring_layout import TURN_SMS
 from kerntrace.supervisor.gate import Gate
-from kerntrace.supervisor.policy import LOOK_NS, Picker, allowance, rest_after
+from kerntrace.supervisor.policy import (
+    LOOK_NS,
+    Picker,
+    allowance,
+    is_on_course,
+    rest_after,
+    stride_of,
+    turn_for,
+)
 
-CROWDED = "the rings were filling faster than they were drained"
+_CROWDED = "the rings were filling faster than they were drained"
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.01, 0.05
 _STILL_NS = 70_000_000  # by then, the drain has taken even a few records
 _SILENCE_NS = 2 * 10**9  # after which a pick is taken to have left no warps
+_SHARE_FOR_WHOLE_FIRSTS = 1 / 16  # of the cap, after which a new kernel starts on few SMs
 _MOST_PICKS = 4096  # that fit the room, however small they are
 
 
@@ -41,6 +52,8 @@ class _Watched:
     under_way: tuple[int, int] | None = None  # its row, and when it was queued
     before: Pulse = field(default_factory=Pulse)
     expected_ns: int = 0  # the length of the launch that the last ticket was for
+    asked_stride: int = 1
+    stride: int = 1  # that the last pick had
     rests_until_ns: int = 0
 
 
@@ -57,12 +70,14 @@ class Sampler:
         self._writer, self._choice, self._cap = writer, settings.launches, settings.max_size
         self._needs_gates = self._choice.may_sample or bool(str(self._choice)) or settings.standby
         self._pulse_of, self._mean_ns_of = pulse_of, mean_ns_of
+        self._may_thin = not settings.config.cuts_launches
         self._chance = chance or random.Random()
         self._watched: tuple[_Watched, ...] = ()
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="kerntrace-sample", daemon=True)
         self._cause = "" if self._choice.budget_percent is None else "--budget was given"
         self._onset: Onset | None = None
+        self._stops, self._thins = deque[Stop](), False
         self._room = self._spent = self._bytes_seen = 0
         if str(self._choice):
             writer.add_launch_log(LaunchLog(rule=str(self._choice)))
@@ -95,6 +110,11 @@ class Sampler:
             for each in self._watched:
                 each.gate.head["is_sampling"] = True
 
+    def note_crowding(self, pid: int, has_stopped: bool) -> None:
+        if has_stopped:
+            self._stops.append(Stop(pid, self._writer.now()))
+        self.begin(_CROWDED)
+
     def log_counts(self) -> None:
         with self._lock:
             self._log_all(list(self._watched))
@@ -112,8 +132,8 @@ class Sampler:
         writer = self._writer
         if writer.is_behind:
             self.begin("records were coming faster than they could be written")
-        elif 2 * writer.record_bytes >= self._cap:
-            self.begin("the recording had reached half of its size cap")
+        elif is_on_course(writer.record_bytes, writer.now(), self._cap):
+            self.begin("the recording was on course to reach its size cap")
         with self._lock:
             if not (onset := self._log_onset()):
                 return
@@ -121,9 +141,20 @@ class Sampler:
             if any(each.under_way for each in self._watched):
                 self._spent += written - self._bytes_seen
             self._bytes_seen, now = written, writer.now()
+            is_tight = written >= self._cap * _SHARE_FOR_WHOLE_FIRSTS
+            turn = self._turn(TURN_SMS if is_tight else 1, self._chance.randrange(TURN_SMS))
             for each in self._watched:
                 each.gate.head["takes_new"] = 4 * written < 3 * self._cap
+                each.gate.head["turn_of_new"] = turn
                 self._advance(each, now, onset)
+
+    def _turn(self, stride: int, number: int) -> int:
+        if stride == 1 or not self._may_thin:
+            return 0
+        if not self._thins:
+            self._thins = True
+            self._writer.add_launch_log(LaunchLog(thins=True))
+        return turn_for(stride, number)
 
     def _run(self) -> None:
         while not self._stopping.wait(_TICK_SECONDS if self._cause else _IDLE_TICK_SECONDS):
@@ -145,10 +176,10 @@ class Sampler:
             return
         if own.under_way:
             self._see_pick_out(own, now, pulse, onset)
-        has_room = self._spent < self._room * allowance(now - onset.host_ns)
+        room = self._room * allowance(now - onset.host_ns) - self._spent
         is_free = not (own.ticket or own.under_way) and now >= own.rests_until_ns
-        if is_time_to_look and is_free and has_room:
-            self._issue_ticket(own, now, rows, pulse)
+        if is_free and room > 0:
+            self._issue_ticket(own, now, rows, pulse, room / len(self._watched))
 
     def _see_pick_out(self, own: _Watched, now: int, pulse: Pulse, onset: Onset) -> None:
         assert own.under_way
@@ -160,10 +191,16 @@ class Sampler:
             probed_ns = max(pulse.moving_ns - own.before.moving_ns, own.expected_ns)
             rest_ns = rest_after(probed_ns, budget)
             own.under_way, own.rests_until_ns = None, pulse.moved_ns + rest_ns
-            if pulse.overflows > own.before.overflows:
-                own.picker.note_overflow(row)
+            own.picker.note_pick(
+                row,
+                (pulse.records - own.before.records) * own.stride,
+                overflowed=pulse.overflows > own.before.overflows,
+                can_thin=own.asked_stride < TURN_SMS,
+            )
 
-    def _issue_ticket(self, own: _Watched, now: int, rows: Array, pulse: Pulse) -> None:
+    def _issue_ticket(
+        self, own: _Watched, now: int, rows: Array, pulse: Pulse, room: float
+    ) -> None:
         mean_ns = self._mean_ns_of(rows)
         if choice := own.picker.choose(now, rows["picks"], mean_ns):
             row, more = choice
@@ -172,7 +209,10 @@ class Sampler:
                 own.announced.add(row)
                 self._writer.add_launch_log(LaunchLog(counts=_counts_like(own.gate, rows, row)))
             own.ticket, own.before = (row, now), pulse
-            own.gate.issue(row, int(rows["passed_over"][row]) + more)
+            own.asked_stride = own.picker.stride(now, row, own.expected_ns, room)
+            # An odd step visits them all, and parts neighbours.
+            turn = self._turn(own.asked_stride, row + 5 * int(rows["picks"][row]))
+            own.gate.issue(row, int(rows["passed_over"][row]) + more, turn)
 
     def _log_onset(self) -> Onset | None:
         if self._cause and not self._onset:
@@ -181,6 +221,8 @@ class Sampler:
             self._writer.add_launch_log(LaunchLog(self._onset))
             # A quarter of the cap is left for the timeline.
             self._room = max(self._cap * 3 // 4 - written, self._cap // 8)
+        if stops := [self._stops.popleft() for _ in range(len(self._stops))]:
+            self._writer.add_launch_log(LaunchLog(stops=stops))
         return self._onset
 
     def _log_picks(self, own: _Watched, rows: Array) -> None:
@@ -189,7 +231,8 @@ class Sampler:
         for number in np.flatnonzero(own.picks > logged).tolist():
             row = own.gate.table[number].copy()  # again, as its count is written last
             queued_ns = int(row["picked_ns"]) - self._writer.origin_ns
-            pick = Pick(_stratum(own.gate, row), max(queued_ns, 0), int(row["picked_after"]))
+            own.stride, after = stride_of(int(row["picked_turn"])), int(row["picked_after"])
+            pick = Pick(_stratum(own.gate, row), max(queued_ns, 0), after, own.stride)
             counts = _counts_like(own.gate, rows, number)
             self._writer.add_launch_log(LaunchLog(counts=counts, picks=[pick]))
             own.gate.withdraw()  # in case this pick took an earlier ticket, as that was given up

@@ -25,6 +25,7 @@ _OF_ONE_RUN = (
     protocol.PAUSED_VARIABLE,
     protocol.RANGE_VARIABLE,
     protocol.CHOICE_VARIABLE,
+    protocol.TURNS_VARIABLE,
     protocol.STANDBY_VARIABLE,
     protocol.HELPER_VARIABLE,
     protocol.BOUNDARY_VARIABLE,

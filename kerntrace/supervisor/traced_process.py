@@ -49,7 +49,7 @@ class TracedProcess:
         self._lock = threading.Lock()
         self._received: list[int] = []
         self._lent: list[int] = []
-        self._twins = TwinMaker(run.settings.config)
+        self._twins = TwinMaker(run.settings.config.taking_turns(run.settings.launches.may_sample))
         self._gate: Gate | None = None
         self._captures = 0
 
@@ -112,6 +112,7 @@ class TracedProcess:
                 self._run.spare_rings[rings.device].append(rings)
                 raise
             self._rings[device] = rings
+            self._set_marks()
         rings = self._rings[device]
         with driver.on_device(rings.device):
             self._lent += [mapping.share() for mapping in rings.mappings]
@@ -192,6 +193,7 @@ class TracedProcess:
         try:
             if not self._gate:
                 self._gate = self._run.sampler.open_gate(self.pid)
+                self._set_marks()
                 if self._gate and self._run.switch:
                     self._run.switch.join(self._gate)
                     self._switch_rings()
@@ -199,8 +201,21 @@ class TracedProcess:
         except OSError as error:
             self._run.warn(f"every launch of process {self.pid} is probed: {explain(error)}")
 
+    def _on_switched_off(self, _: Message) -> None:
+        self._run.note(
+            "some launches that were left out could only have their probes switched off, as in an "
+            "updated graph. What those still cost is in their times, and not in their slowdowns"
+        )
+
     def _on_capture(self, request: Message) -> None:
         self._captures += 1 if request["begins"] else -1
+        self._set_marks()
+
+    def _set_marks(self) -> None:
+        if self._gate and self._run.settings.launches.may_sample:
+            self._gate.head["closed"] = 0
+            for rings in self._rings.values():
+                self._run.collector.set_marks(rings, on=not self._captures)
 
     def _on_declined(self, request: Message) -> None:
         self._leave_untouched(request, request["reason"])
@@ -273,6 +288,8 @@ class TracedProcess:
     def _switch_rings(self) -> None:
         for rings in self._rings.values():
             self._run.collector.switch(rings, on=self._is_on)
+        if self._gate:  # that has given every SM its turn
+            self._gate.head["closed"] = 0
 
     @property
     def _is_on(self) -> bool:

@@ -15,7 +15,7 @@ from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
 BY_PTX = "--auto", "--route=ptx"
-SAMPLED = "--auto", "--budget=2", "--sms=0", "--max-size=64M"
+SAMPLED = "--auto", "--budget=2", "--blocks=0-3", "--no-source"
 CUTE_PROGRAMS = os.environ.get("CUTE_PROGRAMS")  # as in tests/gpu/test_languages.py
 COMMANDS = {
     **{
@@ -32,7 +32,7 @@ COMMANDS = {
     "after": [*BY_PTX, "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
-    "training": [*SAMPLED, "tests/unedited/training.py", "eager", "10"],
+    "training": [*SAMPLED, "tests/unedited/training.py", "eager", "4"],
     **{
         "_".join(["planted", name, *fix]): [
             "--auto",

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -80,7 +81,86 @@ def test_a_budget_loses_nothing_and_estimates_what_a_whole_recording_shows(progr
 def test_a_flood_is_sampled_unless_all_is_asked_for(program, tmp_path, is_sampled):
     options = ["--max-size=256M"] if is_sampled else ["--max-size=256M", "--all"]
     summary, kernel = summary_of(program, tmp_path, options, 10_000, 2000)
+    print(summary["notes"], kernel["notes"])
     assert (kernel["launches"], summary["left_out"] > 5000) == (10_000, is_sampled)
+    assert (summary["lost"] == 0, summary["unseen"] == []) == (is_sampled, is_sampled)
+
+
+def test_picks_go_to_a_few_sms_in_turn(program, tmp_path):
+    options = "--budget=50", "--max-size=32M"
+    summary, kernel = summary_of(program, tmp_path, options, 5000, 2000, "paced")
+    print(summary["notes"], kernel["notes"])
+    assert (summary["lost"], summary["unseen"], kernel["launches"]) == (0, [], 5000)
+    warps = kerntrace.load(tmp_path / "k.ktrace").warps
+    turns = defaultdict(set)
+    for launch, sm in count(warps, "launch", "sm"):
+        turns[launch].add(sm % 16)
+    thinned = [min(each) for each in turns.values() if len(each) == 1]
+    assert len(set(thinned)) >= 3, turns
+
+
+@pytest.mark.parametrize("how", ["never", "node", "update"])
+def test_a_graphs_replays_are_sampled(how, tmp_path):
+    source = ROOT / "tests" / "support" / "replays.cu"
+    subprocess.run(["nvcc", "-arch=sm_90", source, "-o", tmp_path / "k"], check=True)
+    summary, kernel = summary_of(tmp_path / "k", tmp_path, [], 3000, how)
+    print(summary["notes"], kernel["notes"])
+    assert (summary["lost"], summary["unseen"], kernel["launches"]) == (0, [], 300_000)
+    assert kernel["recorded_launches"] + summary["left_out"] == 300_000
+    assert summary["left_out"] > 250_000
+    assert any("switched off" in each for each in summary["notes"]) == (how == "update")
+
+
+def test_so_are_those_of_torch_compile(run, tmp_path):
+    pytest.importorskip("torch")
+    script = """
+        import time, torch
+        step = torch.compile(lambda x: (x * 1.5).sin().cumsum(1).cos(), mode="reduce-overhead")
+        x = torch.arange(1 << 20, device="cuda").view(-1, 256) / 7
+        for _ in range(500):
+            x = step(x).clone()
+            time.sleep(0.004)
+        print(x.double().sum().item())
+    """
+    done, trace = run(script, "--auto", "--budget=50", "--kernel=triton*")
+    print(done.stderr)
+    assert done.stdout == python("script.py", cwd=tmp_path).stdout
+    assert (trace.lost, trace.left_out > 450, len(trace.launches) > 2) == (0, True, True)
+    assert not [each for each in trace.notes if "kept their" in each or "left no warps" in each]
+
+
+@pytest.mark.parametrize("variable", ["const", "__device__"])
+def test_a_flood_from_cupy_loses_nothing(run, variable):
+    source = f"""{variable} unsigned step = 3;
+    extern "C" __global__ void stir(unsigned* data) {{
+        extern __shared__ unsigned held[];
+        unsigned* own = data + blockIdx.x * blockDim.x + threadIdx.x;
+        for (int i = 0; i < 20; ++i) {{ held[threadIdx.x] = *own += step; __syncthreads(); }}
+    }}"""
+    script = """
+        stir, data = cupy.RawKernel(STIR, "stir"), cupy.zeros(2000 * 256, "u4")
+        stir.max_dynamic_shared_size_bytes = 60_000
+        for _ in range(3000):
+            stir((2000,), (256,), (data,), shared_mem=60_000)
+        print(np.unique(data.get()))
+    """
+    done, trace = run(script, "--auto", "--max-slices=100", STIR=source)
+    print(done.stderr)
+    assert done.stdout == "[180000]\n"
+    assert (trace.lost, len(trace.launches) + trace.left_out) == (0, 3000)
+
+
+def test_nor_does_one_from_markers_on_the_ptx_route(run):
+    script = """
+        ticks = cupy.RawKernel(TICKS, "ticks")
+        for _ in range(300):
+            ticks((1056,), (256,), (np.int32(1000), np.int32(0)))
+        cupy.cuda.Device().synchronize()
+    """
+    done, trace = run(script, "--max-slices=100", TICKS=kernels.TICKS)
+    print(done.stderr)
+    assert (trace.lost, len(trace.launches) + trace.left_out) == (0, 300)
+    assert trace.left_out > 250
 
 
 def test_standby(program, tmp_path):

@@ -105,8 +105,8 @@ def launch(function, stream=0, by="cuLaunchKernel", grid=(1, 1, 1)):
     return whose()
 
 
-def replay(stream=0):
-    call("cuGraphLaunch", 0, stream)
+def replay(stream=0, graph=0):
+    call("cuGraphLaunch", graph, stream)
     return whose()
 
 

@@ -13,6 +13,7 @@ from kerntrace.config import LaunchChoice, RunSettings
 from kerntrace.device.drain import Pulse
 from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.supervisor.gate import TICKET_SHIFT
+from kerntrace.supervisor.policy import stride_of
 from kerntrace.supervisor.sampler import Sampler
 
 US, MS, SECOND, MIB = 10**3, 10**6, 10**9, 1 << 20
@@ -34,6 +35,7 @@ class Probed(NamedTuple):
     place: int  # in its step
     start_ns: int
     written_ns: int
+    turn: int
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Program:
             queued_ns, place = self.next_step_ns + later * self.starts[-1], self.places[row][which]
             self.gate.head["ticket"] = 0
             table["picked_ns"][row], table["picked_after"][row] = queued_ns, due
+            self.turn = table["picked_turn"][row] = int(self.gate.head["turn_of_ticket"][0])
             for name, change in {"picks": 1, "probed": 1, "passed_over": -1}.items():
                 table[name][row] += change
             taken = place, queued_ns + self.starts[place]
@@ -123,21 +126,24 @@ class SimulatedRun:
         return LaunchLog.join(self.disk.logs)
 
     def _start(self, pid, launch, place, start_ns):
+        turn = self.programs[pid].turn
+        launch = launch._replace(bytes=launch.bytes // stride_of(turn))
         writing_ns = round(launch.bytes / self.disk.bytes_per_second * SECOND)
         written_ns = start_ns + launch.ns + _FLUSH_NS + writing_ns
-        self.probed.append(probed := Probed(pid, launch, place, start_ns, written_ns))
+        self.probed.append(probed := Probed(pid, launch, place, start_ns, written_ns, turn))
         self._under_way.append((probed, self.programs[pid].pulse))
 
     def _drain(self):
         now, disk = self.disk.ns, self.disk
         disk.is_idle = True
         for entry in list(self._under_way):
-            (pid, launch, _, start_ns, written_ns), before = entry
+            (pid, launch, _, start_ns, written_ns, _), before = entry
             if now >= start_ns:
                 ran_ns = min(now - start_ns, launch.ns)
                 moving_ns = before.moving_ns + (0 if launch.is_sparse else ran_ns) + _POLL_NS
                 overflows = before.overflows + launch.overflows
-                self.programs[pid].pulse = Pulse(start_ns + ran_ns + _POLL_NS, moving_ns, overflows)
+                moved_ns, records = start_ns + ran_ns + _POLL_NS, before.records + launch.bytes // 2
+                self.programs[pid].pulse = Pulse(moved_ns, moving_ns, overflows, records=records)
             if now >= written_ns:
                 disk.record_bytes += launch.bytes
                 self._under_way.remove(entry)

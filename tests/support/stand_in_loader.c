@@ -206,6 +206,23 @@ CALL(cuGraphExecNodeSetParams, (void *graph, void *at, struct any_node *given),
 CALL(cuGraphNodeGetParams, (void *at, struct any_node *out),
      *out = (struct any_node){KERNEL_NODE, .kernel = node})
 
+// It is its own executable graph, whose kernel has one argument.
+long turn_at, turn, turn_on, is_updatable;
+CALL(cuStreamWriteValue32_v2, (long on, long at, unsigned value),
+     turn_at = at, turn = value, turn_on = on)
+CALL(cuGraphInstantiateWithFlags, (long *out), *out = 1)
+CALL(cuGraphExecUpdate_v2, (void))
+CALL(cuGraphExecDestroy, (void))
+CALL(cuGraphDestroy, (void))
+CALL(cuGraphDestroyNode, (void))
+CALL(cuGraphNodeSetEnabled, (void))
+CALL(cuGraphGetNodes, (void *graph, long *out, long *count), if (out) *out = 1; *count = 1)
+CALL(cuGraphNodeGetType, (void *at, int *out), *out = KERNEL_NODE)
+CALL(cuGraphKernelNodeGetAttribute, (void *at, int which, int *out), *out = is_updatable)
+CALL(cuFuncGetParamInfo, (void *of, long index, long *offset, long *size),
+     REQUIRE(!index, INVALID_VALUE); *offset = 0, *size = 8)
+long node_argument(void) { return **(long **)node.arguments; }
+
 static int look_up(const char *name, void **out, int version, long is_per_thread) {
     Dl_info file;
     char exported[96];

@@ -5,6 +5,23 @@
 
 // Calls the real driver's function of exactly this name, which cuda.h may lack or have renamed.
 #define REAL(name, ...) CALL(driver, CUDA_ERROR_NOT_SUPPORTED, name, __VA_ARGS__)
+#define LOCKED(...) \
+    do { pthread_mutex_lock(&tables); __VA_ARGS__; pthread_mutex_unlock(&tables); } while (0)
+#define SPREAD(...) __VA_ARGS__
+// Calls the driver and, if that succeeds, takes note.
+#define AFTER(name, parameters, arguments, ...)               \
+    CUresult name parameters {                                \
+        const CUresult status = REAL(name, SPREAD arguments); \
+        if (!status) { __VA_ARGS__; }                         \
+        return status;                                        \
+    }
+
+// What the gate needs to know of a function that has probes.
+struct gated {
+    unsigned id;          // the kernel's in the recording
+    CUdeviceptr control;  // or 0, if it takes no turns
+    CUfunction original;  // if one can be launched in its place
+};
 
 // What the program has loaded, as a module or as a library.
 struct module {
@@ -26,6 +43,9 @@ struct kernel {
     unsigned settings;     // counts the changes to its attributes
     int cache_config;      // which the driver cannot be asked for, or -1
     int last_reported;     // why a launch last went without its twin
+    struct gated adopted;  // if a front end has given it probes
+    unsigned settings_of_original;
+    int is_asked_for;      // so that the front end itself asks the gate, except in graphs
     char name[];
 };
 
@@ -38,7 +58,7 @@ struct twin {
     CUmodule module;
     CUfunction function, original;  // without the first, the kernel has been declined
     unsigned settings, id;          // the second is the kernel's in the recording
-    CUdeviceptr own_constants, constants;
+    CUdeviceptr control, own_constants, constants;
     size_t constants_bytes;
 };
 
@@ -62,6 +82,7 @@ extern pthread_mutex_t tables;
 uint64_t current_context(void);
 struct handle *look_up(const void *value);
 void add_handle(struct handle);
+struct kernel *kernel_named(struct module *, const char *name);
 void add_kernel(const void *value, uint64_t context, const void *owner, const char *name);
 void forget_handles(struct module *);
 
@@ -78,8 +99,19 @@ void follow_switch(void);
 
 // twins.c
 CUfunction choose(CUfunction, CUstream, enum use, uint64_t blocks);
+struct gated as_adopted(struct kernel *, CUfunction);  // for which `tables` is held
 void note_refusal(CUfunction original);
 void unload(const void *handle);
+
+// replays.c
+typedef CUDA_KERNEL_NODE_PARAMS_v2 Node_v2;
+void follow_graph(CUgraphExec, CUgraph, int may_change);
+void forget_graph(CUgraphExec);
+int keeps_graph(CUgraph);
+void note_node(CUgraphExec, CUgraphNode, const Node_v2 *);
+void enable_node(CUgraphExec, CUgraphNode, int is_enabled);
+void forget_node(CUgraphNode);
+void choose_nodes(CUgraphExec, CUstream);
 
 // making.c. `asking` is held for both.
 int make_twin(struct twin *);

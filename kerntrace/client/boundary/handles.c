@@ -35,7 +35,7 @@ void add_handle(struct handle handle) {
     tsearch(kept, &handles, compare);
 }
 
-static struct kernel *kernel_named(struct module *module, const char *name) {
+struct kernel *kernel_named(struct module *module, const char *name) {
     struct kernel *kernel = module->kernels;
     while (kernel && strcmp(kernel->name, name)) kernel = kernel->next;
     if (kernel || !(kernel = malloc(sizeof *kernel + strlen(name) + 1))) return kernel;

@@ -1,4 +1,5 @@
-// The driver's functions that the boundary stands in for. All others are found in the real one.
+// The driver's functions that the boundary stands in for, with those of graph_hooks.c. All others
+// are found in the real one.
 
 #define _GNU_SOURCE
 #include <string.h>
@@ -7,23 +8,7 @@
 
 // cuda.h gives these names to their latest versions, and the driver exports every version.
 #undef cuGetProcAddress
-#undef cuGraphAddKernelNode
-#undef cuGraphAddNode
-#undef cuGraphExecKernelNodeSetParams
-#undef cuGraphKernelNodeGetParams
-#undef cuGraphKernelNodeSetParams
 #undef cuStreamDestroy
-
-#define LOCKED(...) \
-    do { pthread_mutex_lock(&tables); __VA_ARGS__; pthread_mutex_unlock(&tables); } while (0)
-#define SPREAD(...) __VA_ARGS__
-// Calls the driver and, if that succeeds, takes note.
-#define AFTER(name, parameters, arguments, ...)               \
-    CUresult name parameters {                                \
-        const CUresult status = REAL(name, SPREAD arguments); \
-        if (!status) { __VA_ARGS__; }                         \
-        return status;                                        \
-    }
 
 // Loading
 
@@ -191,6 +176,7 @@ static CUresult given_work(CUresult status, CUstream stream) {
     }                                                                                              \
     CUresult cuGraphLaunch##suffix(CUgraphExec graph, CUstream stream) {                           \
         follow_switch();                                                                           \
+        choose_nodes(graph, stream ?: fallback);                                                   \
         return given_work(REAL(cuGraphLaunch##suffix, graph, stream), stream ?: fallback);         \
     }
 LAUNCHES(, CU_STREAM_LEGACY)
@@ -200,82 +186,6 @@ LAUNCHES(_ptsz, CU_STREAM_PER_THREAD)
     CUresult name(CUstream stream) { LOCKED(forget_stream(stream)); return REAL(name, stream); }
 DESTROY(cuStreamDestroy)
 DESTROY(cuStreamDestroy_v2)
-
-// Graphs. A node holds the twin, and the program only ever sees its own kernel.
-
-typedef CUDA_KERNEL_NODE_PARAMS_v1 Node;
-typedef CUDA_KERNEL_NODE_PARAMS_v2 Node_v2;
-
-static void put_twin(CUfunction *function, CUkernel kernel, CUcontext context) {
-    CUcontext current;
-    const CUfunction given = *function ?: (CUfunction)kernel;
-    if (!*function && context && (CU(cuCtxGetCurrent, &current) || current != context)) return;
-    const CUfunction chosen = choose(given, NULL, GRAPH, 0);
-    if (chosen != given) *function = chosen;
-}
-
-static const Node *probed(const Node *node, Node *copy) {
-    return node ? *copy = *node, put_twin(&copy->func, NULL, NULL), copy : NULL;
-}
-
-static const Node_v2 *probed_v2(const Node_v2 *node, Node_v2 *copy) {
-    return node ? *copy = *node, put_twin(&copy->func, copy->kern, copy->ctx), copy : NULL;
-}
-
-// The driver writes into the parameters of some other kinds of node, but not into a kernel's.
-static CUgraphNodeParams *probed_any(CUgraphNodeParams *node, CUgraphNodeParams *copy) {
-    if (!node || node->type != CU_GRAPH_NODE_TYPE_KERNEL) return node;
-    return *copy = *node, put_twin(&copy->kernel.func, copy->kernel.kern, copy->kernel.ctx), copy;
-}
-
-static void put_original(CUfunction *function, CUkernel *kernel) {
-    pthread_mutex_lock(&tables);
-    const struct handle *found = look_up(*function);
-    if (found && found->twin)
-        *function = found->twin->original, *kernel = found->kernel->in_library;
-    pthread_mutex_unlock(&tables);
-}
-
-#define NEW_NODE CUgraphNode *out, CUgraph graph, const CUgraphNode *before
-#define KERNEL_NODES(version)                                                                    \
-    CUresult cuGraphAddKernelNode##version(NEW_NODE, size_t count, const Node##version *node) {  \
-        return REAL(cuGraphAddKernelNode##version, out, graph, before, count,                    \
-                    probed##version(node, &(Node##version){0}));                                 \
-    }                                                                                            \
-    CUresult cuGraphKernelNodeSetParams##version(CUgraphNode at, const Node##version *node) {    \
-        return REAL(cuGraphKernelNodeSetParams##version, at,                                     \
-                    probed##version(node, &(Node##version){0}));                                 \
-    }                                                                                            \
-    CUresult cuGraphExecKernelNodeSetParams##version(CUgraphExec graph, CUgraphNode at,          \
-                                                     const Node##version *node) {                \
-        return REAL(cuGraphExecKernelNodeSetParams##version, graph, at,                          \
-                    probed##version(node, &(Node##version){0}));                                 \
-    }
-KERNEL_NODES()
-KERNEL_NODES(_v2)
-
-AFTER(cuGraphKernelNodeGetParams, (CUgraphNode at, Node *node), (at, node),
-      put_original(&node->func, &(CUkernel){0}))
-AFTER(cuGraphKernelNodeGetParams_v2, (CUgraphNode at, Node_v2 *node), (at, node),
-      put_original(&node->func, &node->kern))
-AFTER(cuGraphNodeGetParams, (CUgraphNode at, CUgraphNodeParams *node), (at, node),
-      if (node->type == CU_GRAPH_NODE_TYPE_KERNEL)
-          put_original(&node->kernel.func, &node->kernel.kern))
-
-#define PROBED_NODE probed_any(node, &(CUgraphNodeParams){0})
-CUresult cuGraphAddNode(NEW_NODE, size_t count, CUgraphNodeParams *node) {
-    return REAL(cuGraphAddNode, out, graph, before, count, PROBED_NODE);
-}
-CUresult cuGraphAddNode_v2(NEW_NODE, const CUgraphEdgeData *edges, size_t count,
-                           CUgraphNodeParams *node) {
-    return REAL(cuGraphAddNode_v2, out, graph, before, edges, count, PROBED_NODE);
-}
-CUresult cuGraphNodeSetParams(CUgraphNode at, CUgraphNodeParams *node) {
-    return REAL(cuGraphNodeSetParams, at, PROBED_NODE);
-}
-CUresult cuGraphExecNodeSetParams(CUgraphExec graph, CUgraphNode at, CUgraphNodeParams *node) {
-    return REAL(cuGraphExecNodeSetParams, graph, at, PROBED_NODE);
-}
 
 // The runtime asks for every function by name and version. It gets ours wherever the driver's
 // answer is the very function that one of ours stands in for.

@@ -111,7 +111,8 @@ static const char *load(struct twin *twin, char *file, CUdeviceptr control) {
         (CU(cuModuleGetGlobal, &twin->constants, NULL, original, constants) ||
          CU(cuModuleGetGlobal, &twin->own_constants, NULL, twin->module, constants)))
         return "the driver does not say where its constants are";
-    twin->function = function, twin->constants_bytes = header->constants_bytes;
+    twin->function = function, twin->control = control;
+    twin->constants_bytes = header->constants_bytes;
     return NULL;
 }
 

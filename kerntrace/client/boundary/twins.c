@@ -32,31 +32,51 @@ __attribute__((constructor)) static void start(void) {
     paused = getenv("KERNTRACE_PAUSED") != NULL;
 }
 
-// These two are called from kerntrace/frontends/boundary.py.
+// These three are called from kerntrace/frontends/boundary.py.
 void kerntrace_pause(int pause) { paused = pause; }
 int kerntrace_hands_off(int what) { const int old = hands_off; return hands_off = what, old; }
 
-static int copy_settings(struct twin *twin) {
-    const struct kernel *kernel = twin->kernel;
+// Without a name, the handle is the function's own, and the front end asks the gate for it.
+void kerntrace_adopt(const void *value, const char *name, unsigned id, CUdeviceptr control,
+                     CUfunction original) {
+    pthread_mutex_lock(&tables);
+    const struct handle *found = look_up(value);
+    struct kernel *kernel = found ? found->kernel : NULL;
+    if (found && name) kernel = kernel_named(found->module, name);
+    if (kernel) kernel->adopted = (struct gated){id, control, original};
+    if (kernel) kernel->is_asked_for = !name;
+    pthread_mutex_unlock(&tables);
+}
+
+// The program sets attributes through the only handle that it has. This is called under the lock,
+// so that a change by another thread is either copied or counted afterwards.
+static int copy_settings(const struct kernel *kernel, CUfunction from, CUfunction to,
+                         unsigned *copied) {
+    if (*copied == kernel->settings) return 1;
     for (size_t i = 0; i < sizeof SETTABLE / sizeof *SETTABLE; ++i) {
         int ours, theirs;
-        if (CU(cuFuncGetAttribute, &theirs, SETTABLE[i], twin->original) ||
-            CU(cuFuncGetAttribute, &ours, SETTABLE[i], twin->function) ||
-            (ours != theirs && CU(cuFuncSetAttribute, twin->function, SETTABLE[i], theirs)))
+        if (CU(cuFuncGetAttribute, &theirs, SETTABLE[i], from) ||
+            CU(cuFuncGetAttribute, &ours, SETTABLE[i], to) ||
+            (ours != theirs && CU(cuFuncSetAttribute, to, SETTABLE[i], theirs)))
             return 0;
     }
-    if (kernel->cache_config >= 0 && CU(cuFuncSetCacheConfig, twin->function, kernel->cache_config))
-        return 0;
-    twin->settings = kernel->settings;
+    if (kernel->cache_config >= 0 && CU(cuFuncSetCacheConfig, to, kernel->cache_config)) return 0;
+    *copied = kernel->settings;
     return 1;
 }
 
-// Under the lock, so that a change by another thread is either copied or counted afterwards.
 static int keep_in_step(struct twin *twin) {
-    pthread_mutex_lock(&tables);
-    const int is_in_step = twin->settings == twin->kernel->settings || copy_settings(twin);
-    pthread_mutex_unlock(&tables);
+    int is_in_step;
+    LOCKED(is_in_step = copy_settings(twin->kernel, twin->original, twin->function, &twin->settings));
     return is_in_step;
+}
+
+struct gated as_adopted(struct kernel *kernel, CUfunction function) {
+    struct gated gated = kernel->adopted;
+    if (gated.original && !kernel->is_asked_for &&
+        !copy_settings(kernel, function, gated.original, &kernel->settings_of_original))
+        gated.original = NULL;
+    return gated;
 }
 
 // Where it has none for this stream, `count` says how many it has for others.
@@ -140,12 +160,28 @@ static CUfunction twin_of(const struct handle *handle, CUstream stream, enum use
     if (!twin->function) return launched;
     if (twin->constants_bytes && capture) return miss(kernel, CONSTANTS_IN_GRAPH, launched);
     if (!is_of_current_context(stream, twin)) return miss(kernel, OTHER_CONTEXT, launched);
-    if (!capture && !admit(twin->id, blocks)) return launched;
+    const struct admission admission = capture ? (struct admission){1} : admit(twin->id, blocks, 1);
+    if (!admission.is_admitted) return launched;
     if (!keep_in_step(twin) ||
         (twin->constants_bytes && CU(cuMemcpyDtoDAsync, twin->own_constants, twin->constants,
                                      twin->constants_bytes, stream)))
         return miss(kernel, SETTINGS, launched);
+    if (!capture) give_turn(twin->control, stream, admission.turn);
     return twin->function;
+}
+
+// If it has no original, it runs in any case. Left out, it then records nothing.
+static CUfunction choose_adopted(const struct handle *handle, CUstream stream, uint64_t blocks) {
+    const CUfunction launched = (CUfunction)handle->value;
+    CUstreamCaptureStatus capture;
+    struct gated gated;
+    if (handle->context != current_context() || CU(cuStreamIsCapturing, stream, &capture) || capture)
+        return launched;
+    LOCKED(gated = as_adopted(handle->kernel, launched));
+    const struct admission admission = admit(gated.id, blocks, 1);
+    if (!admission.is_admitted && gated.original) return gated.original;
+    if (!give_turn(gated.control, stream, admission.turn)) count_as_probed(admission);
+    return launched;
 }
 
 CUfunction choose(CUfunction launched, CUstream stream, enum use use, uint64_t blocks) {
@@ -153,7 +189,10 @@ CUfunction choose(CUfunction launched, CUstream stream, enum use use, uint64_t b
     const struct handle *found = hands_off & LEAVE_LAUNCHES ? NULL : look_up(launched);
     const struct handle handle = found ? *found : (struct handle){0};
     pthread_mutex_unlock(&tables);
-    return handle.kernel && !handle.twin ? twin_of(&handle, stream, use, blocks) : launched;
+    if (!handle.kernel || handle.twin) return launched;
+    if (!handle.kernel->adopted.id) return twin_of(&handle, stream, use, blocks);
+    if (use == GRAPH || handle.kernel->is_asked_for) return launched;
+    return choose_adopted(&handle, stream, blocks);
 }
 
 void note_refusal(CUfunction original) {

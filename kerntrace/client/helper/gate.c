@@ -44,7 +44,7 @@ static struct gate_row *row_of(uint32_t kernel, uint64_t blocks) {
     return *row;
 }
 
-static int takes_ticket(struct gate_row *row) {
+static int takes_ticket(struct gate_row *row, int may_thin) {
     uint64_t ticket = __atomic_load_n(&gate->ticket, __ATOMIC_ACQUIRE);
     const uint64_t due = ticket & ((UINT64_C(1) << TICKET_SHIFT) - 1);
     if (ticket >> TICKET_SHIFT != (uint64_t)(row - gate->rows) + 1 || row->passed_over < due ||
@@ -52,39 +52,70 @@ static int takes_ticket(struct gate_row *row) {
                                      __ATOMIC_RELAXED))
         return 0;
     row->picked_ns = host_ns(), row->picked_after = row->passed_over;
+    row->picked_turn = may_thin ? gate->turn_of_ticket : 0;
     __atomic_store_n(&row->picks, row->picks + 1, __ATOMIC_RELEASE);
     return 1;
 }
 
-static int decide(struct gate_row *row, uint64_t earlier) {
-    if (earlier < gate->skip || earlier - gate->skip >= gate->count) return ++row->excluded, 0;
-    if (!gate->is_sampling || (earlier == gate->skip && gate->takes_new) || takes_ticket(row))
-        return ++row->probed, 1;
-    return ++row->passed_over, 0;
+static struct admission decide(struct gate_row *row, uint64_t earlier, int may_thin) {
+    if (earlier < gate->skip || earlier - gate->skip >= gate->count)
+        return (struct admission){0, NO_SMS, row, &row->excluded};
+    if (!gate->is_sampling) return (struct admission){1};
+    if (earlier == gate->skip && gate->takes_new)
+        return (struct admission){1, may_thin ? gate->turn_of_new : 0};
+    if (takes_ticket(row, may_thin)) return (struct admission){1, row->picked_turn};
+    return (struct admission){0, NO_SMS, row, &row->passed_over};
 }
 
-int admit(uint32_t kernel, uint64_t blocks) {
-    pthread_once(&has_asked, map_gate);
-    if (gate && gate->wants_standby) return 0;
-    if (!gate || gate->stands_open || kernel > MAX_KERNEL_ID || !blocks || blocks >> 63) return 1;
+int has_gate(void) { return pthread_once(&has_asked, map_gate), gate != NULL; }
+
+struct admission admit(uint32_t kernel, uint64_t blocks, int may_thin) {
+    struct admission admission = {1};
+    if (has_gate() && gate->wants_standby) return (struct admission){0, NO_SMS};
+    if (!gate || gate->stands_open || kernel > MAX_KERNEL_ID || !blocks || blocks >> 63)
+        return admission;
     pthread_mutex_lock(&counting);
     struct gate_row *row = row_of(kernel, blocks);
-    const int is_admitted = !row || decide(row, kernels[kernel]->launches++);
+    if (row) {
+        may_thin = may_thin && blocks >= FEWEST_BLOCKS_TO_THIN;
+        admission = decide(row, kernels[kernel]->launches++, may_thin);
+        ++*(admission.count ?: &row->probed);
+    }
     pthread_mutex_unlock(&counting);
-    return is_admitted;
+    return admission;
+}
+
+void count_as_probed(struct admission admission) {
+    pthread_mutex_lock(&counting);
+    if (admission.count) --*admission.count, ++admission.row->probed;
+    pthread_mutex_unlock(&counting);
+}
+
+int give_turn(CUdeviceptr control, CUstream stream, uint32_t turn) {
+    if (!control || !gate || !gate->is_sampling) return 0;
+    if (turn == NO_SMS && gate->closed == control) return 1;
+    static int has_said;
+    if (turn == NO_SMS && !gate->wants_standby && !has_said++) {
+        pthread_mutex_lock(&asking);
+        ask(-1, NULL, "switched_off", "\"turn\":%u", turn);
+        pthread_mutex_unlock(&asking);
+    }
+    gate->closed = turn == NO_SMS ? control : 0;
+    return !CU(cuStreamWriteValue32, stream, control + TURN_AT, turn, 0);
 }
 
 int has_been_switched(void) {
-    pthread_once(&has_asked, map_gate);
-    return gate && gate->wants_standby != gate->is_on_standby;
+    return has_gate() && gate->wants_standby != gate->is_on_standby;
 }
 
-// For kerntrace/frontends/gate.py. A graph keeps its probes, as any replay may be wanted.
-int kerntrace_admit(uint32_t kernel, uint64_t blocks, CUstream stream) {
+// For kerntrace/frontends/gate.py. A graph gets the probes, as any replay may be wanted.
+int kerntrace_admit(uint32_t kernel, uint64_t blocks, CUstream stream, CUdeviceptr control) {
     CUstreamCaptureStatus capture;
     if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     if (driver && (CU(cuStreamIsCapturing, stream, &capture) || capture)) return 1;
-    return admit(kernel, blocks);
+    const struct admission admission = admit(kernel, blocks, control != 0);
+    if (admission.is_admitted && driver) give_turn(control, stream, admission.turn);
+    return admission.is_admitted;
 }
 
 static void forget_the_parents_gate(void) {

@@ -33,7 +33,18 @@ int name_device(char *fields);
 // Returns the address of the control block, or 0. The rings are mapped once for each context.
 CUdeviceptr rings_in(uint64_t context, const struct grant *grant, const int *received);
 
-// gate.c, for which `asking` is not held. Counts a launch, and says whether it gets its probes.
-int admit(uint32_t kernel, uint64_t blocks);
+// gate.c, for which `asking` is not held.
+struct admission {
+    int is_admitted;
+    uint32_t turn;
+    struct gate_row *row;
+    uint64_t *count;  // that went up, unless it is admitted
+};
+int has_gate(void);
+// Counts a launch, and says whether it gets its probes, and on which SMs.
+struct admission admit(uint32_t kernel, uint64_t blocks, int may_thin);
+void count_as_probed(struct admission);
+// For the stream's next launch. It does nothing, and returns 0, unless the run is sampling.
+int give_turn(CUdeviceptr control, CUstream, uint32_t turn);
 int has_been_switched(void);
 #pragma GCC visibility pop

@@ -204,6 +204,7 @@ class _Builder:
             variables=module_variables(plain),
             lowered_names=self._lowered_names,
             left_out=list(map(self._name, attempt.result.left_out)),
+            takes_turns=attempt.result.takes_turns,
         )
 
     def _name(self, symbol: str) -> str:

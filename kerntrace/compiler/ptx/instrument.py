@@ -24,6 +24,7 @@ class Instrumented:
     sites: list[Site]
     kernels: list[str]  # those that record, in the order of their ids
     left_out: list[str]  # those that would, but for the filter
+    takes_turns: bool = False
 
 
 def instrument(
@@ -78,7 +79,8 @@ def instrument(
             own = markers[function.name], waits[function.name]
             one = FunctionPass(function, *own, kernel, numbers, config)
             edits += one.run(calls.may_record)
-    return Instrumented(apply_edits(module.text, [*edits, *other_edits]), sites, kernels, left_out)
+    text = apply_edits(module.text, [*edits, *other_edits])
+    return Instrumented(text, sites, kernels, left_out, config.takes_turns)
 
 
 class _RecordingFunctions:

@@ -87,6 +87,7 @@ def _build(source: PtxSource, marked: Module) -> InstrumentedModule:
         variables=module_variables(plain),
         lowered_names=dict(source.names),
         left_out=[names[each.symbol] for each in would_record if each not in chosen],
+        takes_turns=config.takes_turns,
         blanks=[
             one for at, each in enumerate(probed) for one in each.blanks_in(elf, each.section, at)
         ],

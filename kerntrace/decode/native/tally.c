@@ -2,6 +2,7 @@
 #include "state.h"
 
 enum { FIRST_TABLE = 1 << 12, BUCKETS_SHIFT = 8, WARP_SITE = START, FIRST_GRID = -16 };
+enum { EPOCH_SHIFT = 25 };
 
 static inline Cell *find_cell(Cell *table, size_t size, int32_t kernel, int32_t role, int32_t site,
                               int64_t value, uint64_t bucket) {
@@ -58,7 +59,9 @@ static inline void add(Work *work, const Warp *warp, int32_t site, int64_t value
 // Kept out of line, as most recordings never need it.
 __attribute__((noinline, cold)) static void add_to_launch(Work *work, const Warp *warp, int32_t site,
                                                           int64_t total_ns, int64_t inner_ns) {
-    add(work, warp, site, FIRST_GRID - (int64_t)warp->grid_id, warp->grid_id, total_ns, inner_ns);
+    const int64_t epoch = (uint64_t)warp->start_ns >> EPOCH_SHIFT & 0xFFFFFFF;
+    add(work, warp, site, FIRST_GRID - (epoch << 32 | warp->grid_id), warp->grid_id, total_ns,
+        inner_ns);
 }
 
 void tally_markers(Work *work, const Warp *warp, const Markers *rows) {
