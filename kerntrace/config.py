@@ -58,6 +58,7 @@ class ProbeConfig:
     auto: Auto = Auto.OFF
     route: Route = Route.ANY
     takes_turns: bool = False  # see ring_layout.py; only for builds whose launches pass the gate
+    reads_mbarriers: bool = False  # at each retry of a wait, for the report on a hang
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> ProbeConfig:

@@ -6,6 +6,7 @@ and sends requests as lines of JSON, some with file descriptors. Each gets one a
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import socket
@@ -69,12 +70,13 @@ def is_helper(path: str) -> bool:
 
 
 def config_as_variable(config: ProbeConfig) -> dict[str, str]:
-    return {CONFIG_VARIABLE: json.dumps(config.as_fields())}
+    return {CONFIG_VARIABLE: json.dumps([config.reads_mbarriers, *config.as_fields()])}
 
 
 def inherited_config() -> ProbeConfig:
     """Give the configuration of the run that this process is part of, or the default."""
-    return ProbeConfig.from_fields(json.loads(os.environ.get(CONFIG_VARIABLE, "[]")))
+    reads_mbarriers, *fields = json.loads(os.environ.get(CONFIG_VARIABLE, "[false]"))
+    return dataclasses.replace(ProbeConfig.from_fields(fields), reads_mbarriers=reads_mbarriers)
 
 
 def peer_uid(link: socket.socket) -> int:

@@ -48,6 +48,16 @@ no other comes at once, that is a `resume`, which has no `%clock` either.
 The identity comes last because a ring keeps its newest records: whatever survives of a warp is
 followed by its identity, either in the ring or, while it is still running, in the table.
 A starting warp clears up to 88 bytes ahead of its cursor, which in a full ring are the oldest.
+
+Readings
+--------
+With `reads_mbarriers`, each retry of a wait writes the mbarrier's two halves at the cursor, and
+does not advance it:
+
+    reading   32 bits of mbarrier   | 0100 | site, 12 | address / 8, 15 | parity awaited |
+
+They get the lap tag of their place too. The set bit makes them a record of neither this lap nor
+the last, so the drain leaves them, and the warp's next records take their place.
 """
 
 from __future__ import annotations
@@ -84,6 +94,9 @@ LAP_SHIFT = SITE_SHIFT + SITE_BITS
 # A record's lap tag is its cursor times this, which tells it from a stale one in the same place.
 # One lap changes the tag's top two bits for any ring size, and the tag leaves the cycle bits alone.
 LAP_FACTOR = 0x55555400
+
+READING, READING_SITE_SHIFT = 1 << LAP_SHIFT, 16
+READING_END = READING + (1 << READING_SITE_SHIFT + SITE_BITS)
 
 MAX_RUN_RECORDS = 16  # the most that a lane writes before it publishes its cursor
 MIN_RING_BYTES = 2 * MAX_RUN_RECORDS * RECORD_BYTES

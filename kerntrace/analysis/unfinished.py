@@ -16,7 +16,9 @@ from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
 from kerntrace.decode.payloads import payload_values
 from kerntrace.decode.scan import Scan
 from kerntrace.decode.survey import Survey
+from kerntrace.recording.mbarriers import Due
 from kerntrace.recording.sites import Kind, Site
+from kerntrace.ring_layout import FIRST_SITE
 
 _MOST_LEVELS = 3
 _MOST_PAYLOADS = 4  # with more, they say nothing about who is the odd one out
@@ -30,11 +32,20 @@ class Level(NamedTuple):
     payload: int | float | None
 
 
+class Awaited(NamedTuple):
+    """A phase of an mbarrier."""
+
+    address: int
+    parity: int
+    due: Due | None
+
+
 class State(NamedTuple):
     role: str
     has_exited: bool = False
     inside: tuple[Level, ...] = ()  # the innermost first
     after: Site | None = None  # what it last did, unless that was to enter the innermost
+    awaited: Awaited | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ def _states(survey: Survey) -> Iterator[tuple[int, tuple[State, int]]]:
     latest: dict[int, list[Array]] = defaultdict(list)
     for row in np.argsort(-markers["first"].astype(np.int64), kind="stable").tolist():
         latest[int(markers["warp"][row])].append(markers[row])
+    awaited = dict(_awaited(survey))
     for index in np.flatnonzero(warps["is_live"]).tolist():
         opened = [each for each in latest[index] if each["is_unfinished"]]
         ended = [each for each in latest[index] if not each["is_unfinished"]]
@@ -121,8 +133,21 @@ def _states(survey: Survey) -> Iterator[tuple[int, tuple[State, int]]]:
         is_waiting = inside and inside[0].site.kind is Kind.WAIT
         if ended and not is_waiting and int(ended[0]["last"]) > order:
             since, after = int(ended[0]["end_ns"]), catalog.sites[ended[0]["site"]]
-        state = State(catalog.names[warps["role"][index]], False, inside, after)
+        phase = awaited.get((index, int(opened[0]["site"]))) if is_waiting else None
+        state = State(catalog.names[warps["role"][index]], False, inside, after, phase)
         yield index, (state, int(warps["end_ns"][index]) - since)
+
+
+def _awaited(survey: Survey) -> Iterator[tuple[tuple[int, int], Awaited]]:
+    """By the warp, and by the site at which it read the mbarrier."""
+    warps, first_sites = survey.remains, survey.catalog.kernel_table["first_site"]
+    for source, seen in survey.recording.checkpoints.items():
+        readings = {each.slot: each for each in seen.mbarriers}
+        is_still = warps["is_live"] & (warps["drained_ns"] <= seen.read_ns)
+        for index in np.flatnonzero(is_still & (warps["source"] == source)).tolist():
+            if found := readings.get(int(warps["slot"][index])):
+                site = int(first_sites[warps["kernel"][index]]) + found.site - FIRST_SITE
+                yield (index, site), Awaited(found.address, found.parity, found.due)
 
 
 def _level(catalog: Catalog, marker: Array) -> Level:

@@ -108,7 +108,9 @@ def run_command(
     }
     settings = RunSettings(
         ring_size=ring_size,
-        config=ProbeConfig(kernels, blocks, sms, auto, route),
+        config=ProbeConfig(
+            kernels, blocks, sms, auto, route, reads_mbarriers=bool(timeout or hang_after)
+        ),
         launches=_choose_launches(skip, count, budget, needs_all),
         paused=paused or bool(only_range),
         only_range=only_range or "",

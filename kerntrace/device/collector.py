@@ -7,6 +7,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.device import driver
@@ -96,8 +97,8 @@ class Collector:
             with self._lock:
                 self._on_each_drain(Drain.rescue_stuck_warps)
         self.flush()
-        for rings in list(self._drains):
-            self._writer.add_checkpoint(Checkpoint(self._sources[rings].id, self._writer.now()))
+        with self._lock:
+            self._on_each_drain(self._add_checkpoint)
         return self._writer.flush()
 
     def switch(self, rings: Rings, *, on: bool) -> None:
@@ -136,9 +137,8 @@ class Collector:
                 if drain:
                     drain.finish()
                     if ended_ns is not None:
-                        self._writer.add_checkpoint(
-                            Checkpoint.at_exit(self._sources[rings].id, ended_ns, fault)
-                        )
+                        last = Checkpoint.at_exit(drain.source_id, ended_ns, fault)
+                        self._add_checkpoint(drain, last)
                 rings.close()
         except DeviceError as error:
             if drain:
@@ -148,6 +148,12 @@ class Collector:
         self._stopping.set()
         if self._thread.ident is not None:
             self._thread.join()
+
+    def _add_checkpoint(self, drain: Drain, seen: Checkpoint | None = None) -> None:
+        seen = seen or Checkpoint(drain.source_id, self._writer.now())
+        if self._config.reads_mbarriers:
+            seen = replace(seen, mbarriers=drain.read_mbarriers(), read_ns=self._writer.now())
+        self._writer.add_checkpoint(seen)
 
     def _add_anchor(self, rings: Rings) -> None:
         measured, source = rings.calibration, self._sources[rings]

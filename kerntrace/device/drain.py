@@ -16,6 +16,7 @@ from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.gathering import Gathering
 from kerntrace.device.rings import Rings
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
+from kerntrace.recording.mbarriers import MbarrierReading
 from kerntrace.ring_layout import CONTROL_BYTES, LANES, MAX_RUN_RECORDS, RECORD_BYTES, ROW_BYTES
 
 # Small pieces cost more to describe than to store, so records wait until a ring is this full,
@@ -71,7 +72,7 @@ class Drain:
     ) -> None:
         """`on_crowding` is told whether a warp has stopped the recording."""
         self._rescue_ns, self._on_crowding = rescue_ns, on_crowding
-        self._rings, self._writer, self._source = rings, writer, source
+        self._rings, self._writer, self.source_id = rings, writer, source.id
         geometry = rings.geometry
         self._head = rings.table_copy.bytes[: CONTROL_BYTES + geometry.slots * ROW_BYTES]
         self._table = self._head[CONTROL_BYTES:].view(np.uint32).reshape(geometry.slots, -1)
@@ -163,6 +164,18 @@ class Drain:
         self._take_unpublished(rings[np.isin(holding, self._holding)])
         self._holding, self._last_rescue = holding, self._writer.now()
 
+    def read_mbarriers(self) -> tuple[MbarrierReading, ...]:
+        """What spinning warps have left just after their drained records."""
+        self._deliver()
+        slots = np.flatnonzero(self._table[:, _IDENTITY_WORDS - 1])
+        start = self._drained[slots * LANES]
+        low, high = (self._peek(slots * LANES, start + each) for each in range(2))
+        fields, words = remove_lap_tags(low, start), low & 0xFFFFFFFF | high << 32
+        is_reading = (fields >= ring_layout.READING) & (fields < ring_layout.READING_END)
+        is_reading &= fields == remove_lap_tags(high, start + 1)
+        found = (each[is_reading].tolist() for each in (slots, fields, words))
+        return tuple(map(MbarrierReading.from_ring, *found))
+
     def _holding_unpublished(self) -> Array:
         """A warp that stops in the middle of a run, as at a fault, has records beyond its cursor.
 
@@ -189,13 +202,19 @@ class Drain:
     def _with_another_record(self, rings: Array) -> Array:
         found = [rings[:0]]
         for group in _by_size(rings):
-            while len(group):
-                start = self._published[group]
-                at = self._fetch(group, start, np.ones(len(group), np.int64)).part_at[::2]
-                self._rings.copier.wait()
-                fields = remove_lap_tags(self._staging[at], start[: len(at)])
-                found.append(group[: len(at)][fields >> ring_layout.LAP_SHIFT == 0])
-                group = group[len(at) :]
+            start = self._published[group]
+            fields = remove_lap_tags(self._peek(group, start), start)
+            found.append(group[fields >> ring_layout.LAP_SHIFT == 0])
+        return np.concatenate(found)
+
+    def _peek(self, rings: Array, positions: Array) -> Array:
+        """One record from each of some rings of one size."""
+        found = [self._staging[:0]]
+        while len(rings):
+            at = self._fetch(rings, positions, np.ones(len(rings), np.int64)).part_at[::2]
+            self._rings.copier.wait()
+            found.append(self._staging[at])
+            rings, positions = rings[len(at) :], positions[len(at) :]
         return np.concatenate(found)
 
     def _main_rings_moved(self) -> bool:
@@ -281,7 +300,7 @@ class Drain:
     def _deliver(self) -> None:
         if self._undelivered:
             (since_ns, pieces, gathering), self._undelivered = self._undelivered, None
-            self._writer.add_records(self._source.id, since_ns, pieces, gathering.records())
+            self._writer.add_records(self.source_id, since_ns, pieces, gathering.records())
 
     def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:
         """Start copying spans of rings of one size into the staging buffer."""

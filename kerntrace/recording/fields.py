@@ -9,7 +9,8 @@ import json
 from typing import Any
 
 from kerntrace.recording import format
-from kerntrace.recording.format import KernelInfo, Machine, ModuleInfo, SourceInfo
+from kerntrace.recording.format import Checkpoint, KernelInfo, Machine, ModuleInfo, SourceInfo
+from kerntrace.recording.mbarriers import MbarrierReading
 from kerntrace.recording.sites import Site
 from kerntrace.recording.snippets import SourceFile
 from kerntrace.ring_layout import MAX_KERNEL_ID, MAX_SITES
@@ -51,6 +52,17 @@ def read_machine(fields: dict[str, Any]) -> Machine:
 def read_source(fields: dict[str, Any]) -> SourceInfo:
     numbers = {name: read_bounded(fields[name], *bounds) for name, bounds in _SOURCE_BOUNDS.items()}
     return SourceInfo(device_name=str(fields["device_name"]), **numbers)
+
+
+def read_checkpoint(fields: dict[str, Any]) -> Checkpoint:
+    return Checkpoint(
+        int(fields["source"]),
+        read_bounded(fields["host_ns"], 0, LATEST_NS),
+        str(fields["fault"]),
+        bool(fields.get("may_have_faulted")),
+        tuple(MbarrierReading(*map(int, each)) for each in fields.get("mbarriers", ())),
+        read_bounded(fields.get("read_ns", 0), 0, LATEST_NS),
+    )
 
 
 def read_module(fields: dict[str, Any]) -> ModuleInfo:

@@ -11,6 +11,7 @@ import numpy as np
 from isal import isal_zlib
 
 from kerntrace.common.arrays import Array
+from kerntrace.recording.mbarriers import MbarrierReading
 from kerntrace.recording.sites import Site
 from kerntrace.recording.snippets import SourceFile
 from kerntrace.ring_layout import LAP_FACTOR, RECORD_BYTES
@@ -189,6 +190,8 @@ class Checkpoint:
     host_ns: int
     fault: str = ""  # the error that had ended its kernels some time before, if one is known
     may_have_faulted: bool = False  # its process ended without saying
+    mbarriers: tuple[MbarrierReading, ...] = ()
+    read_ns: int = 0  # when those were taken; one is stale if its warp was drained later
 
     @classmethod
     def at_exit(cls, source: int, host_ns: int, fault: str | None) -> Checkpoint:

@@ -111,7 +111,9 @@ def _add(merged: Recording, one: Recording, shift: int, modules: dict[str, Modul
         if source.id in one.late_sources:
             merged.late_sources.add(number)
         if seen := one.checkpoints.get(source.id):
-            merged.checkpoints[number] = replace(seen, source=number, host_ns=seen.host_ns + shift)
+            merged.checkpoints[number] = replace(
+                seen, source=number, host_ns=seen.host_ns + shift, read_ns=seen.read_ns + shift
+            )
     merged.anchors += (
         replace(
             each,

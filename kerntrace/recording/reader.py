@@ -19,6 +19,7 @@ from kerntrace.recording.contents import STORED_ACTIVITY, Recording
 from kerntrace.recording.fields import (
     LATEST_NS,
     read_bounded,
+    read_checkpoint,
     read_counts,
     read_machine,
     read_module,
@@ -26,7 +27,6 @@ from kerntrace.recording.fields import (
 )
 from kerntrace.recording.format import (
     Anchor,
-    Checkpoint,
     Chunk,
     Cut,
     Machine,
@@ -175,11 +175,8 @@ class Reader:
         elif kind == Chunk.ANCHOR:
             recording.anchors.append(Anchor(**read_counts(body, -LATEST_NS)))
         elif kind == Chunk.CHECKPOINT:
-            fields = json.loads(body)
-            seen = int(fields["source"]), read_bounded(fields["host_ns"], 0, LATEST_NS)
-            recording.checkpoints[seen[0]] = Checkpoint(
-                *seen, str(fields["fault"]), bool(fields.get("may_have_faulted"))
-            )
+            seen = read_checkpoint(json.loads(body))
+            recording.checkpoints[seen.source] = seen
         elif kind == Chunk.LAUNCH_LOG:
             if not self._window or self._window.pid is None:  # a capture has every launch
                 recording.launch_logs.append(LaunchLog.from_fields(json.loads(body)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerntrace.analysis.unfinished import Group, Level, Unfinished, unfinished_launches
+from kerntrace.analysis.unfinished import Awaited, Group, Level, Unfinished, unfinished_launches
 from kerntrace.common.spans import as_spans, format_spans
 from kerntrace.common.units import counted, format_time, with_role
 from kerntrace.decode.places import label_of, place_of
@@ -61,7 +61,21 @@ def _describe(group: Group, launch: Unfinished) -> str:
         where.append("payloads vary")
     if not launch.fault:
         where.append(f"for {format_time(group.ns)}")
-    return f"{who}: {', '.join(where)}"
+    phase = f"; {_describe_phase(state.awaited)}" if state.awaited else ""
+    return f"{who}: {', '.join(where)}{phase}"
+
+
+def _describe_phase(awaited: Awaited) -> str:
+    text = f"awaits parity {awaited.parity} of the mbarrier at {awaited.address:#x}"
+    if not (due := awaited.due):
+        return text
+    lacks = [f"{due.arrivals:,} of {counted(due.of_arrivals, 'arrival')}"] if due.arrivals else []
+    if due.bytes > 0:
+        lacks.append(counted(due.bytes, "byte"))
+    parts = [f"lacks {' and '.join(lacks)}"] if lacks else []
+    if due.bytes < 0:
+        parts.append(f"has had {counted(-due.bytes, 'byte')} more than expected")
+    return f"{text}, which {', and '.join(parts)}"
 
 
 def _name(site: Site) -> str:

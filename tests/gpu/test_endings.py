@@ -188,6 +188,49 @@ def test_the_deadlock_example(tmp_path):
     ]
 
 
+def hang_on_mbarriers(folder, *arguments):
+    """Return the run, and its report once that has come."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    flags = "-arch=sm_90a", "-lineinfo", "-o", folder / "stuck"
+    subprocess.run(["nvcc", *flags, ROOT / "tests/support/stuck.cu"], check=True)
+    command = [sys.executable, "-m", "kerntrace", "run", "--auto", "--hang-after=0.5", "./stuck"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    run = subprocess.Popen([*command, *arguments], cwd=folder, text=True, **pipes)
+    report = read_until(run.stderr, "Wrote")
+    for seen in kerntrace.load(folder / "stuck.ktrace")._survey.recording.checkpoints.values():
+        print(*(f"{each} {each.word:#018x}" for each in seen.mbarriers), sep="\n")
+    return run, report
+
+
+def test_a_report_says_that_the_producer_lacks_one_arrival(tmp_path, sm_90):
+    run, report = hang_on_mbarriers(tmp_path, "15")
+    run.terminate()
+    last = run.communicate()[1]
+    print(report, last)
+    endings.check_mbarriers(report, "pipeline")
+    endings.check_mbarriers(last, "pipeline")
+
+
+def test_each_state_of_an_mbarrier_is_read_and_the_kernel_goes_on(tmp_path, sm_90):
+    run, report = hang_on_mbarriers(tmp_path, "5", "states")
+    output, last = run.communicate()
+    print(report, last)
+    assert output == "no error\n"
+    endings.check_mbarriers(report, "states")
+    trace = kerntrace.load(tmp_path / "stuck.ktrace")
+    assert (trace.lost, count(trace.warps, "status")) == (0, {"complete": 4})
+
+
+def test_reading_mbarriers_leaves_a_sound_pipeline_as_it_is(tmp_path, sm_90):
+    """The example checks its own product."""
+    options = "--auto", "--route=machine-code", "--kernel=hopper_gemm", "--timeout=100"
+    cli("run", *options, ROOT / "examples/hopper_gemm.py", "--no-markers", cwd=tmp_path)
+    trace = kerntrace.load(tmp_path / "hopper_gemm.ktrace")
+    assert (trace.lost, set(count(trace.waits, "status"))) == (0, {"complete"})
+    assert count(trace.waits, "kind")["mbarrier"]
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     "example",

@@ -79,7 +79,7 @@ def probed(image, auto="waits"):
     return probe_cubin(image, ProbeConfig(auto=Auto(auto)))
 
 
-def squeezed(image, how, monkeypatch):
+def squeezed(image, how, monkeypatch, **config):
     """Probe it as if it left only five uniform registers, or only one ordinary one at each site."""
     choose, borrow = loans.choose_state, loans.borrow
 
@@ -91,7 +91,7 @@ def squeezed(image, how, monkeypatch):
         monkeypatch.setattr(kernel, "choose_state", lambda _: choose(registers("UR", 0, 58)))
     elif how == "ordinary":
         monkeypatch.setattr(loans, "borrow", borrow_one)
-    return probe_cubin(image, ProbeConfig(auto=Auto.WAITS))
+    return probe_cubin(image, ProbeConfig(auto=Auto.WAITS, **config))
 
 
 def listings(image):

@@ -22,6 +22,20 @@ STATUSES = {
     "timeout": 124,
 }
 
+# For each block and warp: the comment on its wait's line, and what it awaits.
+STUCK = {
+    "pipeline": {
+        (5, 0): ("for room", "1 of 0x428, which lacks 1 of 4 arrivals"),
+        **{(5, at): ("for data", "0 of 0x410, which lacks 1 of 1 arrival") for at in range(1, 5)},
+    },
+    "states": {
+        (0, 0): ("", "0 of 0x400, which lacks 70,000 bytes"),
+        (0, 1): ("", "1 of 0x408, which lacks 2 of 3 arrivals and 48 bytes"),
+        (0, 2): ("", "0 of 0x410, which lacks 600 of 1,000 arrivals"),
+        (0, 3): ("", "0 of 0x418, which lacks 6 of 7 arrivals"),
+    },
+}
+
 
 def start(how, trace, *options):
     """Return once the kernel is under way, with the script's pid."""
@@ -87,3 +101,14 @@ def check_report(text, how, *, sees_loads=False):
         rf"  4 blocks, warps 2-3 \(consumer\): {waiting}, in `meet` {place}{time}",
     ]
     assert re.search("\n".join(expected) + "\n", text), text
+
+
+def check_mbarriers(text, kernel):
+    """`text` has a report on stuck.cu."""
+    source, found = (ROOT / "tests/support/stuck.cu").read_text().splitlines(), {}
+    line = r"block (\d), warps? (\d)(?:-(\d))?: in mbarrier wait \((.*?)\).*; awaits parity (.*)"
+    for block, first, last, place, phase in re.findall(line, text):
+        caller = source[int(place.rpartition(":")[2]) - 1].partition("// ")[2]
+        for warp in range(int(first), int(last or first) + 1):
+            found[int(block), warp] = caller, phase.replace("the mbarrier at ", "")
+    assert found == STUCK[kernel], text

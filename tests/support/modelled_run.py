@@ -11,7 +11,7 @@ from kerntrace.compiler.ptx.reader import read_ptx
 from kerntrace.config import DEFAULT_CONFIG
 from kerntrace.device.drain import Drain
 from kerntrace.device.rings import Rings
-from kerntrace.recording.format import KernelInfo, ModuleInfo, SourceInfo
+from kerntrace.recording.format import Checkpoint, KernelInfo, ModuleInfo, SourceInfo
 from kerntrace.recording.writer import RecordingWriter
 from tests.support.host_rings import HostRings
 from tests.support.warp_model import CYCLES_PER_NS, LANE, TrappedError, Warp
@@ -97,8 +97,11 @@ class Launch:
             yield special, threads - first
             self.machine.cycles += 200
 
-    def trace(self):
+    def trace(self, *, reads_mbarriers=False):
         self._drain.finish()
+        if reads_mbarriers:
+            readings, now = self._drain.read_mbarriers(), self._writer.now()
+            self._writer.add_checkpoint(Checkpoint(0, now, mbarriers=readings, read_ns=now))
         self._writer.close()
         return kerntrace.load(self._path)
 

@@ -71,6 +71,7 @@ class SassWarp:
     """`own` gives, for each place in the code that is the kernel's, its index in the first body."""
 
     others_record = False  # what the rest of its block says at a probe's barrier
+    tries = TRIES
 
     def __init__(self, function, code, own, machine, special, threads, diverges, first=None):
         self._function, self._code, self._own = function, code, own
@@ -85,7 +86,12 @@ class SassWarp:
         self._being_stored = {}  # by a probe: each register's scoreboard
         self._parts = [(0, threads > LANE)]
         self._seed = zlib.crc32(repr(special).encode())
+        self._is_reading = False  # an mbarrier, so that its lanes may store different values
+        self.last_try = None  # the address and the phase of its last lane
         self.steps = []  # each of the kernel's instructions, its lanes, and a hash of its inputs
+
+    def mbarrier_at(self, address):
+        return _mix(address, np.uint64(len(self.steps)))
 
     def run(self):
         """Say whether it came to its end."""
@@ -110,6 +116,7 @@ class SassWarp:
             self._stop_if_due()
         if at in self._own:
             self._probes_predicates.clear()
+            self._is_reading = False
         lanes = active & self._holds(meaning.guard or "PT")
         if meaning.operation in ("BRA", "EXIT"):
             for operand in (each for each in meaning.operands if "P" in each):
@@ -181,10 +188,12 @@ class SassWarp:
         self.steps.append((index, lanes.tobytes(), hash(value[lanes].tobytes())))
         is_try = "PHASECHK" in meaning.modifiers and lanes.any()
         self._tries += is_try
+        if is_try:
+            self.last_try = [int(self._sum(each)[lanes][-1]) for each in meaning.operands[1:]]
         written = _CALLEES_OWN if "CALL.ABS" in text else meaning.writes
         for number, name in enumerate(_names(written)):
             result = _mix(value, np.uint64(number)) >> np.uint64(7)
-            result = LANE * 0 + (self._tries % TRIES == 0) if is_try else result
+            result = LANE * 0 + (self._tries % self.tries == 0) if is_try else result
             assert name not in self._being_stored, f"{text}: a probe is still storing {name}"
             self._defined[name] = self._defined[name] | self._set(name, result, lanes)
             for use in self._under_way[name]:  # and that this register is no longer needed
@@ -239,8 +248,9 @@ class SassWarp:
             self._machine.store_by_lanes(set(zip(addresses, values, strict=True)))
         elif meaning.operation == "STG":
             for word, name in enumerate(_names(meaning.sources & registers("R"))):
-                for value in set(self._values[name][lanes].tolist()):
-                    assert value == self._values[name][lanes][0], "lanes store different values"
+                values = self._values[name][lanes].tolist()[-1 if self._is_reading else 0 :]
+                for value in set(values):
+                    assert value == values[0], "lanes store different values"
                     self._machine.store(self._address(operands[0], meaning) + 4 * word, 4, value, 0)
         elif meaning.operation != "NOP":
             result = LANE * 0 + self._compute(meaning, lanes)
@@ -260,6 +270,9 @@ class SassWarp:
         size = int(meaning.modifiers[-1]) // 8 if meaning.modifiers[-1].isdigit() else 4
         assert address % size == 0, "a misaligned access"
         return address
+
+    def _sum(self, operand):
+        return sum(map(self._read, operand.strip("[]").split("+"))) & _WORD
 
     def _read(self, operand, wide=False):
         if found := re.fullmatch(r"(U?R)(\d+)", operand):
@@ -301,6 +314,9 @@ class SassWarp:
             return self._machine.load(address, size) if lanes.any() else 0
         if meaning.operation == "B2R":
             return self._votes
+        if name == "SYNCS.LD.64":
+            self._is_reading = True
+            return self.mbarrier_at(self._sum(meaning.operands[1]))
         inputs = list(map(self._read, meaning.operands[1:]))
         match name, inputs:
             case "MOV" | "S2R" | "CS2R" | "CS2R.32" | "LDC", [a]:
@@ -393,3 +409,14 @@ class ModelledCubin:
                     [(at, np.frombuffer(lanes, bool).sum()) for at, lanes, _ in plain.steps]
                 )
         return launch.trace(), paths, launch.machine.stores
+
+    def hang(self, path, name, block):
+        """Leave a block's warps wherever they are after some thousands of steps, and give them."""
+        kernel, function = self.kernels[name], self._functions[name]
+        launch = Launch(path, [name], kernel.sites, 997, "on", SharedRingMachine)
+        first, second = self._code[name, "first"], self._code[name, "second"]
+        own, warps = {place: at for at, place in enumerate(kernel.copies)}, []
+        for warp in launch.warps((1, 1, 1), block):
+            warps.append(SassWarp(function, second, own, launch.machine, *warp, True, first))
+            assert not warps[-1].run()
+        return launch.trace(reads_mbarriers=True), warps

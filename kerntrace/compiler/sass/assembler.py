@@ -1,7 +1,8 @@
 """Assembles the few instructions that probes are made of, and gives them stalls and scoreboards.
 
-No public tool assembles sm_90 code. Each encoding here was read off ptxas's output, and every
-probed kernel is disassembled again and compared with the text that it was made from.
+No public tool assembles sm_90 code. Each encoding here was read off ptxas's output, but for
+SYNCS.LD, which ptxas never emits. Every probed kernel is disassembled again and compared with the
+text that it was made from.
 """
 
 from __future__ import annotations
@@ -75,6 +76,7 @@ _FORMS = {
     "STG.E.64 [RZ.U32+{URc}{offset}], {Rb}": 0x08100B00_00000000_FF000986,
     "STG.E.128 [RZ.U32+{URc}{offset}], {Rb}": 0x08100D00_00000000_FF000986,
     "STG.E.64 [{Ra}.U32+{URc}], {Rb}": 0x08100B00_00000000_00000986,
+    "SYNCS.LD.64 {Rd}, [{Ra}+URZ]": 0x0800023F_00000000_000005B1,
     "UBMSK {URd}, {URa}, {URb}": 0x08000000_00000000_0000029B,
     "UIADD3 {URd}, {URa}, {URb}, {URc}": 0x0FFFE000_00000000_00000290,
     "UIADD3 {URd}, {URa}, {value}, {URc}": 0x0FFFE000_00000000_00000890,
@@ -100,7 +102,7 @@ _SPECIAL |= {f"CTAID.{axis}": 0x25 + at for at, axis in enumerate("XYZ")}
 _NAMED = {"RZ": 255, "URZ": 63, "PT": 7, "": 0} | {f"SR_{key}": at for key, at in _SPECIAL.items()}
 _SPELLINGS = {"R": r"R(?:\d+|Z)", "U": r"UR(?:\d+|Z)", "P": r"!?P[\dT]", "S": r"SR_[\w.]+"}
 _NUMBER, _NEGATED = r"-?0x[0-9a-f]+", 8
-_SLOW_KINDS = "STG", "S2R", "LDG", "B2R"
+_SLOW_KINDS = "STG", "S2R", "LDG", "B2R", "SYNCS"
 
 
 class Added(NamedTuple):

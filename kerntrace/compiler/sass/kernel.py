@@ -67,7 +67,9 @@ class KernelPatch:
             self.usage = RegisterUsage(flow, function.registers, callees.reads)
         self.markers = markers = list(find_markers(flow, descriptions or {}))
         planner = Planner(flow, self.usage, state, earlier_sites)
-        self.plan = planner.plan(markers, waits=config.auto is Auto.WAITS)
+        self.plan = planner.plan(
+            markers, waits=config.auto is Auto.WAITS, readings=config.reads_mbarriers
+        )
         self.placement = place_probes(flow, self.usage, state, self.plan, self._entry(config))
         self.body = lay_out(flow, self.placement, state, code[0])
 

@@ -71,6 +71,13 @@ def borrow(usage: RegisterUsage, at: int, slow: int, awaited: int = 0) -> Loan |
     return None if single is None else Loan(single, board, waits=waits, is_single=True)
 
 
+def with_third(usage: RegisterUsage, at: int, loan: Loan) -> Loan | None:
+    """The same pair and one more register, if all three are free."""
+    taken = usage.held(at, loan.waits) | usage.live[at] | registers("R", loan.pair, 2)
+    third = next(numbers_in("R", ~taken), None) if loan.third is None else loan.third
+    return None if third is None or loan.saved or loan.is_single else loan._replace(third=third)
+
+
 def free_at_exits(usage: RegisterUsage, exits: Iterable[int]) -> ExitLoan:
     """The last lanes' values are all dead, and their probe waits for every scoreboard."""
     free = registers("R") | registers("P")

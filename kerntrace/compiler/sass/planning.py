@@ -13,7 +13,7 @@ from kerntrace.compiler.sass.markers import Marker
 from kerntrace.compiler.sass.operands import FIXED_LATENCY, WARPGROUP_MMA
 from kerntrace.compiler.sass.probe_text import Act, Emission, Loan, WarpState
 from kerntrace.compiler.sass.usage import RegisterUsage
-from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder
+from kerntrace.compiler.sass.waits import Blocking, Stall, WaitFinder, is_try
 from kerntrace.errors import DeclinedError
 from kerntrace.recording.sites import Site
 from kerntrace.ring_layout import FIRST_SITE, MAX_RUN_RECORDS, MAX_SITES, TRAILER_RECORDS, Tag
@@ -52,7 +52,7 @@ class Planner:
         # At one place, a wait ends, then the next instruction stalls, and then its wait begins.
         self._ends, self._stalls, self._beginnings = (dict[Way, list[Emission]]() for _ in range(3))
 
-    def plan(self, markers: Sequence[Marker], *, waits: bool) -> Plan:
+    def plan(self, markers: Sequence[Marker], *, waits: bool, readings: bool = False) -> Plan:
         plan = self._plan
         for marker in markers:
             self._add_marker(marker)
@@ -76,6 +76,9 @@ class Planner:
                 plan.steps[way] += steps
         self._drop_needless_resumes()
         self._choose_publishers()
+        for index, each in enumerate(plan.sites if readings else ()):
+            if isinstance(each, Blocking):
+                self._add_readings(each, self._number(index))
         return plan
 
     def _number(self, index: int) -> int:
@@ -196,6 +199,16 @@ class Planner:
         self._beginnings |= beginnings
         self._ends |= ends
         return ""
+
+    def _add_readings(self, wait: Blocking, site: int) -> None:
+        """Just before a retry, where its operands are ready and no try is under way."""
+        for at in wait.within:
+            retry = self._flow.code[at]
+            if is_try(retry.meaning) and not retry.meaning.guard:
+                loan = self._borrow(at, awaited := WAITS.of(retry.word))
+                if loan := loan and loans.with_third(self._usage, at, loan):
+                    step = Emission(Act.READING, loan, site, operand=retry.text, before=awaited)
+                    self._plan.steps[at, None].append(step)
 
     def _ways(self, at: int, within: frozenset[int], *, inside: bool) -> list[Way]:
         """The ways to an instruction from inside a wait, or from outside it."""

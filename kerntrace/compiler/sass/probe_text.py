@@ -24,6 +24,7 @@ _CONSTANTS = {
     "LANES_SHIFT": ring_layout.LANES_SHIFT,
     "LAP_FACTOR": ring_layout.LAP_FACTOR,
     "LAST_TURN_SM": ring_layout.TURN_SMS - 1,
+    "READING_MASK": (1 << ring_layout.READING_SITE_SHIFT) - 1,
     "RECORD_BYTES": RECORD_BYTES,
     "ROW_BYTES": ring_layout.ROW_BYTES,
     "SPARE_CURSOR": _PADDING + RECORD_BYTES,
@@ -65,6 +66,7 @@ class Act(Enum):
     MARKER = auto()
     REPEAT = auto()  # a marker that directly follows another, and shares its time
     PAYLOAD = auto()
+    READING = auto()  # of an mbarrier, which is no record
 
 
 class Emission(NamedTuple):
@@ -75,7 +77,7 @@ class Emission(NamedTuple):
     site: int
     among: str = ""  # the predicate of the lanes that it is for, if not all that come
     is_whole: bool = False  # all 32 lanes are known to be there
-    operand: str = ""  # a payload's register
+    operand: str = ""  # a payload's register, or the instruction that tries an mbarrier
     before: int = 0  # the kernel's scoreboards that it waits for first
     after: int = 0  # and those that it waits for in the end
     continues: bool = False  # a word of its payload, or a repeat, is yet to come
@@ -146,6 +148,21 @@ class ProbeText:
             self.add("publish")
         self._await(step.after)
         self._last_site = step.site
+
+    def read_mbarrier(self, step: Emission) -> None:
+        _, address, phase = understand(step.operand).operands
+        names = {"base": "RZ", "uniform": "URZ", "offset": "0x0", "third": f"R{self._loan.third}"}
+        for term in address.strip("[]").split("+"):
+            names[{"R": "base", "U": "uniform"}.get(term[0], "offset")] = term
+        fields = hex(ring_layout.READING + (step.site << ring_layout.READING_SITE_SHIFT))
+        self._await(step.before)
+        self.add("find_mbarrier", "read_mbarrier", into=self._names["low"], **names)
+        self.add("find_mbarrier", "aim", into=self._names["high"], **names)
+        self.add("no_lanes", "tag", "name_reading", "store", fields=fields, phase=phase)
+        fields = fields_of(0, RECORD_BYTES * ring_layout.LAP_FACTOR)
+        self.add(
+            "other_half", "repeat", "advance", "aim", "retreat", "store", fields=fields, **names
+        )
 
     def _await(self, scoreboards: int) -> None:
         self._lines += [f"NOP <{scoreboards}>"] if scoreboards else []

@@ -13,7 +13,7 @@ from kerntrace.compiler.sass.encoding import (
     to_code,
     with_distance,
 )
-from kerntrace.compiler.sass.probe_text import Emission, ProbeText, WarpState, fields_of
+from kerntrace.compiler.sass.probe_text import Act, Emission, ProbeText, WarpState, fields_of
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.ring_layout import Tag
 
@@ -131,7 +131,7 @@ def record(state: WarpState, steps: Sequence[Emission], *, leaves_a_store: bool)
     """The steps all have one loan. If a store is left under way, its scoreboard must be awaited."""
     script = ProbeText(state, steps[0].loan)
     for step in steps:
-        script.step(step)
+        (script.read_mbarrier if step.act is Act.READING else script.step)(step)
     return script.assembled(leaves_a_store=leaves_a_store)
 
 

@@ -57,7 +57,7 @@ def slow_kind(meaning: Meaning) -> str | None:
     """What a warp is said to wait for, when it waits for this instruction's scoreboard."""
     if meaning.operation in _LOADS and meaning.writes:
         return LOAD
-    return MBARRIER if _is_try(meaning) else _COMMITS.get(meaning.operation)
+    return MBARRIER if is_try(meaning) else _COMMITS.get(meaning.operation)
 
 
 def blocking_kind(meaning: Meaning) -> str | None:
@@ -81,10 +81,10 @@ def shared_access(meaning: Meaning) -> Access | None:
         return Access.WRITES
     if operation in _SHARED_READS:
         return Access.READS
-    return Access.AWAITS if _is_try(meaning) else None
+    return Access.AWAITS if is_try(meaning) else None
 
 
-def _is_try(meaning: Meaning) -> bool:
+def is_try(meaning: Meaning) -> bool:
     return meaning.operation == "SYNCS" and "PHASECHK" in meaning.modifiers
 
 
@@ -163,7 +163,7 @@ class WaitFinder:
     def _spin_loops(self) -> Iterator[Blocking]:
         """Each loop that does nothing but try an mbarrier, with the first try that ptxas peels."""
         flow, same_barrier = self._flow, defaultdict[str, set[int]](set)
-        tries = [at for at in self._slow if _is_try(self._meanings[at]) and flow.reachable[at]]
+        tries = [at for at in self._slow if is_try(self._meanings[at]) and flow.reachable[at]]
         for at in tries:
             same_barrier[self._meanings[at].operands[1]].add(at)
         idle = {at for at, each in enumerate(self._meanings) if is_idle(each)} if tries else set()
@@ -223,4 +223,4 @@ class WaitFinder:
 
     def _can_stall(self, at: int) -> bool:
         meaning = self._meanings[at]
-        return not _is_try(meaning) or "TRYWAIT" in meaning.modifiers
+        return not is_try(meaning) or "TRYWAIT" in meaning.modifiers
