@@ -131,7 +131,7 @@ def test_triton_launches_a_build_that_is_still_loaded(driver, pattern, expected)
 def every_other_launch(monkeypatch):
     """Gives what the gate was asked."""
     asked = []
-    monkeypatch.setattr(gate, "admits", lambda *launch: asked.append(launch) or len(asked) % 2)
+    monkeypatch.setattr(gate, "admits", lambda *launch: asked.append(launch[:3]) or len(asked) % 2)
     return asked
 
 

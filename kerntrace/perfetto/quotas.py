@@ -49,6 +49,11 @@ class Quotas:
             counts = self._count_first_sms(too_big, share) if counts is None else counts
             self._take_parts(pick(counts, np.isin(counts["launch"], too_big)), share)
 
+    @property
+    def has_a_whole_sm(self) -> Array:
+        found: Array = self._sm_ends > 0
+        return found
+
     def of(self, warps: Array, launch: Array, ids: Array) -> Array:
         """How many of each warp's slices to draw: its own, and then its newest."""
         quota = np.where(warps["sm"] < self._sm_ends[launch], warps["slices"], 0)

@@ -107,7 +107,9 @@ def test_the_twin_is_tied_to_the_rings_and_to_the_originals_variables(run, folde
         say(get("cuModuleGetGlobal_v2", 0, module_of(function), b"bias"))
     """)
     twin = CubinFile(image)
-    whole = probe_cubin((folder / "k.cubin").read_bytes(), replace(AUTO, kernels=("twice",)))
+    whole = probe_cubin(
+        (folder / "k.cubin").read_bytes(), replace(AUTO, kernels=("twice",), takes_turns=True)
+    )
     whole = whole.linked(CONTROL, SLOTS, {"twice": 2})
     (expected,) = (each for each in CubinFile(whole).functions if each.symbol == "twice")
     assert [(each.symbol, each.code) for each in twin.functions] == [("twice", expected.code)]
