@@ -39,10 +39,14 @@ def check_every_kernel(result, path, *, diverges):
         assert paths, name
         assert (trace.lost, trace.notes) == (0, [])
         assert count(trace.warps, "status") == {"complete": len(paths)}
-        # A stall is recorded each time that its instruction is reached.
+        # A stall is recorded each time that its instruction is reached, but for in a loop's
+        # later trips.
         stalls = {site.offset // 16 for site in each.sites if site.kind is Kind.WAIT and site.load}
         reached = sum(at in stalls for steps in paths for at, _ in steps)
-        assert count(trace.waits, "kind")["load"] == reached, name
+        firsts = sum(len(stalls.intersection(at for at, _ in steps)) for steps in paths)
+        recorded = count(trace.waits, "kind")["load"]
+        has_loop = any(len({at for at, _ in steps}) < len(steps) for steps in paths)
+        assert (firsts if has_loop else reached) <= recorded <= reached, name
 
 
 @pytest.mark.parametrize("name", BUILDS)
@@ -70,6 +74,20 @@ def test_waits_have_their_lines_and_lengths(how, path, monkeypatch):
     }
     for kind, line, *_, ns in found:
         assert ns == pytest.approx(planted[kind, line], abs=160)
+
+
+def test_a_load_before_a_loop_is_awaited_once_and_not_in_every_trip(path):
+    source = """KERNEL(k) {
+        float value = __uint_as_float(in[I]);
+        #pragma unroll 1
+        do asm volatile("fma.rn.f32 %0, %0, %0, %0;" : "+f"(value)); while (--n);
+        out[I] = __float_as_uint(value);
+    }"""
+    model = ModelledCubin(probed(small(source)))
+    (stall,) = (site.offset // 16 for site in model.kernels["k"].sites if site.load)
+    trace, paths, _ = model.run(path, "k", (12, 1, 1), WARP)
+    assert sum(at == stall for steps in paths for at, _ in steps) > len(paths) == 12
+    assert trace.waits["duration_ns"].to_pylist() == [pytest.approx(LOAD_NS, abs=160)] * 12
 
 
 @pytest.mark.parametrize("how", ["", "uniform"])

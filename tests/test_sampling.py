@@ -133,10 +133,11 @@ def test_a_launch_that_overflows_empty_rings_is_given_up():
     assert picks[2] > 20
 
 
-def test_picks_have_every_sm_while_there_is_room_and_then_rotate_over_them():
-    run = SimulatedRun([Launch(1, 50 * US, 2 * MIB)] * 20).run_until(5 * MINUTE)
+def test_picks_have_every_sm_if_there_is_room_and_otherwise_rotate_over_them():
+    step = [Launch(1, 50 * US, 2 * MIB), Launch(2, 2 * MS, 40 * MIB)] * 20
+    run = SimulatedRun(step).run_until(20 * MINUTE)
     strides = [stride_of(each.turn) for each in run.probed]
-    assert (strides[:5], strides[-1]) == ([1] * 5, 16)
+    assert {(each.launch.kernel, stride_of(each.turn)) for each in run.probed} == {(1, 1), (2, 16)}
     assert [each.stride for each in run.log.picks] == strides
     late = Counter(each.turn for each in run.probed if stride_of(each.turn) == 16)
     assert len(late) == 16

@@ -21,7 +21,7 @@ _AT_ONCE, _IN_THE_FIRST_MINUTE, _FOR_EACH_DOUBLING = 0.05, 0.05, 0.05
 _NO_PICKS = 0.01
 _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS = _SECOND_NS, 30 * _SECOND_NS
 _MOST_OVERFLOWS = 2
-_PICKS_TO_PLAN_FOR = 8  # of each stratum, in the room that is left now
+_PICKS_TO_PLAN_FOR = 8  # of each stratum, in the first minute
 _RECORD_BYTES, _RECORDS_IN_A_NS = 2, 20  # as a recording holds them; in a launch yet to be picked
 _SOON_NS = 10 * _MINUTE_NS
 _HABITS = np.dtype(
@@ -106,10 +106,13 @@ class Picker:
         return True
 
     def stride(self, now: int, row: int, mean_ns: float, room: float) -> int:
-        """Every SM records if there is room for that, and otherwise as many as fit."""
+        """Every SM records if there is room for that, and otherwise as many as fit.
+
+        SMs with probes are slower, so among others they get fewer of a launch's late blocks.
+        """
         records = float(self._habits["records"][row]) or mean_ns * _RECORDS_IN_A_NS
         picks = _PICKS_TO_PLAN_FOR * max(int(self._is_in_use(now).sum()), 1)
-        excess = records * _RECORD_BYTES * picks / max(room, 1)
+        excess = records * _RECORD_BYTES * picks / max(room * allowance(_MINUTE_NS), 1)
         return min(1 << math.ceil(math.log2(max(excess, 1))), TURN_SMS)
 
     def note_pick(self, row: int, records: int, *, overflowed: bool, can_thin: bool) -> None:

@@ -176,10 +176,10 @@ class Sampler:
             return
         if own.under_way:
             self._see_pick_out(own, now, pulse, onset)
-        room = self._room * allowance(now - onset.host_ns) - self._spent
+        has_room = self._spent < self._room * allowance(now - onset.host_ns)
         is_free = not (own.ticket or own.under_way) and now >= own.rests_until_ns
-        if is_free and room > 0:
-            self._issue_ticket(own, now, rows, pulse, room / len(self._watched))
+        if is_free and has_room:
+            self._issue_ticket(own, now, rows, pulse)
 
     def _see_pick_out(self, own: _Watched, now: int, pulse: Pulse, onset: Onset) -> None:
         assert own.under_way
@@ -198,9 +198,7 @@ class Sampler:
                 can_thin=own.asked_stride < TURN_SMS,
             )
 
-    def _issue_ticket(
-        self, own: _Watched, now: int, rows: Array, pulse: Pulse, room: float
-    ) -> None:
+    def _issue_ticket(self, own: _Watched, now: int, rows: Array, pulse: Pulse) -> None:
         mean_ns = self._mean_ns_of(rows)
         if choice := own.picker.choose(now, rows["picks"], mean_ns):
             row, more = choice
@@ -209,6 +207,7 @@ class Sampler:
                 own.announced.add(row)
                 self._writer.add_launch_log(LaunchLog(counts=_counts_like(own.gate, rows, row)))
             own.ticket, own.before = (row, now), pulse
+            room = self._room / len(self._watched)
             own.asked_stride = own.picker.stride(now, row, own.expected_ns, room)
             # An odd step visits them all, and parts neighbours.
             turn = self._turn(own.asked_stride, row + 5 * int(rows["picks"][row]))

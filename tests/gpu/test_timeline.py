@@ -155,7 +155,7 @@ def test_recording_nothing_is_explained(run, option, message):
 
 def test_at_the_size_cap_the_newest_launches_stay(run, tmp_path):
     script = f"{TICK}\nfor launch in range(1000):\n    tick(launch, 1000, blocks=4)\n"
-    options = "--max-size=4M", "--max-slices=20000"
+    options = "--all", "--max-size=4M", "--max-slices=20000"
     done, trace = run(
         f"{script}cupy.cuda.Device().synchronize()", *options, TICKS=kernels.NOISY_TICKS
     )

@@ -167,14 +167,37 @@ class Planner:
     def _add_stall(self, stall: Stall, site: int) -> str:
         if self._is_in_collective(stall.at):
             return "it is inside a collective instruction"
-        if not (loan := self._borrow(stall.at, stall.scoreboards)):
-            return _NO_ROOM
-        is_whole = stall.at in self._converged
-        self._stalls[stall.at, None] = [
-            Emission(Act.STALL, loan, site, is_whole=is_whole, after=stall.scoreboards),
-            Emission(Act.RESUME, loan, _RESUME),
-        ]
-        return ""
+        choices: list[list[Way]] = [self._ways_into_its_loop(stall), [(stall.at, None)]]
+        for ways in choices:
+            if ways and (loan := self._borrow(at := ways[0][0], stall.scoreboards)):
+                is_whole = at in self._converged
+                begin = Emission(Act.STALL, loan, site, is_whole=is_whole, after=stall.scoreboards)
+                self._stalls |= {way: [begin, Emission(Act.RESUME, loan, _RESUME)] for way in ways}
+                return ""
+        return _NO_ROOM
+
+    def _ways_into_its_loop(self, stall: Stall) -> list[Way]:
+        """If it is at the head of a loop, and only the first trip can have to wait.
+
+        A probe in every trip would slow the loop, and its own time would pass for the load's.
+        """
+        flow, head, cycles = self._flow, stall.at, 0
+        while flow.predecessors[head] == [head - 1]:
+            earlier = flow.code[head := head - 1]
+            operation, cycles = earlier.meaning.operation, cycles + STALL.of(earlier.word)
+            is_plain = operation in FIXED_LATENCY and operation not in (*loans.TURNS, "PMTRIG")
+            if not is_plain or WAITS.of(earlier.word) or cycles > _CYCLES_TO_NEXT_WAIT:
+                return []
+        sources = flow.predecessors[head]
+        entries = [each for each in sources if self._finder.comes_from(each, stall)]
+        is_in_a_wait = any(not each.within.isdisjoint(sources) for each in self._finder.blocking)
+        is_plain = all(
+            each == head - 1 or flow.code[each].meaning.operation == "BRA" for each in sources
+        )
+        if not entries or max(entries) >= head or max(sources) < head or is_in_a_wait:
+            return []
+        is_free = is_plain and head not in (*flow.returns, *self._finder.collectives, *self._marked)
+        return [(head, each) for each in sorted(entries)] if is_free else []
 
     def _add_blocking(self, wait: Blocking, site: int) -> str:
         flow, within = self._flow, wait.within

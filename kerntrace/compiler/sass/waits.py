@@ -113,6 +113,11 @@ class WaitFinder:
             1 << each for each, bits in enumerate(self._raising) if self._under_way[at] & bits
         )
 
+    def comes_from(self, source: int, stall: Stall) -> bool:
+        """Whether what it waits for may be under way after this instruction."""
+        slow = self._under_way_after(source, self._under_way[source])
+        return bool(slow & self._raised(stall.scoreboards))
+
     def _under_way_after(self, at: int, slow: int) -> int:
         return slow & ~self._raised(awaited_by(self._code[at], fully=True)) | self._bits.get(at, 0)
 
