@@ -39,7 +39,7 @@ LAYERS = {
     "index": lambda x: x[torch.arange(63, 0, -2, device="cuda")],
 }
 TYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
-TYPES += torch.int32, torch.int64, torch.uint8, torch.int16
+TYPES += torch.int32, torch.int64, torch.uint8, torch.int8, torch.int16
 
 
 def whichever_index(x, along, values, indices):
