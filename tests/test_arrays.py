@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kerntrace.common import arrays
 from kerntrace.common.arrays import is_among, order_by
 from kerntrace.decode.activity import settle
 from kerntrace.recording.contents import STORED_ACTIVITY
@@ -34,3 +35,12 @@ def test_activity_is_ordered_by_start_with_the_longer_first(count, latest):
     rows["end_ns"] = rows["start_ns"] + rng.integers(0, 3, count)
     expected = sorted(range(count), key=lambda at: (rows["start_ns"][at], -rows["end_ns"][at]))
     assert settle(rows)["correlation"].tolist() == expected
+
+
+def test_a_large_pick_is_the_same_in_threads(monkeypatch):
+    monkeypatch.setattr(arrays, "_BYTES_FOR_THREADS", 1)
+    rows = np.array([(at, -at) for at in range(50)], [("a", "i8"), ("b", "i2")])
+    for which in (np.array([49, -1, 0, 7, 7, -50]), rows["a"] % 3 == 0, np.array([4])):
+        assert arrays.pick(rows, which).tolist() == rows[which].tolist()
+    with pytest.raises(IndexError):
+        arrays.pick(rows, np.array([0, 50]))

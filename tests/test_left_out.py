@@ -142,6 +142,15 @@ def test_picks_among_a_graphs_replays_are_weighed_apart(analyse):
     assert replayed.share_error > 0
 
 
+@pytest.mark.parametrize(("graph", "is_said"), [(0, False), (3, True)])
+def test_what_timing_a_graphs_launches_costs_is_said(analyse, graph, is_said):
+    def add_replays(rings):
+        rings.act(ActivityKind.KERNEL, "other", 100, 200, graph=graph)
+        rings.activity[-1] = np.repeat(rings.activity[-1], 10_000)
+
+    assert ("10,000 launches in graphs" in text_of(analyse([Made(WHOLE)], add_replays))) == is_said
+
+
 def test_each_size_counts_for_its_own_launches(analyse):
     small, large = every(50, 400, wait_ns=3200), every(2, 8, wait_ns=96_000, blocks=8)
     (wait,) = analyse([*small, *large]).figures.of(1).waits

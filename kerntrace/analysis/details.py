@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,11 +66,20 @@ class Analysis:
         self.survey, self.figures = survey, Figures(survey)
         self._overlaps = measure_overlaps(survey, overlaps)
         self._block_cells = pick(survey.scan.cells, survey.scan.cells["site"] == tally.BLOCKS)
-        self.gpu_time = GpuTime(self.figures.coverage)
-        self.contexts = Contexts(self.gpu_time)
-        # The ids of the kernels that left warps, by their GPU time.
-        self.ranked = [build for each in self.gpu_time.ranked for build in each.builds]
         self._teamwork: dict[int, Teamwork] = {}
+
+    @functools.cached_property
+    def gpu_time(self) -> GpuTime:
+        return GpuTime(self.figures.coverage)
+
+    @functools.cached_property
+    def contexts(self) -> Contexts:
+        return Contexts(self.gpu_time)
+
+    @functools.cached_property
+    def ranked(self) -> list[int]:
+        """The ids of the kernels that left warps, by their GPU time."""
+        return [build for each in self.gpu_time.ranked for build in each.builds]
 
     def teamwork(self, kernel: KernelFigures) -> Teamwork | None:
         """It is None for a kernel that is too far down to be looked at."""

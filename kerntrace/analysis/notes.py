@@ -16,6 +16,7 @@ from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.ring_layout import LANES, MAX_RING_BYTES, RECORD_BYTES, SIDE_RING_DIVISOR, Geometry
 
 _MOST_NAMED = 8
+_MANY_NODES = 10_000
 
 
 def notes_of(coverage: Coverage) -> list[str]:
@@ -132,6 +133,11 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
         why = _why_unseen(survey, has_stopped=bool(coverage.left_out.log.stops))
         yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
     yield from _on_untouched(coverage)
+    if (nodes := np.count_nonzero(survey.activity["graph"])) >= _MANY_NODES:
+        yield (
+            f"timing {nodes:,} launches in graphs cost the host a microsecond or more for each, "
+            "which can leave the GPU idle between replays. --no-cupti avoids that"
+        )
 
     watched = set(coverage.watched_pids)
     if survey.lost and not (watched and survey.recording.has_all_activity):

@@ -11,6 +11,7 @@ from kerntrace.cli import options
 from kerntrace.cli.reading import open_survey, start_lean
 from kerntrace.common.files import check_output
 from kerntrace.common.spans import Spans
+from kerntrace.common.threads import meanwhile
 from kerntrace.common.units import counted, format_size
 from kerntrace.config import Selection
 
@@ -101,7 +102,8 @@ def export_and_report(
     from kerntrace.reports.terminal import new_console, say
 
     analysis = Analysis(survey)
-    left_out = write_perfetto(analysis.figures.coverage, output, selection)
+    with meanwhile(lambda: analysis.contexts):  # which raises again below, if it fails
+        left_out = write_perfetto(analysis.figures.coverage, output, selection)
     show_short(console := new_console(stderr=True), analysis, left_out, already_said)
     if label:
         size = format_size(output.stat().st_size)

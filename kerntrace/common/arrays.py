@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from kerntrace.common.cores import usable_cores
+from kerntrace.common.threads import meanwhile
+
 Array = npt.NDArray[Any]
 
 CACHED_ROWS = 4096  # that a processor keeps at hand
+_BYTES_FOR_THREADS, _MOST_THREADS = 32 << 20, 6
 _FEW_RUNS = 8  # that are quicker to merge than to sort afresh
 
 
@@ -56,8 +62,25 @@ def join(dtype: np.dtype[Any], tables: Iterable[Array]) -> Array:
 
 def pick(rows: Array, which: Array) -> Array:
     """`rows[which]` for structured rows, and several times faster."""
-    picked: Array = rows.take(np.flatnonzero(which) if which.dtype == bool else which)
+    numbers = np.flatnonzero(which) if which.dtype == bool else which
+    is_large = numbers.ndim == rows.ndim == 1 and len(numbers) * rows.itemsize >= _BYTES_FOR_THREADS
+    if is_large and rows.flags.c_contiguous and not rows.dtype.hasobject:
+        return _pick_in_threads(rows, numbers)
+    picked: Array = rows.take(numbers)
     return picked
+
+
+def _pick_in_threads(rows: Array, numbers: Array) -> Array:
+    """Most of the time goes on faulting fresh pages in, which cores can do side by side."""
+    rows.take([numbers.min(), numbers.max()])  # raises, as the mode below would not
+    opaque = rows.view(f"V{rows.itemsize}")  # so that NumPy lets go of Python's lock
+    picked, threads = np.empty(len(numbers), opaque.dtype), min(usable_cores(), _MOST_THREADS)
+    parts = zip(np.array_split(numbers, threads), np.array_split(picked, threads), strict=True)
+    with contextlib.ExitStack() as stack:
+        takes = (functools.partial(opaque.take, some, out=out, mode="wrap") for some, out in parts)
+        for each in [stack.enter_context(meanwhile(take)) for take in takes]:
+            each.result()
+    return picked.view(rows.dtype)
 
 
 def pick_columns(rows: Array, numbers: Array, *names: str) -> Array:
