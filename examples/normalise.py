@@ -1,4 +1,4 @@
-"""Scales each row of a matrix to unit length, with no markers. docs/story.md finds its stall.
+"""Scales each row of a matrix to unit length, with no markers. docs/stall.md finds its stall.
 
 kerntrace run --auto -o before.pftrace examples/normalise.py
 kerntrace run --auto -o after.pftrace examples/normalise.py --fixed

@@ -106,7 +106,7 @@ def test_the_storys_figures_are_its_recordings(tmp_path):
         cli_in_process("export", before, "-o", "t.pftrace", cwd=tmp_path).stderr,
         cli_in_process("diff", before, after, cwd=tmp_path).stdout,
     )
-    for shown, output in zip(samples("docs/story.md", "text"), outputs, strict=True):
+    for shown, output in zip(samples("docs/stall.md", "text"), outputs, strict=True):
         assert " ".join(shown.split()) in " ".join(output.split())
 
 
