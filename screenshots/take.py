@@ -63,6 +63,14 @@ def pipeline():
     take(recording, "pipeline.png", **view, height=884, select=select)
 
 
+def tilelang():
+    trace = kerntrace.load(recording := DATA / "tilelang.v3.ktrace")
+    loads = where(trace.ranges, name="load")
+    sm = min(loads["sm"].to_pylist())
+    start = sorted(spans(where(loads, sm=sm))[0])
+    take(recording, "tilelang.png", start=start[0] - 300, end=start[9], sm=sm, height=740)
+
+
 def host_to_warp():
     trace = kerntrace.load(recording := DATA / "steps.v1.ktrace")
     start = spans(where(trace.activity, kind="host_range", name="step"))[0]
@@ -101,7 +109,7 @@ def report():
 def main():
     if not browser.CHROMIUM:
         raise SystemExit("Chromium was not found; install it")
-    for picture in (attention, pipeline, host_to_warp, story, report):
+    for picture in (attention, pipeline, tilelang, host_to_warp, story, report):
         picture()
 
 
