@@ -68,7 +68,7 @@ def tilelang():
     loads = where(trace.ranges, name="load")
     sm = min(loads["sm"].to_pylist())
     start = sorted(spans(where(loads, sm=sm))[0])
-    take(recording, "tilelang.png", start=start[0] - 300, end=start[9], sm=sm, height=740)
+    take(recording, "tilelang.png", start=start[0] - 300, end=start[9], sm=sm, height=728)
 
 
 def host_to_warp():

@@ -47,8 +47,16 @@ def test_each_ending_loads_in_the_trace_processor_with_its_last_events(tmp_path,
 
 def test_the_manual_shows_the_deadlock_examples_real_report(tmp_path):
     text = cli_in_process("summary", DATA / "deadlock.v2.ktrace", cwd=tmp_path).stdout
-    for page in ("README.md", "docs/hangs.md"):
-        assert text.endswith(samples(page, "text")[0])
+    for page, index in (("README.md", -1), ("docs/hangs.md", 0)):
+        assert text.endswith(samples(page, "text")[index])
+
+
+def test_a_real_report_says_that_the_producer_lacks_one_arrival(tmp_path):
+    recording = DATA / "stuck.v3.ktrace"
+    unwrapped = cli_in_process("export", recording, "-o", "t.pftrace", cwd=tmp_path).stderr
+    endings.check_mbarriers(unwrapped, "pipeline")
+    text = cli_in_process("summary", recording, cwd=tmp_path).stdout
+    assert text.endswith(samples("docs/hangs.md", "text")[1])
 
 
 def test_the_odd_one_comes_first_and_finished_blocks_are_left_out(tmp_path):

@@ -2,18 +2,19 @@
 
 import pytest
 
+import kerntrace
+from kerntrace.analysis.coverage import Coverage
+from tests.data import record
 from tests.support import planted
 from tests.support.answer_checks import check_operators, check_planted, summary, top_kernels
 from tests.support.commands import DATA
-
-NOT_RECORDED = {"chain", "crowded_out"}
 
 
 def recording(name):
     return DATA / "planted" / f"planted_{name}.v3.ktrace"
 
 
-@pytest.mark.parametrize("name", [each for each in planted.CAUSES if each not in NOT_RECORDED])
+@pytest.mark.parametrize("name", planted.CAUSES)
 def test_a_planted_cause_comes_first_and_its_fix_keeps_to_the_bound(name):
     check_planted(name, recording(name), recording(f"{name}_fixed"))
 
@@ -38,3 +39,44 @@ def test_a_llamas_kernels_have_their_operators_and_lines():
 @pytest.mark.parametrize("name", ["operators", "variety"])
 def test_the_gaps_of_set_up_are_no_finding(name):
     assert summary(DATA / f"{name}.v3.ktrace")["findings"] == []
+
+
+def test_a_sampled_training_run_has_its_true_counts_and_says_what_it_left_out():
+    """It is 27 steps of eight layers, with two norms in each and one after them."""
+    found, steps = summary(DATA / "training.v3.ktrace"), 27
+    launches = {row["label"]: row["launches"] for row in found["gpu_time"]}
+    assert launches["cunn_SoftMaxForward<LogSoftMaxForwardEpilogue>"] == steps
+    assert launches["vectorized_elementwise_kernel<silu_backward_kernel>"] == steps * 8
+    assert launches["reduce_kernel<MeanOps>"] == steps * 17
+    # The gate counted these, and CUPTI the table's.
+    timed = {row["name"]: row["launches"] for row in found["gpu_time"]}
+    assert len(found["kernels"]) == 64
+    for each in found["kernels"]:
+        counted = each["recorded_launches"] + each["left_out_launches"]
+        assert counted == each["launches"] == timed[each["name"]]
+        assert each["is_estimated"] == (each["left_out_launches"] > 0)
+        if each["is_estimated"]:
+            rests = f"rest on {each['recorded_launches']} of {each['launches']:,} launches"
+            assert rests in " ".join(each["notes"])
+        assert all(row["share_error"] is None for row in each["waits"])  # from too few picks
+    assert found["left_out"] == sum(each["left_out_launches"] for each in found["kernels"])
+    assert (found["lost"], found["lost_is_exact"], found["unseen"]) == (0, True, [])
+    blocks, sampled, cublas, cudnn = found["notes"]
+    assert "--blocks 0-3" in blocks
+    assert "as --budget was given. It left out 27,405 launches, and chose 2 to" in sampled
+    assert ("6 kernels of cuBLAS" in cublas, "4 kernels of cuDNN" in cudnn) == (True, True)
+
+
+def test_each_real_pick_is_found_and_stands_for_its_kernels_other_launches():
+    survey = kerntrace.load(DATA / "training.v3.ktrace")._survey
+    left_out = Coverage(survey).left_out
+    picked = [each.stratum.kernel for each in left_out.log.picks]
+    for kernel, others in zip(picked, (55, 2644), strict=True):
+        found = left_out.representatives(kernel)
+        _first, pick = (survey.launches["kernel"] == kernel).nonzero()[0]
+        assert (found.launches.tolist(), found.stands_for.tolist()) == ([pick], [others])
+
+
+def test_every_recording_can_be_made_again():
+    present = {str(path.relative_to(DATA)).partition(".")[0] for path in DATA.rglob("*.ktrace")}
+    assert present == set(map(record.stem_of, record.NAMES)) - {"attention"}

@@ -2,15 +2,19 @@
 
 python -m tests.data.record FOLDER [NAME...]
 
-tests/gpu/test_built.py leaves smooth and ranks_kill under pytest's --basetemp.
+benchmarks/hazards.py makes hazards.json.
 Recordings of a released format stay as they are. Add new ones beside them.
 """
 
 import os
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from kerntrace.recording.format import VERSION
 from tests.support import endings, planted
+from tests.support.built import build_cmake_example, stand_in
 from tests.support.commands import ROOT, cli, with_repository
 
 SCENES = "tests/support/scenes.py"
@@ -51,20 +55,46 @@ COMMANDS = {
     "pallas": ["examples/pallas_scopes.py"],
     "attention": ["kerntrace/demo/attention.py"],  # for kerntrace/demo
 }
+STATUSES = {"deadlock": 124, "stuck": 124, "ranks_kill": 1}
+
+
+def smooth(scratch):
+    return [build_cmake_example(scratch / "build", stand_in(scratch), "--auto")]
+
+
+def stuck(scratch):
+    flags = "-arch=sm_90a", "-lineinfo", "-o", scratch / "stuck"
+    subprocess.run(["nvcc", *flags, "tests/support/stuck.cu"], cwd=ROOT, check=True)
+    return ["--auto", "--timeout=4", scratch / "stuck", "15"]
+
+
+def ranks_kill(scratch):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    return ["--", *torchrun, "tests/support/ranks.py", scratch, "kill"]
+
+
+PREPARED = {each.__name__: each for each in (smooth, stuck, ranks_kill)}
+NAMES = [*COMMANDS, *PREPARED, *(f"ended_by_{how}" for how in endings.STATUSES)]
+
+
+def stem_of(name):
+    return f"planted/{name}" if name.startswith("planted_") else name
 
 
 def record(name, folder):
-    trace = os.path.abspath(f"{folder}/{name}.v{VERSION}.pftrace")
+    trace = os.path.abspath(f"{folder}/{stem_of(name)}.v{VERSION}.pftrace")
+    os.makedirs(os.path.dirname(trace), exist_ok=True)
     if name.startswith("ended_by_"):
         done = endings.end(name.removeprefix("ended_by_"), trace)
     else:
-        status = 124 if name == "deadlock" else 0
-        words = "run", "-o", trace, *COMMANDS[name]
-        done = cli(*words, cwd=ROOT, env=with_repository(), status=status, timeout=400)
+        with tempfile.TemporaryDirectory() as scratch:
+            command = PREPARED[name](Path(scratch)) if name in PREPARED else COMMANDS[name]
+            words, status = ("run", "-o", trace, *command), STATUSES.get(name, 0)
+            done = cli(*words, cwd=ROOT, env=with_repository(), status=status, timeout=400)
     print(done.stderr)
     return trace.removesuffix(".pftrace") + ".ktrace"
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or [*COMMANDS, *(f"ended_by_{how}" for how in endings.STATUSES)]:
+    for name in sys.argv[2:] or NAMES:
         record(name, sys.argv[1])

@@ -1,5 +1,6 @@
 """Compares an exported trace with the tables of the same recording."""
 
+import math
 import re
 from collections import Counter
 
@@ -70,6 +71,15 @@ def _arrows(trace, warp_names):
             yield (name, sent), (name, received)
 
 
+def _partial_launches(trace, is_filtered):
+    """A filter can leave a small grid whole."""
+    grids = list(rows(trace.activity, "grid_x", "grid_y", "grid_z"))
+    columns = "launch", "partial_warps", "blocks", "activity_id"
+    for launch, cut, blocks, work in rows(trace.launches, *columns):
+        if cut or (is_filtered and (work is None or blocks < math.prod(grids[work]))):
+            yield launch
+
+
 def check_export(recording, folder):
     trace = kerntrace.load(recording)
     trace.save(folder / "check.pftrace")
@@ -101,15 +111,10 @@ def check_export(recording, folder):
     assert arrows == Counter(map(frozenset, _arrows(trace, warp_names)))
     span = "start_ns", "duration_ns"
     live = {launch for launch, is_live in rows(trace.warps, "launch", "unfinished") if is_live}
+    partial = set(_partial_launches(trace, is_filtered))
     assert launches == Counter(
-        (
-            kernel
-            + (" (unfinished)" if at in live else " (partial)" if cut or is_filtered else ""),
-            *times,
-        )
-        for at, kernel, cut, *times in rows(
-            trace.launches, "launch", "kernel", "partial_warps", *span
-        )
+        (kernel + (" (unfinished)" if at in live else " (partial)" * (at in partial)), *times)
+        for at, kernel, *times in rows(trace.launches, "launch", "kernel", *span)
     )
     columns = "thread", "stream", "name", "status", *span
     assert activity == Counter(
