@@ -247,6 +247,27 @@ def test_diff_compares_kernels_that_were_never_probed(tmp_path):
     cli_in_process("diff", old, new, "--fail-above=25", cwd=tmp_path)
 
 
+def test_diff_adds_up_all_work_and_does_not_call_a_smaller_total_slower(tmp_path):
+    old = library_run(tmp_path / "old", kernels=("cast", "gone"), launches=30)
+    new = library_run(tmp_path / "new", 20_000, ("cast",), launches=3)
+    text = cli_in_process("diff", old, new, cwd=tmp_path).stdout
+    assert re.search(r"\(all work\) +603 µs +60.[12] µs +total -90.0%\n", text)
+    assert re.search(r"cast +30 -> 3 +30[12] µs +60.[12] µs +\+99.7% .* total -80.0%\n", text)
+    assert re.search(r"cast .* total \+401", cli_in_process("diff", new, old, cwd=tmp_path).stdout)
+    cli_in_process("diff", old, new, "--fail-above=50", cwd=tmp_path, status=1)  # by the mean
+
+
+def test_diff_of_a_whole_model_is_short_and_says_how_to_get_the_rest(tmp_path):
+    both = [DATA / "training.v3.ktrace"] * 2
+    text = cli_in_process("diff", *both, cwd=tmp_path).stdout
+    assert re.search(r"\(all work\) +3.86 s +3.86 s +total \+0.0%", text)
+    assert (text.count("mean of  "), "at::native" in text) == (5, False)
+    assert "`kerntrace diff --all` has every row, and the inside of 59 more" in text
+    assert text.count("kernels of cuBLAS") == 1
+    text = cli_in_process("diff", *both, "--all", cwd=tmp_path).stdout
+    assert (text.count("mean of  "), "changed by less" in text) == (64, False)
+
+
 def test_diff_does_not_pass_a_kernel_whose_warps_only_one_side_has(tmp_path):
     rings = Rings()
     rings.warp(0).exit(10_000)

@@ -134,6 +134,10 @@ class TimeChange:
     after: Consumer | None
     change: Change
 
+    @property
+    def has_other_count(self) -> bool:
+        return bool(self.before and self.after and self.before.launches != self.after.launches)
+
 
 def compare_gpu_time(before: GpuTime, after: GpuTime) -> list[TimeChange]:
     """The largest change of a total comes first, and the idle time last."""

@@ -30,7 +30,10 @@ _NOTHING_IN_COMMON = "the recordings have no kernel in common; kernels are match
     "and with 3 if that cannot be told.",
 )
 @click.option("--launches-only", is_flag=True, help="Judge only whole kernels by --fail-above.")
-def diff_command(before: Path, after: Path, fail_above: float | None, launches_only: bool) -> None:
+@click.option("--all", "shows_all", is_flag=True, help="Show every row and every kernel.")
+def diff_command(
+    before: Path, after: Path, fail_above: float | None, launches_only: bool, shows_all: bool
+) -> None:
     """Compare two recordings, kernel by kernel and range by range. Needs no GPU."""
     start_lean()
     from kerntrace.analysis.comparison import LAUNCH, compare, compare_gpu_time
@@ -49,12 +52,11 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
     if not any(each.before and each.after for each in kernels):
         click.ClickException(_NOTHING_IN_COMMON).show()
         sys.exit(FAILED if fail_above is None else INCONCLUSIVE)
-    show_time_changes(console, rows)
-    show_changes(console, changes)
+    old, new = ([*notes_of(each.coverage), *each.caveats] for each in tables)
     lines = [
-        f"Note: {path}: {note}."
-        for path, coverage, table in zip((before, after), both, tables, strict=True)
-        for note in (*notes_of(coverage), *table.caveats)
+        *(f"Note: {before}: {note}." for note in old if note not in new),
+        *(f"Note: {after}: {note}." for note in new if note not in old),
+        *(f"Note: in both: {note}." for note in old if note in new),
     ]
     settings = [
         (each.config, {source.device_name for source in each.sources.values()})
@@ -64,25 +66,35 @@ def diff_command(before: Path, after: Path, fail_above: float | None, launches_o
         lines.append("Note: they were recorded on different GPUs, or with different options.")
     judged = [each for each in changes if each.key.kind == LAUNCH or not launches_only]
     verdicts: dict[str, int] = {}
+    failed = set()
     if fail_above is not None:
         has_warps = any(len(each.survey.launches) for each in both)
-        verdicts = dict(_judge(judged if has_warps else kernels, fail_above))
+        labels = {each.change.key.kernel: each.label for each in rows}
+        for kernel, line, status in _judge(judged if has_warps else kernels, labels, fail_above):
+            verdicts[line] = status
+            if status == FAILED:
+                failed.add(kernel)
         if has_warps and not changes:
             verdicts["Cannot be judged: no kernel left warps in both recordings."] = INCONCLUSIVE
         elif has_warps and {each.key.kernel for each in kernels if each.matters} - {
             each.key.kernel for each in changes
         }:
             lines.append("Note: --fail-above judges only the kernels that left warps.")
+    show_time_changes(console, rows, shows_all)
+    show_changes(console, changes, rows, failed, shows_all)
     for line in ["", *lines, *verdicts] if lines or verdicts else ():
         say(console, line)
     sys.exit(min(verdicts.values(), default=0))
 
 
-def _judge(changes: list[Change], percent: float) -> Iterator[tuple[str, int]]:
-    """A line and an exit status for each that does not pass."""
+def _judge(
+    changes: list[Change], labels: dict[str, str], percent: float
+) -> Iterator[tuple[str, str, int]]:
+    """The kernel, a line and an exit status for each that does not pass."""
     for each in filter(lambda change: change.matters, changes):
-        what = f"{shortened(each.key.kernel, 200)}, {each.key.name}"
+        kernel = each.key.kernel
+        what = f"{labels.get(kernel) or shortened(kernel, 200)}, {each.key.name}"
         if doubt := each.doubt(percent):
-            yield f"Cannot be judged: {what}, as {doubt}.", INCONCLUSIVE
+            yield kernel, f"Cannot be judged: {what}, as {doubt}.", INCONCLUSIVE
         elif each.exceeds(percent):
-            yield f"Over {percent:g}%: {what}, by {each.percent:.1f}%.", FAILED
+            yield kernel, f"Over {percent:g}%: {what}, by {each.percent:.1f}%.", FAILED
