@@ -92,7 +92,7 @@ def report():
     before, after = (DATA / f"{name}.v2.ktrace" for name in ("before", "after"))
     with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
         for name, recordings, size, kernel in (
-            ("report-ranking.png", [before], (1100, 640), None),
+            ("report-ranking.png", [before], (1100, 680), None),
             ("report.png", [before], (1100, 1660), "normalise"),
             ("report-pair.png", [before, after], (WIDTH, 930), "normalise"),
             ("report-phone.png", [before], (390, 844), "normalise"),

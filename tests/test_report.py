@@ -90,7 +90,7 @@ def test_it_leads_from_the_ranking_to_the_line(tmp_path, chromium):
         (row,) = (each for each in cells(page) if each[0] == "normalise")
         assert row[2:] == ["32.2 µs", "8", "4.03 µs", "100%", "31% barrier, normalise.py:34"]
         open_kernel(page, "normalise")
-        assert "uneven warps" in page.locator(".findings:visible").inner_text()
+        assert "Uneven warps" in page.locator(".findings:visible").inner_text()
         assert page.locator(".warps div").all_inner_texts() == [f"warp {n}" for n in range(8)]
         assert page.locator("rect.wait").count() == 16
         assert "may have changed since" in page.locator(".listing").inner_text()
@@ -271,11 +271,27 @@ def test_a_kernels_operators_are_shown_and_searched_as_text(tmp_path, chromium):
     rings.save(tmp_path / "k.ktrace")
     with browser.open_report(chromium, report(tmp_path, "k.ktrace")) as page:
         page.get_by_role("searchbox").fill("onerror")
-        assert [(row[0], row[-1]) for row in cells(page)] == [("gemm", f"from {HOSTILE}")]
+        assert [row[0] for row in cells(page)] == [f"gemm\nfrom {HOSTILE}"]
         open_kernel(page, "gemm")
         assert cells(page, "section:has-text('Where it was launched') tbody tr") == [
             [HOSTILE, "64 ns", "1"]
         ]
+
+
+def test_a_real_models_names_have_room_and_its_lines_have_their_time(tmp_path, chromium):
+    with browser.open_report(chromium, report(tmp_path, DATA / "operators.v3.ktrace")) as page:
+        assert page.locator("td.name").first.bounding_box()["width"] > 500
+        assert "Largest wait" not in page.inner_text("main")
+        assert "All work takes 103 ms." in page.inner_text(".totals")
+        (step,) = (row for row in cells(page) if row[0] == "llama.py:22")
+        assert step[3:] == ["82", "multi_tensor_apply_kernel<TensorListMetadata, 1> #1"]
+
+
+def test_it_says_why_a_closed_librarys_kernel_is_only_timed(tmp_path, chromium):
+    with browser.open_report(chromium, report(tmp_path, DATA / "eager.v3.ktrace")) as page:
+        label, _ = (row[0] for row in cells(page) if row[-1] == "(cuBLAS, only timed)")
+        open_kernel(page, label)
+        assert "It is cuBLAS's, and NVIDIA's licence" in page.inner_text("main")
 
 
 def test_no_source_leaves_it_out(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 
 from kerntrace.analysis.contexts import Grouping
 from kerntrace.analysis.details import Analysis
+from kerntrace.recording.sites import CLOSED_PREFIX
 from kerntrace.reports.page.listings import Listings
 from kerntrace.reports.page.picture import Picture, picture_of
 from kerntrace.reports.post_mortem import post_mortem
@@ -33,6 +34,9 @@ def describe_recording(
 ) -> dict[str, Any]:
     groupings = list(Grouping) if analysis.contexts.has_operators else [Grouping.RANGE]
     summary, survey = as_json(analysis, groupings), analysis.survey
+    for row in summary["gpu_time"]:
+        if (row["untouched"] or "").startswith(CLOSED_PREFIX):
+            row["closed_library"] = row["untouched"].removeprefix(CLOSED_PREFIX)
     labels = (label for row in summary["gpu_time"] for label in row["builds"])
     ids = dict(zip(labels, analysis.ranked, strict=True))
     pictures = {

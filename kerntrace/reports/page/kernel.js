@@ -86,6 +86,8 @@ function drawTimes(kernel, link) {
     section(
       "Ranges and waits",
       sortableTable(columns.filter(Boolean), rows),
+      kernel.is_estimated &&
+        remark("Shares are weighted for the whole run. Counts and times are the recorded warps'."),
       roles.length > 1 &&
         remark(`Each role's shares are of its own warps' time: ${roles.join("; ")}.`),
       [kernel.inferred_roles, kernel.blame, kernel.pipeline]
@@ -147,7 +149,7 @@ function drawContexts(recording, { label }) {
   const tables = Object.entries({ operator: "Operators", line: "Python lines", range: "Host ranges" })
     .map(([by, title]) => drawContext(recording, label, by, title))
     .filter(Boolean);
-  return tables.length > 0 && section("Where it was launched", tables);
+  return tables.length > 0 && section("Where it was launched", element("div.contexts", tables));
 }
 
 const buildsOf = (recording, row) =>
@@ -159,6 +161,12 @@ function longestPicture(entry, build) {
     (each, side) => buildsOf(each, entry.sides[side])[build]?.picture,
   );
   return Math.max(...pictures.map((each) => (each ? each.end_ns - each.start_ns : 0)));
+}
+
+function whyOnlyTimed({ closed_library: library, untouched }) {
+  if (library) return `It is ${library}'s, and NVIDIA's licence allows only timing it from outside.`;
+  const reason = untouched ? ` It has no probes: ${untouched}.` : "";
+  return `None of its warps was recorded, so it was only timed from outside.${reason}`;
 }
 
 // It gives bands, which stand level with the other recording's.
@@ -179,8 +187,7 @@ function drawKernel(entry, side) {
       builds.length === 1 &&
         time(row.mean_ns) !== time(builds[0].mean_launch_ns) &&
         remark(`That is ${time(row.mean_ns)} a launch by CUPTI. The times below are the warps'.`),
-      !builds.length &&
-        remark("None of its warps was recorded, so it was only timed from outside."),
+      !builds.length && remark(whyOnlyTimed(row)),
       findings.length > 0 && section("What to fix", drawFindings(findings, place)),
     ],
     drawContexts(recording, row),

@@ -80,7 +80,7 @@ function drawEntry(entry) {
 }
 
 const settings = new Set(recordings.map((each) => JSON.stringify([each.devices, each.options])));
-const noteCount = recordings.reduce((sum, each) => sum + each.notes.length, 0);
+const noteCount = recordings.flatMap((each) => each.notes).length;
 const devices = new Set(recordings.flatMap((each) => each.devices));
 const about = element(
   "footer",
@@ -95,6 +95,7 @@ const overview = element(
   ),
   sideBySide((recording, side) => [
     ...drawLeadingFindings(recording, side),
+    drawLines(recording, side),
     traceButtons(recording),
   ]),
 );

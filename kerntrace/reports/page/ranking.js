@@ -30,25 +30,23 @@ function sideColumn(title, side, name, show, look) {
 const boundTime = (ns, row) => atLeast(row.is_lower_bound) + time(ns);
 const boundCount = (number, row) => atLeast(row.is_lower_bound) + count(number);
 
-function ownColumns() {
+function ownColumns(entries) {
   // Rounded down, so that 100% means all.
   const seen = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.floor(100 * share)}%`);
+  const hasWarps = recordings[0].kernels.length > 0;
+  const wait = (entry) =>
+    entry.closed_library ? `(${entry.closed_library}, only timed)` : entry.largest_wait || null;
   return [
     sideColumn("Share", 0, "share", (share) => shareBar(share)),
     sideColumn("Total", 0, "total_ns", boundTime),
     sideColumn("Launches", 0, "launches", boundCount),
     sideColumn("Mean", 0, "mean_ns", time),
-    {
+    hasWarps && {
       title: "Seen inside",
       value: ({ seen, builds }) => seen ?? (builds.length ? -1 : null),
       show: (share) => (share < 0 ? "unknown" : seen(share)),
     },
-    sideColumn("Largest wait", 0, "largest_wait", String, "words"),
-    recordings[0].gpu_time_by_operator && {
-      title: "Launched",
-      value: ({ launcher }) => launcher?.text,
-      look: "words",
-    },
+    entries.some(wait) && { title: "Largest wait", value: wait, look: "words" },
   ].filter(Boolean);
 }
 
@@ -65,15 +63,34 @@ function pairedColumns() {
   ];
 }
 
+const sum = (rows, name) => rows.reduce((total, row) => total + row[name], 0);
+
+// The idle time ranks last, so a long table hides it.
+function drawTotals({ gpu_time: rows }, side) {
+  const work = rows.filter((row) => row.kind !== "idle"),
+    idle = rows.find((row) => row.kind === "idle");
+  const bound = atLeast(work.some((row) => row.is_lower_bound));
+  return element(
+    "p.totals",
+    isPair && `${LETTERS[side]}: `,
+    `All work takes ${bound}${time(sum(work, "total_ns"))}.`,
+    idle && ` The gaps between come to ${time(idle.total_ns)}.`,
+  );
+}
+
 function drawRanking(entries) {
   if (!entries.length) return remark("No kernel, copy or memset was recorded.");
   const name = {
     title: "Name",
     value: (entry) => entry.label.toLowerCase(),
     look: "words.name",
-    show: (_, entry) => (entry.kind === "kernel" ? entryLink(entry) : entry.label),
+    show: (_, entry) => [
+      entry.kind === "kernel" ? entryLink(entry) : entry.label,
+      entry.launcher && element("div.remark", entry.launcher.text),
+    ],
   };
-  const table = sortableTable([name, ...(isPair ? pairedColumns() : ownColumns())], entries);
+  const columns = isPair ? pairedColumns() : ownColumns(entries);
+  const table = sortableTable([name, ...columns], entries);
   const search = withProperties(element("input"), {
     type: "search",
     placeholder: "Search",
@@ -89,7 +106,25 @@ function drawRanking(entries) {
   };
   return [
     element("div.caption", element("h2", "GPU time"), search),
+    recordings.map(drawTotals),
     table,
     isPair && remark("A change may be noise. `kerntrace diff` tells whether it is."),
   ];
+}
+
+function drawLines(recording, side) {
+  const lines = recording.gpu_time_by_line ?? [];
+  if (!lines.some((each) => each.lines?.length)) return null;
+  const all = sum(lines, "total_ns");
+  const byLabel = new Map(entries.map((entry) => [entry.sides[side]?.label, entry]));
+  const link = (label) =>
+    byLabel.get(label)?.kind === "kernel" ? entryLink(byLabel.get(label)) : label;
+  const columns = [
+    { title: "Line", value: (each) => each.lines?.join(" > ") || "(unknown)", look: "words" },
+    { title: "Share", value: (each) => each.total_ns / all, show: (share) => shareBar(share) },
+    { title: "Total", value: (each) => each.total_ns, show: time },
+    { title: "Launches", value: (each) => sum(each.rows, "launches"), show: count },
+    { title: "Largest part", value: (each) => each.rows[0].label, show: link, look: "words.name" },
+  ];
+  return [element("h2", "GPU time by Python line"), sortableTable(columns, lines)];
 }
