@@ -43,7 +43,7 @@ def profiled_kernels(path):
 
 
 def compare(found, runs):
-    """Print the table beside the profiler's runs, and return the rows that differ from them."""
+    """Print the table beside the profiler's runs, and return the rows 2% off their mean."""
     kernels = [row for row in found["gpu_time"] if row["kind"] == "kernel"]
     whole = {key: sum(row[key] for row in kernels) for key in ("launches", "total_ns")}
     differing = []
@@ -62,7 +62,7 @@ def compare(found, runs):
         )
         if not first:
             print("No name of theirs has", row["name"], "in it:", *runs[0], sep="\n")
-        if not 0.98 * min(theirs) <= ours <= 1.02 * max(theirs):
+        if ours != pytest.approx(sum(theirs) / len(theirs), rel=0.02):
             differing.append(row["label"])
     return differing
 

@@ -30,6 +30,8 @@ def is_timed(page):
     ],
 )
 def test_commands(tmp_path, page):
+    if any("examples/llama.py" in line for line in commands(page)):
+        pytest.importorskip("transformers")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     sample("README.md", tmp_path / "script.py")
     for line in commands(page):
