@@ -126,6 +126,14 @@ def test_it_moves_on_when_the_program_does():
     assert set(kernels_of(run, 4 * SECOND)) == {50, 51, 52}
 
 
+def test_new_kernels_may_come_at_any_moment():
+    run = SimulatedRun(step := [Launch(1, 100 * US, 999)])
+    for kernel in range(2, 200):
+        run.programs[0].change_to(step := [*step, Launch(kernel, 100 * US, 999)])
+        run.run_until(kernel * 50 * MS)
+    assert len(kernels_of(run)) > 15
+
+
 def test_a_launch_that_overflows_empty_rings_is_given_up():
     run = SimulatedRun([Launch(1, 5 * MS, 999, overflows=True), Launch(2, MS, 999)])
     picks = kernels_of(run.run_until(MINUTE))

@@ -70,8 +70,12 @@ class Picker:
         self.looked_ns = -LOOK_NS
 
     def look(self, now: int, passed_over: Array) -> None:
-        fresh = np.zeros(len(passed_over) - len(self._habits), _HABITS)
-        habits = self._habits = np.append(self._habits, fresh)
+        """It takes in new rows at once, and their counts when it is time."""
+        if fresh := len(passed_over) - len(self._habits):
+            self._habits = np.append(self._habits, np.zeros(fresh, _HABITS))
+        if now - self.looked_ns < LOOK_NS:
+            return
+        habits = self._habits
         added = passed_over - habits["passed_over"]
         # A late look must not make gaps or bursts seem longer.
         gap_ns = self.looked_ns + LOOK_NS - habits["last_ns"]

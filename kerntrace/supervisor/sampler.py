@@ -157,16 +157,19 @@ class Sampler:
         return turn_for(stride, number)
 
     def _run(self) -> None:
-        while not self._stopping.wait(_TICK_SECONDS if self._cause else _IDLE_TICK_SECONDS):
-            self.step()
+        try:
+            while not self._stopping.wait(_TICK_SECONDS if self._cause else _IDLE_TICK_SECONDS):
+                self.step()
+        except Exception as error:
+            self._writer.add_note(f"sampling made no more picks after {error!r}; please report it")
+            raise
 
     def _advance(self, own: _Watched, now: int, onset: Onset) -> None:
         is_time_to_look = now - own.picker.looked_ns >= LOOK_NS
         if not (is_time_to_look or own.ticket or own.under_way):
             return
         rows = own.gate.read()
-        if is_time_to_look:
-            own.picker.look(now, rows["passed_over"])
+        own.picker.look(now, rows["passed_over"])
         self._log_picks(own, rows)
         if own.ticket and own.picker.gives_up(now, own.ticket[0], now - own.ticket[1]):
             own.gate.withdraw()
