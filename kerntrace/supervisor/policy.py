@@ -29,7 +29,7 @@ _HABITS = np.dtype(
         ("passed_over", "i8"),
         ("last_ns", "i8"),  # when it was last seen to be launched
         ("patience_ns", "i8"),  # after which it is taken to be no longer in use
-        ("burst", "i8"),  # the most launches between two looks
+        ("burst", "i8"),  # the most launches between two looks, of late
         ("overflows", "i8"),  # on the fewest SMs that it can have
         ("records", "i8"),  # of its last pick, had that been on every SM
     ]
@@ -83,7 +83,7 @@ class Picker:
         burst = np.ceil(added * min(2 * LOOK_NS / max(now - self.looked_ns, 1), 1))
         patience_ns = np.maximum(habits["patience_ns"], 2 * gap_ns)
         habits["patience_ns"] = np.clip(patience_ns, _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS)
-        habits["burst"] = np.maximum(habits["burst"], burst)
+        habits["burst"] = np.maximum(habits["burst"] - habits["burst"] // 4 * (added > 0), burst)
         habits["last_ns"][added > 0], habits["passed_over"] = now, passed_over
         self.looked_ns = now
 
