@@ -33,7 +33,7 @@ print(sorted(times)[10] / 200 * 1e6)
 def launch_bound_step(folder):
     Path(folder, "step.py").write_text(STEP)
     plain = float(python("step.py", cwd=folder))
-    for options, target in ((), "<= 3%"), (("--operators",), ""):
+    for options, target in ((), "<= 3%"), (("--no-cupti",), ""), (("--operators",), ""):
         step = float(python("-m", "kerntrace", "run", *options, "step.py", cwd=folder))
         label = " ".join([f"a launch-bound eager step of {plain:.0f} µs, kerntrace run", *options])
         yield Row(label, f"{step / plain - 1:+.1%}", target)

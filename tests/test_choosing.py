@@ -75,6 +75,19 @@ def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path):
     assert "only some warps of launch 1, of 2" in notes
 
 
+def test_each_kernel_gets_a_whole_sm_if_the_room_allows(tmp_path):
+    """Equal shares would give the later kernel only part of one, and the earlier three."""
+    rings = launches([3], marks=19)
+    for slot in range(16):
+        warp = rings.warp(PERIOD, slot=slot, block=(slot, 0, 0), grid=1, kernel=1)
+        for step in range(99):
+            warp.mark("u32", PERIOD + 32 * (1 + step), bits=step)
+        warp.exit(PERIOD + 3200)
+    slices, warps, _ = draw(rings, tmp_path, max_slices=580)
+    assert warps == {(0, "SM 0"): 4, (0, "SM 1"): 4, (1, "SM 0"): 4}
+    assert not [name for _, _, name, *_ in slices if "earlier slices left out" in name]
+
+
 def test_an_sm_that_is_too_big_shows_its_newest_slices(tmp_path, monkeypatch):
     in_small_steps(monkeypatch)
     slices, warps, _ = draw(

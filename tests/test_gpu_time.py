@@ -260,7 +260,7 @@ def test_diff_adds_up_all_work_and_does_not_call_a_smaller_total_slower(tmp_path
 def test_diff_of_a_whole_model_is_short_and_says_how_to_get_the_rest(tmp_path):
     both = [DATA / "training.v3.ktrace"] * 2
     text = cli_in_process("diff", *both, cwd=tmp_path).stdout
-    assert re.search(r"\(all work\) +3.86 s +3.86 s +total \+0.0%", text)
+    assert re.search(r"\(all work\) +1.71 s +1.71 s +total \+0.0%", text)
     assert (text.count("mean of  "), "at::native" in text) == (5, False)
     assert "`kerntrace diff --all` has every row, and the inside of 59 more" in text
     assert text.count("kernels of cuBLAS") == 1

@@ -407,11 +407,22 @@ def test_builds_that_cupti_cannot_tell_apart_do_not_take_each_others_launches(tm
 
 @pytest.mark.parametrize(
     ("others", "is_found"),
-    [(every(10, 50), True), ([Made(PASSED_OVER, blocks=99)], False), ([Made(EXCLUDED)], False)],
+    [
+        (every(10, 50), True),
+        ([Made(PASSED_OVER, blocks=99)], False),
+        ([Made(EXCLUDED)], False),
+        (every(10, 50, blocks=16, stride=4), False),
+    ],
 )
 def test_no_finding_speaks_for_launches_that_nothing_stands_for(analyse, others, is_found):
     findings = as_json(analyse([Made(WHOLE)] * 2 + others))["findings"]
     assert [each["cause"] for each in findings] == ["too few SMs"] * is_found
+
+
+@pytest.mark.parametrize(("blocks", "is_known"), [(1, False), (16, True)])
+def test_small_whole_launches_do_not_give_the_tail_of_thinned_ones(analyse, blocks, is_known):
+    analysis = analyse([Made(WHOLE, blocks=blocks), *every(10, 50, blocks=16, stride=4)])
+    assert analysis.details(analysis.figures.of(1)).tail.is_partial != is_known
 
 
 def test_a_whole_recording_merged_with_a_sampled_one_gets_no_false_note(tmp_path):

@@ -42,8 +42,8 @@ def test_the_gaps_of_set_up_are_no_finding(name):
 
 
 def test_a_sampled_training_run_has_its_true_counts_and_says_what_it_left_out():
-    """It is 27 steps of eight layers, with two norms in each and one after them."""
-    found, steps = summary(DATA / "training.v3.ktrace"), 27
+    """It is 22 steps of eight layers, with two norms in each and one after them."""
+    found, steps = summary(DATA / "training.v3.ktrace"), 22
     launches = {row["label"]: row["launches"] for row in found["gpu_time"]}
     assert launches["cunn_SoftMaxForward<LogSoftMaxForwardEpilogue>"] == steps
     assert launches["vectorized_elementwise_kernel<silu_backward_kernel>"] == steps * 8
@@ -63,7 +63,7 @@ def test_a_sampled_training_run_has_its_true_counts_and_says_what_it_left_out():
     assert (found["lost"], found["lost_is_exact"], found["unseen"]) == (0, True, [])
     blocks, sampled, cublas, cudnn = found["notes"]
     assert "--blocks 0-3" in blocks
-    assert "as --budget was given. It left out 27,405 launches, and chose 2 to" in sampled
+    assert "as --budget was given. It left out 22,388 launches, and chose 4 to" in sampled
     assert ("6 kernels of cuBLAS" in cublas, "4 kernels of cuDNN" in cudnn) == (True, True)
 
 
@@ -71,7 +71,7 @@ def test_each_real_pick_is_found_and_stands_for_its_kernels_other_launches():
     survey = kerntrace.load(DATA / "training.v3.ktrace")._survey
     left_out = Coverage(survey).left_out
     picked = [each.stratum.kernel for each in left_out.log.picks]
-    for kernel, others in zip(picked, (55, 2644), strict=True):
+    for kernel, others in zip(picked, (55, 2154, 747, 746), strict=True):
         found = left_out.representatives(kernel)
         _first, pick = (survey.launches["kernel"] == kernel).nonzero()[0]
         assert (found.launches.tolist(), found.stands_for.tolist()) == ([pick], [others])

@@ -131,6 +131,15 @@ class Coverage:
         found: Array = self.is_partial & is_later & has_few & ~self.left_out.may_be_cut
         return found
 
+    def whole_launches(self, kernel: int) -> Array:
+        """Mark a build's, or none if sampling left only its lesser sizes whole."""
+        launches = self.survey.launches
+        found: Array = self.is_whole & (launches["kernel"] == kernel)
+        has_thinned = (self.is_thinned & (launches["kernel"] == kernel)).any()
+        return found & (
+            not has_thinned or self.left_out.has_sizes(kernel, launches["blocks"][found])
+        )
+
     def launches_of(self, builds: list[int]) -> LaunchTimes:
         survey = self.survey
         own = np.flatnonzero(np.isin(survey.launches["kernel"], builds) & ~self._is_twice)

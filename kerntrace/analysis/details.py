@@ -41,7 +41,7 @@ class Tail:
     sms: int  # the most that a launch ran on
     device_sms: int
     blocks: int | None  # of each launch, if all have as many
-    is_partial: bool  # no launch is whole, so this is only about the warps that were recorded
+    is_partial: bool  # for want of whole launches, this is only about the recorded warps
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Analysis:
 
     def _tail(self, kernel: int) -> Tail:
         is_own = self.survey.launches["kernel"] == kernel
-        is_whole = is_own & self.figures.coverage.is_whole
+        is_whole = self.figures.coverage.whole_launches(kernel)
         launches = pick(self.survey.launches, is_whole if is_whole.any() else is_own)
         sm_ns = int(((launches["end_ns"] - launches["start_ns"]) * launches["sms"]).sum())
         return Tail(

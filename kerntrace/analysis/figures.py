@@ -182,7 +182,9 @@ class Figures:
         is_thinned = self.coverage.is_thinned
         if len(thinned := pick(survey.launches, is_own & is_thinned)):
             sms = counted(int(survey.of_source(thinned, "sms").max()), "SM")
-            basis += f", {len(thinned):,} of them on {round(thinned['sms'].mean())} of {sms}"
+            fewest, most = int(thinned["sms"].min()), int(thinned["sms"].max())
+            which = f"{fewest} to {most}" if most > fewest else most
+            basis += f", {len(thinned):,} of them on {which} of {sms}"
         if partial := int(np.count_nonzero(self.coverage.is_partial & is_own & ~is_thinned)):
             basis += f"; {partial:,} of those launches lack{'s' * (partial == 1)} warps"
         if not estimator:

@@ -89,6 +89,14 @@ class LeftOut:
             named[self._survey.catalog.kernels[kernel].name] += count
         return named
 
+    def has_sizes(self, kernel: int, blocks: Array) -> bool:
+        """Whether launches of so many blocks are of all the sizes that it has, but for a trifle."""
+        sizes, own = set(np.frexp(blocks)[1].tolist()), Counter[bool]()
+        for stratum in self._strata[kernel]:
+            count = self.log.counts[stratum]
+            own[stratum.size in sizes] += count.probed + count.passed_over << stratum.size
+        return own[False] <= _MOST_UNREPRESENTED * own.total()
+
     def representatives(self, kernel: int) -> Representatives:
         if kernel not in self._representatives:
             self._representatives[kernel] = self._weigh_picks(kernel)

@@ -83,10 +83,10 @@ class Meetings:
 
 
 def read_last_launch(coverage: Coverage, kernel: int) -> Meetings:
-    """Prefer a whole launch. Take only some SMs of a large one, and the start of a long one."""
+    """Prefer an uncut one. Take only some SMs of a large one, and the start of a long one."""
     survey = coverage.survey
     own = np.flatnonzero(survey.launches["kernel"] == kernel)
-    ranks = own, ~survey.launches["is_live"][own], coverage.is_whole[own]
+    ranks = own, ~survey.launches["is_live"][own], (coverage.is_whole | coverage.is_thinned)[own]
     launch = int(own[np.lexsort(ranks)[-1]])
     row, sms = survey.launches[launch], None
     if row["slices"] > _MOST_SLICES:

@@ -46,8 +46,8 @@ def block_limits(warps: int, registers: int, shared_bytes: int) -> dict[str, int
 def measure_occupancy(coverage: Coverage, kernel: int) -> Occupancy | None:
     """It needs whole launches that CUPTI timed, and a limit that accounts for what they show."""
     survey = coverage.survey
-    is_usable = coverage.is_whole & (survey.launches["activity"] >= 0)
-    launches = pick(survey.launches, is_usable & (survey.launches["kernel"] == kernel))
+    is_usable = coverage.whole_launches(kernel) & (survey.launches["activity"] >= 0)
+    launches = pick(survey.launches, is_usable)
     if not len(launches):
         return None
     timed = pick(survey.activity, launches["activity"])

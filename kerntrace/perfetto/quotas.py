@@ -45,9 +45,9 @@ class Quotas:
         self.drawn, self._sm_ends = np.zeros((2, len(launches)), np.int64)
         self.drawn[self._whole], self._sm_ends[self._whole] = self.asked[self._whole], MAX_SMS
         self._in_part = self._warps = np.zeros(0, SLICE_COUNT)  # whole SMs, and single warps
-        if len(too_big) and (share := (room - int(self.drawn.sum())) // len(too_big)):
+        if len(too_big) and (share := (left := room - int(self.drawn.sum())) // len(too_big)):
             counts = self._count_first_sms(too_big, share) if counts is None else counts
-            self._take_parts(pick(counts, np.isin(counts["launch"], too_big)), share)
+            self._take_parts(pick(counts, np.isin(counts["launch"], too_big)), left)
 
     @property
     def has_a_whole_sm(self) -> Array:
@@ -87,11 +87,13 @@ class Quotas:
             launches = launches[found <= np.minimum(share, self.asked[launches] - 1)]
         return counts
 
-    def _take_parts(self, counts: Array, share: int) -> None:
+    def _take_parts(self, counts: Array, room: int) -> None:
         """Each launch's counts are in order of SM."""
-        in_part, crowded = [], []
-        for rows in alike(counts["launch"]):
-            fitting = rows[np.cumsum(counts["slices"][rows]) <= share]
+        in_part, crowded, launches = [], [], list(alike(counts["launch"]))
+        share, most = _shares(counts["slices"][[rows[0] for rows in launches]], room)
+        for rows in launches:
+            so_far = np.cumsum(counts["slices"][rows])
+            fitting = rows[: 1 if share < so_far[0] <= most else np.count_nonzero(so_far <= share)]
             if len(fitting):
                 in_part.append(pick(counts, fitting))
             else:
@@ -144,6 +146,18 @@ def _share_out(survey: Survey, cost: Array, room: int) -> tuple[Array, Array]:
     queue, sharing = queue[:latest_count], np.arange(latest_count, 0, -1)
     fits = spent[:latest_count] + cost[queue] * sharing <= room
     return queue[fits], np.sort(queue[~fits])
+
+
+def _shares(first_sms: Array, room: int) -> tuple[int, int]:
+    """Give each launch's share, and the most that one may have instead, for its first SM.
+
+    If every launch can have a whole SM, each does. Otherwise all get the same.
+    """
+    if first_sms.sum() > room:
+        return room // len(first_sms), 0
+    ordered = np.sort(first_sms)
+    levels = (room - ordered.sum() + np.cumsum(ordered)) // np.arange(1, len(ordered) + 1)
+    return int(levels[levels >= ordered][-1]), room
 
 
 def _newest(warps: Array, room: int) -> Array:

@@ -284,7 +284,7 @@ def _describe(details: Details) -> Iterator[str]:
     tail = details.tail
     sms = f"{tail.sms} of {counted(tail.device_sms, 'SM')}"
     if tail.is_partial:
-        yield f"Warps were recorded on {sms}. With no whole launch, the tail is unknown"
+        yield f"Warps were recorded on {sms}. With no whole launch to go by, the tail is unknown"
     else:
         yield (
             f"A launch runs on {sms}. Its tail of {format_time(tail.mean_ns)} leaves those idle "

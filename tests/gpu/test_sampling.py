@@ -95,8 +95,7 @@ def test_picks_go_to_a_few_sms_in_turn(program, tmp_path):
     turns = defaultdict(set)
     for launch, sm in count(warps, "launch", "sm"):
         turns[launch].add(sm % 16)
-    thinned = [min(each) for each in turns.values() if len(each) == 1]
-    assert len(set(thinned)) >= 3, turns
+    assert len({frozenset(each) for each in turns.values() if len(each) <= 8}) >= 3, turns
 
 
 @pytest.mark.parametrize("how", ["never", "node", "update"])
