@@ -21,8 +21,8 @@ from kerntrace.compiler.ptx import build
 from kerntrace.compiler.sass.build import has_probes
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
+from kerntrace.frontends import boundary, gate, inductor
 from kerntrace.frontends import cupy as cupy_front_end
-from kerntrace.frontends import gate, inductor
 from kerntrace.frontends import triton as triton_front_end
 from kerntrace.frontends.twins import forced
 from kerntrace.protocol import CHOICE_VARIABLE
@@ -371,3 +371,21 @@ def test_a_cupy_module_with_variables_keeps_to_one_build(gated_cupy, every_other
     for _ in range(2):
         function((1,), (1,), ())
     assert ([kind for kind, *_ in launched], every_other_launch) == (["traced"] * 2, [])
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "has_original"),
+    [("", "*n = 1;", True), ("__device__ int m;", "++m;", False), ("", "f(n);", False)],
+)
+def test_by_default_cupys_launches_are_left_to_the_boundary(
+    gated_cupy, monkeypatch, before, body, has_original
+):
+    adopted = []
+    monkeypatch.delenv(CHOICE_VARIABLE)
+    monkeypatch.setattr(gate, "gives_turns", lambda: True)
+    monkeypatch.setattr(boundary, "is_present", lambda: True)
+    monkeypatch.setattr(boundary, "adopt", lambda *arguments: adopted.append(arguments))
+    gated_cupy[0](f'{before} extern "C" __global__ void k(int* n, void (*f)(int*)) {{ {body} }}')
+    ((module, symbol, kernel_id, control, original),) = adopted
+    assert (module, symbol, kernel_id, bool(original)) == (1, "k", 1, has_original)
+    assert control == StandInRecorder().attach(0)[0]

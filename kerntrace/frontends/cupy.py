@@ -124,7 +124,7 @@ class Hook:
 
     def _gated_if_asked(self, loaded: Loaded) -> Any:
         """That takes a second build of each module, and some Python at each launch."""
-        if CHOICE_VARIABLE not in os.environ or loaded.build.variables:
+        if CHOICE_VARIABLE not in os.environ or _keeps_to_one_build(loaded.build):
             return loaded.traced
         with boundary.hands_off(boundary.MODULES):
             untraced = loaded.load_untraced()
@@ -176,9 +176,9 @@ class Hook:
     def _hand_to_the_boundary(
         self, module: Any, build: InstrumentedModule, first_id: int, control: int
     ) -> None:
-        """With variables, a second module would have its own, so launches only take turns."""
+        """If it must keep to one build, its launches only take turns."""
         untraced = None
-        if not build.variables:
+        if not _keeps_to_one_build(build):
             self._originals.append(untraced := self._compiler.function.Module())
             untraced.load(build.untraced.cubin)
         for symbol, kernel_id in _ids(build, first_id).items():
@@ -211,6 +211,11 @@ def install(recorder: Recorder) -> Hook:
         hook = Hook(compiler, recorder)
         setattr(compiler, _ENTRY_POINT, hook)
     return hook
+
+
+def _keeps_to_one_build(build: InstrumentedModule) -> bool:
+    """A second module would have its own variables, and its functions other addresses."""
+    return bool(build.variables) or ".callprototype" in build.untraced.ptx
 
 
 def _ids(build: InstrumentedModule, first_id: int) -> dict[str, int]:

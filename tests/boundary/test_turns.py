@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from kerntrace.config import LaunchChoice
+from kerntrace.config import LaunchChoice, ProbeConfig
 from kerntrace.ring_layout import NO_SMS, TURN_AT
 from kerntrace.supervisor.traced_process import TracedProcess
 from tests.boundary.conftest import CONTROL
@@ -65,6 +65,14 @@ def test_a_run_that_fits_gives_no_turns_and_changes_no_graph(run):
         """
     )
     assert said == ["twin", "twin", "twin", -1, []]
+
+
+def test_graphs_are_not_looked_into_while_nothing_is_probed(run):
+    said, _ = run(
+        HELPERS + "        instantiate(function_in()), say('cuGraphGetNodes' in calls)",
+        config=ProbeConfig(),
+    )
+    assert said == [False]
 
 
 def test_a_replay_has_the_twin_only_when_it_is_picked_and_keeps_its_arguments(run):

@@ -98,6 +98,7 @@ int await_idle(uint64_t context);
 void follow_switch(void);
 
 // twins.c
+extern volatile int has_probes;  // in any kernel so far
 CUfunction choose(CUfunction, CUstream, enum use, uint64_t blocks);
 struct gated as_adopted(struct kernel *, CUfunction);  // for which `tables` is held
 void note_refusal(CUfunction original);

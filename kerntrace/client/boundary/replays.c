@@ -120,7 +120,7 @@ static void drop(struct followed **place) {
 }
 
 void follow_graph(CUgraphExec handle, CUgraph source, int may_change) {
-    if (!has_gate()) return;
+    if (!has_probes || !has_gate()) return;
     const uint64_t context = current_context();
     pthread_mutex_lock(&following);
     // An earlier one of this name may have gone with its context, and its graph too.

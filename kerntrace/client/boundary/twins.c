@@ -26,6 +26,7 @@ static const CUfunction_attribute SETTABLE[] = {
     CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
     CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE};
 
+volatile int has_probes;
 static volatile int paused;
 
 __attribute__((constructor)) static void start(void) {
@@ -44,7 +45,7 @@ void kerntrace_adopt(const void *value, const char *name, unsigned id, CUdevicep
     struct kernel *kernel = found ? found->kernel : NULL;
     if (found && name) kernel = kernel_named(found->module, name);
     if (kernel) kernel->adopted = (struct gated){id, control, original};
-    if (kernel) kernel->is_asked_for = !name;
+    if (kernel) kernel->is_asked_for = !name, has_probes = 1;
     pthread_mutex_unlock(&tables);
 }
 
@@ -109,7 +110,7 @@ static struct twin *add_twin(const struct twin *sought, CUfunction launched, int
             twin->next = kernel->twins, kernel->twins = twin;
             struct handle handle = {twin->function, NULL, twin->context, kernel->module, kernel,
                                     twin};
-            if (twin->function) add_handle(handle);
+            if (twin->function) add_handle(handle), has_probes = 1;
             // A graph's node answers with this handle, which the program may never have asked for.
             handle.value = twin->original, handle.twin = NULL;
             add_handle(handle);
