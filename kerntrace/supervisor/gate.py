@@ -28,7 +28,7 @@ GATE_ROW = np.dtype(
 GATE_HEAD = np.dtype(
     [
         *((name, "u8") for name in ("skip", "count", "ticket")),
-        ("closed", "u8"),  # the control block whose last turn was for no SM, if that is known
+        ("lasting_turn", "u8"),  # names the last turn if it need not be given again, or is 0
         ("used", "u4"),
         ("stands_open", "u4"),  # so that it admits every launch, and counts none
         ("is_sampling", "u4"),

@@ -213,7 +213,7 @@ class TracedProcess:
 
     def _set_marks(self) -> None:
         if self._gate and self._run.settings.launches.may_sample:
-            self._gate.head["closed"] = 0
+            self._gate.head["lasting_turn"] = 0
             for rings in self._rings.values():
                 self._run.collector.set_marks(rings, on=not self._captures)
 
@@ -289,7 +289,7 @@ class TracedProcess:
         for rings in self._rings.values():
             self._run.collector.switch(rings, on=self._is_on)
         if self._gate:  # that has given every SM its turn
-            self._gate.head["closed"] = 0
+            self._gate.head["lasting_turn"] = 0
 
     @property
     def _is_on(self) -> bool:

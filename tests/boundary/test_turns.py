@@ -55,6 +55,21 @@ def test_a_pick_gets_its_turn_on_its_own_stream(run, blocks, turn):
     assert said == [("twin", 0), ("own", -1), ("twin", turn), ("own", -1), 5, CONTROL + TURN_AT]
 
 
+def test_a_capture_gets_one_turn_for_all_its_launches(run):
+    said, _ = run(
+        HELPERS
+        + """
+        launch(function := function_in()), turn()
+        for _ in range(2):
+            ask("capture", begins=True)
+            say([(launch(function), turn()) for _ in range(3)])
+            ask("capture", begins=False)
+        """,
+        launches=SAMPLED,
+    )
+    assert said == [[("twin", 0), ("twin", -1), ("twin", -1)]] * 2
+
+
 def test_a_run_that_fits_gives_no_turns_and_changes_no_graph(run):
     said, _ = run(
         HELPERS

@@ -93,14 +93,16 @@ void count_as_probed(struct admission admission) {
 
 int give_turn(CUdeviceptr control, CUstream stream, uint32_t turn) {
     if (!control || !gate || !gate->is_sampling) return 0;
-    if (turn == NO_SMS && gate->closed == control) return 1;
+    // No warp changes these two, and a capture may be timing the launch.
+    const uint64_t lasting = turn == NO_SMS ? control : gate->stands_open ? control + 1 : 0;
+    if (lasting && gate->lasting_turn == lasting) return 1;
     static int has_said;
     if (turn == NO_SMS && !gate->wants_standby && !has_said++) {
         pthread_mutex_lock(&asking);
         ask(-1, NULL, "switched_off", "\"turn\":%u", turn);
         pthread_mutex_unlock(&asking);
     }
-    gate->closed = turn == NO_SMS ? control : 0;
+    gate->lasting_turn = lasting;
     return !CU(cuStreamWriteValue32, stream, control + TURN_AT, turn, 0);
 }
 

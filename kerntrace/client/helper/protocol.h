@@ -26,7 +26,7 @@ struct gate_row {
 };
 struct gate {
     uint64_t skip, count, ticket;
-    volatile uint64_t closed;
+    volatile uint64_t lasting_turn;
     volatile uint32_t used, stands_open, is_sampling, takes_new, wants_standby, is_on_standby;
     volatile uint32_t turn_of_ticket, turn_of_new;
     struct gate_row rows[GATE_ROWS];
