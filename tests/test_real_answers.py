@@ -67,6 +67,15 @@ def test_a_sampled_training_run_has_its_true_counts_and_says_what_it_left_out():
     assert ("6 kernels of cuBLAS" in cublas, "4 kernels of cuDNN" in cudnn) == (True, True)
 
 
+def test_no_finding_rests_on_four_blocks_of_thousands():
+    found = summary(DATA / "training.v3.ktrace")
+    kernels = {each["name"]: each for each in found["kernels"]}
+    named = {each["kernel"] for each in found["findings"]}
+    judged = [kernels[row["name"]] for row in found["gpu_time"] if row["label"] in named]
+    assert judged
+    assert all(each["warps_launched"] / each["launches"] < 200 * each["warps"] for each in judged)
+
+
 def test_each_real_pick_is_found_and_stands_for_its_kernels_other_launches():
     survey = kerntrace.load(DATA / "training.v3.ktrace")._survey
     left_out = Coverage(survey).left_out

@@ -16,6 +16,7 @@ from kerntrace.common.units import counted, format_time
 
 MOST_FOR_A_KERNEL = 3
 _LEAST_SHARE = 0.01  # of GPU time, for a kernel to be looked at
+_LEAST_OF_A_LAUNCH = 0.005  # of its warps, which one SM has; a few first blocks are no guide
 _MOST_BESIDE_OTHERS = 0.1  # of its time, as other work can use what it leaves idle
 
 _LEAST_WAIT, _LEAST_BLAME = 0.1, 0.5
@@ -57,6 +58,8 @@ def _ranked(findings: list[Finding]) -> list[Finding]:
 def _in(analysis: Analysis, consumer: Consumer) -> Iterator[Finding]:
     for kernel in map(analysis.figures.of, consumer.builds):
         if analysis.has_hung(kernel):
+            continue
+        if kernel.warps * kernel.launches < _LEAST_OF_A_LAUNCH * (kernel.warps_launched or 0):
             continue
         ns = consumer.total_ns if len(consumer.builds) == 1 else _time_of(kernel)
         yield from _uneven_warps(analysis, consumer.label, kernel, ns)
