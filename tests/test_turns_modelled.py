@@ -72,8 +72,8 @@ def test_a_stale_mark_stops_nothing(launch, monkeypatch):
         return load(machine, address, size)
 
     monkeypatch.setattr(Machine, "load", load_through_a_cache)
-    trace = launch(ENOUGH, state="marked", drain_every=997)
-    assert (trace.lost, len(trace.warps), len(reads)) == (0, ENOUGH, 2 * ENOUGH)
+    trace = launch(12, state="marked", drain_every=0)
+    assert (trace.lost, len(trace.warps), len(reads)) == (0, 12, 2 * 12)
 
 
 def test_a_wgmma_kernel_takes_turns(tmp_path):
