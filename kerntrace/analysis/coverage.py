@@ -106,9 +106,8 @@ class Coverage:
             ].name
 
         recording, log = survey.recording, self.left_out.log
-        is_damaged = survey.lost or not recording.is_intact
         self.may_lack_warps = bool(
-            is_damaged or recording.config.cuts_launches or log.stops or log.thins
+            survey.may_have_lost or recording.config.cuts_launches or log.stops or log.thins
         )
         has_all = np.full(len(launches), not self.may_lack_warps)
         has_all[launches["activity"] >= 0] = timed["warps"] >= warps_of(activity[timed["activity"]])
@@ -131,14 +130,16 @@ class Coverage:
         found: Array = self.is_partial & is_later & has_few & ~self.left_out.may_be_cut
         return found
 
+    def has_thinned(self, kernel: int) -> bool:
+        return bool((self.is_thinned & (self.survey.launches["kernel"] == kernel)).any())
+
     def whole_launches(self, kernel: int) -> Array:
         """Mark a build's, or none if sampling left only its lesser sizes whole."""
         launches = self.survey.launches
         found: Array = self.is_whole & (launches["kernel"] == kernel)
-        has_thinned = (self.is_thinned & (launches["kernel"] == kernel)).any()
-        return found & (
-            not has_thinned or self.left_out.has_sizes(kernel, launches["blocks"][found])
-        )
+        if self.has_thinned(kernel):
+            found &= self.left_out.has_sizes(kernel, launches["blocks"][found])
+        return found
 
     def launches_of(self, builds: list[int]) -> LaunchTimes:
         survey = self.survey

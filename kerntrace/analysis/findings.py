@@ -152,8 +152,7 @@ def _idle_sms(analysis: Analysis, label: str, kernel: KernelFigures, ns: int) ->
                     f"among {tail.sms} SMs"
                 )
         yield Finding(label, "a tail", "", evidence, min(int(tail.mean_ns * kernel.launches), ns))
-    coverage = analysis.figures.coverage
-    if (coverage.is_thinned & (analysis.survey.launches["kernel"] == kernel.id)).any():
+    if analysis.figures.coverage.has_thinned(kernel.id):
         return  # such a launch had blocks enough for every SM
     if tail.sms <= _MOST_SMS * tail.device_sms and kernel.mean_launch_ns >= _LEAST_LAUNCH_NS:
         sms = counted(tail.device_sms, "SM")

@@ -11,7 +11,7 @@ import numpy as np
 from kerntrace.common.arrays import Array
 from kerntrace.decode.launches import NEVER
 from kerntrace.decode.survey import Survey
-from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum, size_of
+from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum, size_of, size_of_blocks
 
 _MOST_UNREPRESENTED = 0.01
 _SLACK_NS = 1_000_000  # between the clocks; picks are many times further apart
@@ -57,9 +57,8 @@ class LeftOut:
 
     def _find_stopped(self) -> Counter[int]:
         """Those that were given probes, and then found the recording stopped."""
-        survey, recording = self._survey, self._survey.recording
-        is_in_doubt = survey.lost or not recording.is_intact or recording.config.cuts_launches
-        if is_in_doubt or not self.log.stops:
+        survey = self._survey
+        if survey.may_have_lost or survey.recording.config.cuts_launches or not self.log.stops:
             return Counter()
         pids = [each.pid for each in self.log.counts]
         is_counted = np.isin(survey.of_source(survey.launches, "pid"), pids)
@@ -91,7 +90,7 @@ class LeftOut:
 
     def has_sizes(self, kernel: int, blocks: Array) -> bool:
         """Whether launches of so many blocks are of all the sizes that it has, but for a trifle."""
-        sizes, own = set(np.frexp(blocks)[1].tolist()), Counter[bool]()
+        sizes, own = set(size_of_blocks(blocks).tolist()), Counter[bool]()
         for stratum in self._strata[kernel]:
             count = self.log.counts[stratum]
             own[stratum.size in sizes] += count.probed + count.passed_over << stratum.size
@@ -133,7 +132,7 @@ class LeftOut:
         own = np.flatnonzero(survey.launches["kernel"] == stratum.kernel)
         own = own[survey.of_source(survey.launches[own], "pid") == stratum.pid]
         launches = survey.launches[own]
-        size, is_timed = np.frexp(launches["blocks"])[1], launches["activity"] >= 0
+        size, is_timed = size_of_blocks(launches["blocks"]), launches["activity"] >= 0
         may_lack_blocks = survey.recording.config.cuts_launches or self.log.thins
         fits = size <= stratum.size if may_lack_blocks else size == stratum.size
         grids = survey.activity["grid"][launches["activity"][is_timed]]
@@ -147,7 +146,8 @@ class LeftOut:
         _, which, repeats = np.unique(grid, return_inverse=True, return_counts=True)
         is_replay = np.append(repeats[which][fits] > 1, False)[firsts]
         is_found = (candidates == 1) | ((candidates > 1) & ~is_replay)
-        places, strides = np.array([each[2:] for each in picks], float).reshape(-1, 2).T
+        places = np.array([each.passed_over for each in picks], float)
+        strides = np.array([each.stride for each in picks], float)
         return own[fits][firsts[is_found]], places[is_found], strides[is_found]
 
     def _may_have_lost(self, launches: Array) -> Array:

@@ -184,7 +184,7 @@ def _on_untouched(coverage: Coverage) -> Iterator[str]:
 def _why_unseen(survey: Survey, *, has_stopped: bool) -> str:
     if has_stopped:
         return "as happens while recording is stopped" + ", or if all are lost" * bool(survey.lost)
-    if survey.lost or not survey.recording.is_intact:
+    if survey.may_have_lost:
         return "as happens when all their records are lost"
     if survey.recording.config.cuts_launches:
         return "as happens when none fits --blocks and --sms"

@@ -64,6 +64,11 @@ class Survey:
         self._extend_live_launches()
         self.loss_periods = self.in_trace_time(scan.loss_periods)
 
+    @property
+    def may_have_lost(self) -> bool:
+        """A damaged recording may have lost records beyond those that are counted."""
+        return bool(self.lost) or not self.recording.is_intact
+
     @functools.cached_property
     def segments(self) -> dict[int, list[Segment]]:
         records = sorted(self.recording.records.items())

@@ -17,8 +17,12 @@ SIZES = 64
 
 
 def size_of(grids: Array) -> Array:
+    return size_of_blocks(grids.prod(axis=1, dtype=np.float64))
+
+
+def size_of_blocks(blocks: Array) -> Array:
     """A launch's size is the bit length of its number of blocks."""
-    sizes: Array = np.frexp(grids.prod(axis=1, dtype=np.float64))[1]
+    sizes: Array = np.frexp(blocks)[1]
     return sizes
 
 

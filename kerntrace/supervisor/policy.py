@@ -69,11 +69,14 @@ class Picker:
         self._chance, self._habits = chance, np.zeros(0, _HABITS)
         self.looked_ns = -LOOK_NS
 
+    def is_time_to_look(self, now: int) -> bool:
+        return now - self.looked_ns >= LOOK_NS
+
     def look(self, now: int, passed_over: Array) -> None:
         """It takes in new rows at once, and their counts when it is time."""
         if fresh := len(passed_over) - len(self._habits):
             self._habits = np.append(self._habits, np.zeros(fresh, _HABITS))
-        if now - self.looked_ns < LOOK_NS:
+        if not self.is_time_to_look(now):
             return
         habits = self._habits
         added = passed_over - habits["passed_over"]

@@ -23,7 +23,6 @@ from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import TURN_SMS
 from kerntrace.supervisor.gate import Gate
 from kerntrace.supervisor.policy import (
-    LOOK_NS,
     Picker,
     allowance,
     is_on_course,
@@ -165,8 +164,7 @@ class Sampler:
             raise
 
     def _advance(self, own: _Watched, now: int, onset: Onset) -> None:
-        is_time_to_look = now - own.picker.looked_ns >= LOOK_NS
-        if not (is_time_to_look or own.ticket or own.under_way):
+        if not (own.picker.is_time_to_look(now) or own.ticket or own.under_way):
             return
         rows = own.gate.read()
         own.picker.look(now, rows["passed_over"])
