@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -94,6 +95,13 @@ class ProbeConfig:
 
 
 DEFAULT_CONFIG = ProbeConfig()
+
+
+def parse_budget(text: str) -> float:
+    is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text)
+    if not is_number or not 0.001 <= float(text.rstrip("%")) <= 100:
+        raise KerntraceError(f"{text!r} is not a budget; write a percentage from 0.001 to 100")
+    return float(text.rstrip("%"))
 
 
 @dataclass(frozen=True)

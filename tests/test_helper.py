@@ -6,7 +6,7 @@ from kerntrace import protocol, ring_layout
 from kerntrace.common.files import PACKAGE_DIR
 from kerntrace.recording.format import ACTIVITY, ActivityKind
 from kerntrace.recording.launch_log import SIZES
-from kerntrace.supervisor import gate
+from kerntrace.sampling import gate
 
 
 def test_protocol_h_agrees():

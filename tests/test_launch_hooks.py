@@ -377,15 +377,15 @@ def test_a_cupy_module_with_variables_keeps_to_one_build(gated_cupy, every_other
     ("before", "body", "has_original"),
     [("", "*n = 1;", True), ("__device__ int m;", "++m;", False), ("", "f(n);", False)],
 )
-def test_by_default_cupys_launches_are_left_to_the_boundary(
-    gated_cupy, monkeypatch, before, body, has_original
+@pytest.mark.parametrize("may_sample", [True, False])
+def test_where_there_is_a_boundary_it_gates_cupys_launches(
+    gated_cupy, monkeypatch, before, body, has_original, may_sample
 ):
     adopted = []
-    monkeypatch.delenv(CHOICE_VARIABLE)
-    monkeypatch.setattr(gate, "gives_turns", lambda: True)
+    monkeypatch.setattr(gate, "gives_turns", lambda: may_sample)
     monkeypatch.setattr(boundary, "is_present", lambda: True)
     monkeypatch.setattr(boundary, "adopt", lambda *arguments: adopted.append(arguments))
     gated_cupy[0](f'{before} extern "C" __global__ void k(int* n, void (*f)(int*)) {{ {body} }}')
     ((module, symbol, kernel_id, control, original),) = adopted
     assert (module, symbol, kernel_id, bool(original)) == (1, "k", 1, has_original)
-    assert control == StandInRecorder().attach(0)[0]
+    assert control == (StandInRecorder().attach(0)[0] if may_sample else 0)

@@ -8,8 +8,8 @@ import pytest
 
 from kerntrace.config import LaunchChoice, ProbeConfig, RunSettings
 from kerntrace.device.drain import Pulse
-from kerntrace.supervisor.policy import stride_of
-from kerntrace.supervisor.sampler import Sampler
+from kerntrace.sampling.policy import stride_of
+from kerntrace.sampling.sampler import Sampler
 from tests.support.simulated_run import (
     MIB,
     MS,

@@ -5,9 +5,9 @@ import pytest
 
 from kerntrace.recording.format import ACTIVITY, ActivityKind, RangeFlag
 from kerntrace.recording.module_table import ModuleTable
+from kerntrace.sampling.gate import GATE_ROW
+from kerntrace.sampling.kernel_times import KernelTimes
 from kerntrace.supervisor import standby
-from kerntrace.supervisor.gate import GATE_ROW
-from kerntrace.supervisor.kernel_times import KernelTimes
 
 
 def table(dtype, **columns):

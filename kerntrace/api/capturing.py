@@ -15,13 +15,14 @@ from kerntrace.client import cupti
 from kerntrace.client.hooks import watch_imports
 from kerntrace.client.recorders import cupy_hook, flush, host_log, recorder
 from kerntrace.common.units import parse_size
-from kerntrace.config import Auto
+from kerntrace.config import Auto, parse_budget
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.live import LiveDecoder
 from kerntrace.device.driver import wait_for_gpus
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.frontends.cupy import COMPILER_MODULE
 from kerntrace.recording.contents import Recording
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.reader import Window, read_recording
 
 _BATCH_SECONDS = 0.02
@@ -33,8 +34,11 @@ _deciding = threading.Lock()
 class Capture:
     """One `with kerntrace.capture()` block."""
 
-    def __init__(self, ring_size: int | None, auto: Auto = Auto.OFF) -> None:
-        self._ring_size, self._auto = ring_size, auto
+    def __init__(
+        self, ring_size: int | None, auto: Auto = Auto.OFF, budget: float | None = None
+    ) -> None:
+        self._ring_size, self._auto, self._budget = ring_size, auto, budget
+        self._launched_before = LaunchLog()
         self._stack = contextlib.ExitStack()
         self._start = self._given_until = 0
         self._recording: Recording | None = None
@@ -48,9 +52,11 @@ class Capture:
         wait_for_gpus()
         with contextlib.ExitStack() as stack:
             self._is_outermost = not recorder.is_recording
-            stack.enter_context(recorder.recording(self._ring_size))
+            stack.enter_context(recorder.recording(self._ring_size, self._budget))
             stack.enter_context(_asking_for(self._auto))
             self._start = self._given_until = flush(is_idle=False)[1]
+            if self._budget is not None:
+                self._launched_before = recorder.launch_log()
             self._stack = stack.pop_all()
         return self
 
@@ -64,7 +70,7 @@ class Capture:
             except DeviceError as failure:
                 fault = failure
             host_log.flush(is_last=self._is_outermost)
-            self._recording = recording = self._read_from(self._start, is_idle=True)
+            self._recording = recording = self._read_all()
             early = cupy_hook().compiled_too_early() if COMPILER_MODULE in sys.modules else []
         if self._auto is not Auto.OFF and not cupti.is_injected():
             recording.notes.append(
@@ -92,7 +98,7 @@ class Capture:
         self._check_started()
         if self._recording is None:
             wait_for_gpus()
-            return Trace(self._read_from(self._start, is_idle=True))
+            return Trace(self._read_all())
         self._trace = self._trace or Trace(self._recording)
         return self._trace
 
@@ -128,6 +134,12 @@ class Capture:
         self._given_until = recording.end
         return events_of(batches, catalog, recording)
 
+    def _read_all(self) -> Recording:
+        recording = self._read_from(self._start, is_idle=True)
+        if self._budget is not None:
+            recording.launch_logs.append(recorder.launch_log().since(self._launched_before))
+        return recording
+
     def _read_from(self, start: int, *, is_idle: bool) -> Recording:
         path, end = flush(is_idle=is_idle)
         recording = read_recording(path, Window(start, end, os.getpid()))
@@ -159,13 +171,20 @@ def _wait_quietly() -> None:
         wait_for_gpus()
 
 
-def capture(*, ring_size: int | str | None = None, auto: bool | str = False) -> Capture:
+def capture(
+    *, ring_size: int | str | None = None, auto: bool | str = False, budget: float | None = None
+) -> Capture:
     """Trace the kernels launched inside a `with` block, which waits for the GPU at both ends.
 
     It traces each `kerntrace.Kernel`, Triton and Numba kernel, and each CuPy kernel that was first
     compiled in a capture. With `auto`, they need no markers: `True` records their warps and every
     wait, and `"warps"` only the warps.
-    `ring_size` is the device memory for the rings, such as `"256M"`. Under `kerntrace run`, or
-    inside another capture, the rings already there are used.
+    `ring_size` is the device memory for the rings, such as `"256M"`. With a `budget`, it samples
+    launches, so that probes take at most so many percent of the time. Under `kerntrace run`, or
+    inside another capture, the rings and the sampling that are already there are used.
     """
-    return Capture(None if ring_size is None else parse_size(str(ring_size)), Auto.parse(auto))
+    return Capture(
+        None if ring_size is None else parse_size(str(ring_size)),
+        Auto.parse(auto),
+        None if budget is None else parse_budget(str(budget)),
+    )

@@ -8,10 +8,17 @@ from typing import Any
 from kerntrace.client.recorders import cupy_hook, recorder
 from kerntrace.compiler.includes import scan_headers
 from kerntrace.config import Auto
-from kerntrace.frontends.cupy import AUTO, TRACED, UNTRACED
+from kerntrace.frontends import gate
+from kerntrace.frontends.cupy import AUTO, GATED, TRACED, UNTRACED
 from kerntrace.frontends.twins import current_mode
 
 _SETTABLE = ("max_dynamic_shared_size_bytes", "preferred_shared_memory_carveout")
+_NO_MODE = Auto.OFF, False
+
+
+def _mode() -> tuple[Auto, bool]:
+    """What a traced build would record now, and whether it would have to ask the gate."""
+    return current_mode(recorder) or Auto.OFF, gate.was_asked_for()
 
 
 class Kernel:
@@ -32,10 +39,10 @@ class Kernel:
             raise TypeError(f"options is a sequence of strings; write ({options!r},)")
         self.code, self.name, self.options = source, name, tuple(options)
         self.enable_cooperative_groups = enable_cooperative_groups
-        self._builds: dict[tuple[int, str, Auto], Any] = {}
+        self._builds: dict[tuple[int, str, Auto, bool], Any] = {}
         self._settings: dict[str, int] = {}
         self._has_state: bool | None = None
-        self._first_mode = Auto.OFF
+        self._first_mode = _NO_MODE
 
     @property
     def untraced(self) -> Any:
@@ -74,7 +81,7 @@ class Kernel:
 
     def _current(self) -> Any:
         if self._has_state is None:
-            self._first_mode = current_mode(recorder) or Auto.OFF
+            self._first_mode = _mode()
             self._has_state = "global" in cupy_hook().variables_of(self.traced).values()
         # Each build has its own __device__ variables, so a kernel with any keeps to one build.
         return self._build(TRACED if self._has_state or cupy_hook().is_tracing else UNTRACED)
@@ -82,15 +89,16 @@ class Kernel:
     def _build(self, choice: str) -> Any:
         import cupy
 
-        auto = self._first_mode if self._has_state else current_mode(recorder) or Auto.OFF
-        key = cupy.cuda.runtime.getDevice(), choice, auto if choice == TRACED else Auto.OFF
+        mode = self._first_mode if self._has_state else _mode()
+        auto, is_gated = mode if choice == TRACED else _NO_MODE
+        key = cupy.cuda.runtime.getDevice(), choice, auto, is_gated
         if key not in self._builds:
             cupy_hook()
             # CuPy reuses a module with the same source and options, whatever its headers now say.
             headers = f"-DKERNTRACE_HEADERS_{scan_headers(self.code, self.options).digest}"
             module = cupy.RawModule(
                 code=self.code,
-                options=(*self.options, choice, AUTO + key[2].value, headers),
+                options=(*self.options, choice, AUTO + auto.value, f"{GATED}{is_gated:d}", headers),
                 name_expressions=None if self.name.startswith("_Z") else [self.name],
                 enable_cooperative_groups=self.enable_cooperative_groups,
             )

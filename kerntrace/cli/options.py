@@ -11,7 +11,14 @@ import click
 
 from kerntrace.common.spans import parse_spans
 from kerntrace.common.units import parse_size
-from kerntrace.config import DEFAULT_CAP, DEFAULT_MAX_SLICES, FEWEST_SLICES, Auto, Route
+from kerntrace.config import (
+    DEFAULT_CAP,
+    DEFAULT_MAX_SLICES,
+    FEWEST_SLICES,
+    Auto,
+    Route,
+    parse_budget,
+)
 from kerntrace.errors import KerntraceError
 from kerntrace.protocol import ROUTE_VARIABLE
 
@@ -115,15 +122,6 @@ def seconds_option(name: str, purpose: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="SECONDS", callback=_parsed_by(_parse_seconds), help=purpose)
 
 
-def _parse_budget(text: str) -> float:
-    if (
-        not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text)
-        or not 0.001 <= float(text.rstrip("%")) <= 100
-    ):
-        raise KerntraceError(f"{text!r} is not a budget; write a percentage from 0.001 to 100")
-    return float(text.rstrip("%"))
-
-
 def launch_options(command: Command) -> Command:
     options = (
         click.option(
@@ -142,7 +140,7 @@ def launch_options(command: Command) -> Command:
         click.option(
             "--budget",
             metavar="PERCENT",
-            callback=_parsed_by(_parse_budget),
+            callback=_parsed_by(parse_budget),
             help="Sample launches from the start, so that probes take at most this much time. "
             "[default: 2, once a run no longer fits]",
         ),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kerntrace.client import state
+from kerntrace.client.own_sampler import OwnSampler
 from kerntrace.common.arrays import Array
 from kerntrace.config import DEFAULT_CONFIG, Route
 from kerntrace.device import driver
@@ -21,6 +22,7 @@ from kerntrace.device.rings import Rings
 from kerntrace.errors import DeviceError, KerntraceError, KerntraceWarning
 from kerntrace.protocol import ROUTE_VARIABLE
 from kerntrace.recording.format import Name, OwnWork
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.writer import RecordingWriter
 
@@ -37,7 +39,8 @@ class _Session:
         self.collector = Collector(self.writer, ring_size)
         self.drained = drained
         self.open_rings: list[Rings] = []
-        self.users = 0
+        self.users = self.users_of_every_launch = 0
+        self.sampler: OwnSampler | None = None
 
     def open(self, rings: Rings) -> None:
         if rings not in self.open_rings:
@@ -46,7 +49,13 @@ class _Session:
             )
             self.open_rings.append(rings)
 
+    def set_gate(self, *, is_paused: bool) -> None:
+        if self.sampler:
+            self.sampler.stand_open(is_open=is_paused or self.users_of_every_launch > 0)
+
     def close(self) -> None:
+        if self.sampler:
+            self.sampler.close()
         self.collector.stop()
         for rings in self.open_rings:
             self.collector.close(rings)
@@ -103,6 +112,7 @@ class LocalRecorder:
     def set_paused(self, paused: bool) -> None:
         with self._lock:
             if session := self._session:
+                session.set_gate(is_paused=paused)
                 for rings in session.open_rings:
                     session.collector.switch(rings, on=not paused)
 
@@ -123,8 +133,14 @@ class LocalRecorder:
             )
         return writer.path, size
 
+    def launch_log(self) -> LaunchLog:
+        assert self._session
+        return self._session.sampler.log() if self._session.sampler else LaunchLog()
+
     @contextlib.contextmanager
-    def recording(self, ring_size: int | None, *, drained: bool = True) -> Iterator[None]:
+    def recording(
+        self, ring_size: int | None, budget: float | None = None, *, drained: bool = True
+    ) -> Iterator[None]:
         """Keep the rings on. Within another such block, this only joins that one."""
         with self._lock:
             if self._session is None:
@@ -134,14 +150,20 @@ class LocalRecorder:
                     self._session.writer.add_module(module)
             session, state.is_recording = self._session, True
             session.users += 1
+            session.users_of_every_launch += budget is None
         try:
             with self._lock:
+                if budget is not None and session.users == 1:
+                    session.sampler = OwnSampler(session.writer, session.collector, budget)
+                session.set_gate(is_paused=state.is_paused)
                 for rings in self._rings.values():
                     session.open(rings)
             yield
         finally:
             with self._lock:
                 session.users -= 1
+                session.users_of_every_launch -= budget is None
+                session.set_gate(is_paused=state.is_paused)
                 if not session.users:
                     self._session = None
                     state.is_recording = state.is_paused = False

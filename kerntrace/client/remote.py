@@ -21,6 +21,7 @@ from kerntrace.device import driver, memory
 from kerntrace.device.memory import Mapping
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import Name, OwnWork
+from kerntrace.recording.launch_log import LaunchLog
 
 if TYPE_CHECKING:
     from kerntrace.client.relay import Relay
@@ -110,9 +111,17 @@ class RemoteRecorder:
         reply, _ = self._ask("flush", is_idle=is_idle)
         return Path(reply["path"]), reply["size"]
 
+    def launch_log(self) -> LaunchLog:
+        return LaunchLog.from_fields(self._ask("launch_log")[0])
+
     @contextlib.contextmanager
-    def recording(self, ring_size: int | None, *, drained: bool = True) -> Iterator[None]:
-        """The run is recording already, but may be leaving launches out."""
+    def recording(
+        self, ring_size: int | None, budget: float | None = None, *, drained: bool = True
+    ) -> Iterator[None]:
+        """The run is recording already. Without a budget, it leaves no launch out meanwhile."""
+        if budget is not None:
+            yield
+            return
         self._ask("capture", begins=True)
         try:
             yield

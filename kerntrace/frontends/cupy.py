@@ -24,13 +24,12 @@ from kerntrace.errors import CompileError, InstrumentError, KerntraceError, expl
 from kerntrace.frontends import boundary, gate
 from kerntrace.frontends.cupy_launches import behind_the_gate
 from kerntrace.frontends.linking import Recorder, link_build, report_omissions, warn_untraced
-from kerntrace.protocol import CHOICE_VARIABLE
 from kerntrace.recording.format import OwnWork
 
 COMPILER_MODULE = "cupy.cuda.compiler"
 # Options that choose one build, whether or not anything is being recorded. The macros are unused.
 TRACED, UNTRACED = "-DKERNTRACE_CHOOSE_TRACED", "-DKERNTRACE_CHOOSE_UNTRACED"
-AUTO = "-DKERNTRACE_CHOOSE_AUTO="
+AUTO, GATED = "-DKERNTRACE_CHOOSE_AUTO=", "-DKERNTRACE_CHOOSE_GATED="
 _ENTRY_POINT = "_compile_module_with_cache"
 _UNKNOWN_VERSION = "kerntrace does not understand this version of CuPy; use CuPy 14"
 _KEYWORDS = {
@@ -70,9 +69,7 @@ class Hook:
         choice = {TRACED, UNTRACED}.intersection(options)
         modes = [Auto(option.removeprefix(AUTO)) for option in options if option.startswith(AUTO)]
         config = self.recorder.config.with_auto(modes[-1]) if modes else self.recorder.config
-        # Otherwise, either nothing gates its launches, or `_gated_if_asked` does.
-        is_adopted = gate.gives_turns() and boundary.is_present() and not choice
-        config = config.taking_turns(is_adopted and CHOICE_VARIABLE not in os.environ)
+        config = config.taking_turns(gate.gives_turns() and boundary.is_present())
         headers = scan_own_headers(source, options) if choice or self.is_tracing else None
         if headers is None or not (choice or config.auto or headers.may_have_markers):
             return self._original(source, options, **keywords)
@@ -123,8 +120,8 @@ class Hook:
         ]
 
     def _gated_if_asked(self, loaded: Loaded) -> Any:
-        """That takes a second build of each module, and some Python at each launch."""
-        if CHOICE_VARIABLE not in os.environ or _keeps_to_one_build(loaded.build):
+        """Where there is no boundary to do it, that takes some Python at each launch."""
+        if boundary.is_present() or not gate.was_asked_for() or _keeps_to_one_build(loaded.build):
             return loaded.traced
         with boundary.hands_off(boundary.MODULES):
             untraced = loaded.load_untraced()
@@ -165,7 +162,7 @@ class Hook:
         with boundary.hands_off(boundary.MODULES):
             cubin, first_id, control = link_build(self.recorder, build, origin, device)
             module.load(cubin)
-            if control:
+            if boundary.is_present() and (gate.gives_turns() or gate.was_asked_for()):
                 self._hand_to_the_boundary(module, build, first_id, control)
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables

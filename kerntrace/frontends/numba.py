@@ -6,6 +6,8 @@ and its cache, have no trace of it, and the twin needs only that condition turne
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -21,11 +23,13 @@ from kerntrace.compiler.ptx.markers import check_name, constraint_for, write_mar
 from kerntrace.compiler.ptx.reader import read_ptx
 from kerntrace.config import Auto, ProbeConfig
 from kerntrace.errors import InstrumentError
+from kerntrace.frontends import gate
 from kerntrace.frontends.linking import Recorder, link_ptx
-from kerntrace.frontends.twins import Twins, current_mode, plain_copy, require
+from kerntrace.frontends.twins import Twins, current_mode, forced, is_left_out, plain_copy, require
 from kerntrace.recording.sites import Kind
 
 _SWITCH = re.compile(r'(%"kerntrace\.on[.\d]*" = icmp) ne')
+_SHARED_WITHOUT_ASKING = 48 << 10
 
 
 def install(recorder: Recorder) -> None:
@@ -34,15 +38,26 @@ def install(recorder: Recorder) -> None:
     kernel: Any = getattr(sys.modules["numba.cuda.dispatcher"], "_Kernel", None)
     needs = ("get_cufunc", "get_asm_str", "llvm_strs", "_link_all", "_ensure_cc")
     require("numba-cuda", "0.30", (kernel, "launch"), *((library, name) for name in needs))
-    get_untraced, compile_kernel = library.get_cufunc, kernel.__init__
+    get_untraced, compile_kernel, launch = library.get_cufunc, kernel.__init__, kernel.launch
     devices = sys.modules["numba.cuda.cudadrv.devices"]
 
-    def get_cufunc(self: Any) -> Any:
+    def chooser_of(code: Any) -> _NumbaChooser:
         device = devices.get_context().device.id
-        choosers = vars(self).setdefault("_kerntrace", {})
+        choosers: dict[int, _NumbaChooser] = vars(code).setdefault("_kerntrace", {})
         if device not in choosers:
-            choosers[device] = _NumbaChooser(recorder, self, device, get_untraced)
-        return choosers[device].current()
+            choosers[device] = _NumbaChooser(recorder, code, device, get_untraced)
+        return choosers[device]
+
+    def launch_as_chosen(
+        self: Any, args: Any, griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0
+    ) -> Any:
+        runs_untraced = (
+            (gate.gives_turns() or gate.was_asked_for())
+            and getattr(self, "shared_memory_carveout", None) is None
+            and chooser_of(self._codelibrary).leaves_out(griddim, stream, sharedmem)
+        )
+        with forced(None) if runs_untraced else contextlib.nullcontext():
+            return launch(self, args, griddim, blockdim, stream, sharedmem)
 
     @functools.wraps(compile_kernel)
     def compile_with_lines(self: Any, *arguments: Any, **options: Any) -> None:
@@ -50,7 +65,8 @@ def install(recorder: Recorder) -> None:
             options["lineinfo"] = True
         compile_kernel(self, *arguments, **options)
 
-    library.get_cufunc, kernel.__init__ = get_cufunc, compile_with_lines
+    library.get_cufunc = lambda self: chooser_of(self).current()
+    kernel.__init__, kernel.launch = compile_with_lines, launch_as_chosen
 
 
 class _NumbaChooser:
@@ -62,12 +78,23 @@ class _NumbaChooser:
     def current(self) -> Any:
         return self._load(self._settled or self._twins.current() or self._library)
 
+    def leaves_out(self, grid: Sequence[int], stream: Any, shared_bytes: int) -> bool:
+        """The program's settings and variables are in the twin, so one that needs them is kept."""
+        twin = self._twins.current()
+        if twin is None or twin.kerntrace_gate is None:
+            return False
+        if shared_bytes and shared_bytes + self._load(twin).attrs.shared > _SHARED_WITHOUT_ASKING:
+            return False
+        return is_left_out(twin, (*grid, int(stream.handle) if stream else 0))
+
     def _make_twin(self, config: ProbeConfig) -> Any:
         library = self._library
         source = describe(library, library._ensure_cc(None), config)
         if source is None:
             return None
-        has_state = "global" in module_variables(read_ptx(source.plain)).values()
+        if variables := module_variables(read_ptx(source.plain)):
+            source = dataclasses.replace(source, config=config.taking_turns(False))
+        has_state = "global" in variables.values()
         if has_state and self._device in library._cufunc_cache:
             raise InstrumentError("it has global variables, and has run untraced already")
         linked = link_ptx(self._recorder, source, self._device)
@@ -77,6 +104,7 @@ class _NumbaChooser:
         image = sys.modules["numba.cuda.cudadrv.driver"].ObjectCode.from_cubin(linked.cubin)
         twin._cubin_cache[library._ensure_cc(None)] = image
         self._load(twin)
+        twin.kerntrace_gate = None if variables else (linked.first_kernel_id, linked.control)
         self._settled = twin if has_state else None
         return twin
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Stratum(NamedTuple):
 
 
 class LaunchCount(NamedTuple):
-    """Of a stratum, so far. Captures' launches are not counted."""
+    """Of a stratum, so far. The launches of a capture with no budget are not counted."""
 
     probed: int
     excluded: int  # by the user's own choice
@@ -113,6 +114,21 @@ class LaunchLog:
             [stop for log in logs for stop in log.stops],
             any(log.thins for log in logs),
         )
+
+    def since(self, earlier: LaunchLog) -> LaunchLog:
+        """What has been added to that, as if the counts had started there."""
+        none, counts = LaunchCount(0, 0, 0), {}
+        for stratum, count in self.counts.items():
+            added = LaunchCount(*map(operator.sub, count, earlier.counts.get(stratum, none)))
+            if added != none:
+                counts[stratum] = added
+        picks = [
+            each._replace(
+                passed_over=each.passed_over - earlier.counts.get(each.stratum, none).passed_over
+            )
+            for each in self.picks[len(earlier.picks) :]
+        ]
+        return replace(self, counts=counts, picks=picks, stops=self.stops[len(earlier.stops) :])
 
     def moved(self, ns: int, pids: Mapping[int, int], kernel_ids: Sequence[int]) -> LaunchLog:
         """As a merged recording has it. What it has no process or kernel for left no trace."""

@@ -17,9 +17,9 @@ from kerntrace.recording.format import Process
 from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.snippets import MOST_KEPT_BYTES, SnippetKeeper
 from kerntrace.recording.writer import RecordingWriter
+from kerntrace.sampling.kernel_times import KernelTimes
+from kerntrace.sampling.sampler import Sampler
 from kerntrace.supervisor import processes
-from kerntrace.supervisor.kernel_times import KernelTimes
-from kerntrace.supervisor.sampler import Sampler
 from kerntrace.supervisor.standby import OutsideSwitch
 
 

@@ -18,7 +18,7 @@ from kerntrace.recording.format import (
     thread_name_id,
 )
 from kerntrace.recording.writer import RecordingWriter
-from kerntrace.supervisor.gate import Gate
+from kerntrace.sampling.gate import Gate
 
 
 class OutsideSwitch:

@@ -22,9 +22,10 @@ from kerntrace.errors import DeviceError, KerntraceError, explain
 from kerntrace.protocol import NEEDS_COMPILING, ProtocolError
 from kerntrace.recording import format
 from kerntrace.recording.format import Anchor, Checkpoint, Name, OwnWork, SourceInfo
+from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.ring_layout import LAYOUT_VERSION
+from kerntrace.sampling.gate import GATE_BYTES, Gate
 from kerntrace.supervisor import processes
-from kerntrace.supervisor.gate import GATE_BYTES, Gate
 from kerntrace.supervisor.processes import Life
 from kerntrace.supervisor.run_state import RunState
 from kerntrace.supervisor.twins import COPIES_CONSTANTS, TwinMaker, file_of
@@ -210,6 +211,10 @@ class TracedProcess:
     def _on_capture(self, request: Message) -> None:
         self._captures += 1 if request["begins"] else -1
         self._set_marks()
+
+    def _on_launch_log(self, _: Message) -> Message:
+        log = self._run.sampler.log_of(self._gate) if self._gate else LaunchLog()
+        return log.as_fields()
 
     def _set_marks(self) -> None:
         if self._gate and self._run.settings.launches.may_sample:

@@ -37,7 +37,7 @@ def _tickets_by_hand(monkeypatch):
         process._gate.issue(0, 0, request["turn"])
 
     monkeypatch.setattr(TracedProcess, "_on_ticket", issue, raising=False)
-    monkeypatch.setattr("kerntrace.supervisor.sampler.Sampler.start", lambda _: None)
+    monkeypatch.setattr("kerntrace.sampling.sampler.Sampler.start", lambda _: None)
 
 
 @pytest.mark.parametrize(("blocks", "turn"), [(128, 0xFFFE), (127, 0)])

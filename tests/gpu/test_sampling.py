@@ -206,6 +206,80 @@ def test_cupys_launches_are_chosen_too(run):
     assert sorted(count(trace.launches, "kernel").values()) == [2, 2]
 
 
+def test_so_are_a_kernels_and_without_the_boundary(run):
+    script = """
+        ticks = kerntrace.Kernel(TICKS, "ticks")
+        for marks in range(5):
+            ticks((1,), (32,), (np.int32(marks), np.int32(0)))
+        cupy.cuda.Device().synchronize()
+    """
+    for route in ("ptx", "machine-code"):
+        _, trace = run(script, f"--route={route}", "--skip=2", "--count=2", TICKS=kernels.TICKS)
+        assert (len(trace.marks), trace.left_out) == (2 + 3, 3)
+
+
+NUMBA = """
+        from numba import cuda
+        @cuda.jit
+        def stir(data):
+            at = cuda.grid(1)
+            for step in range(20):
+                data[at] += step
+                cuda.syncthreads()
+        data = cuda.to_device(np.zeros(2000 * 256, "u4"))
+"""
+
+
+def test_a_flood_from_numba_loses_nothing(run):
+    pytest.importorskip("numba.cuda")
+    script = """
+        stream = cuda.stream()
+        for _ in range(3000):
+            stir[2000, 256, stream](data)
+        stream.synchronize()
+        print(np.unique(data.copy_to_host()))
+    """
+    done, trace = run(NUMBA + script, "--auto", "--max-slices=100")
+    print(done.stderr)
+    assert done.stdout == "[570000]\n"
+    assert (trace.lost, len(trace.launches) + trace.left_out) == (0, 3000)
+    assert trace.left_out > 2500
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("command", ["python", "run"])
+def test_a_capture_with_a_budget_samples(command, tmp_path):
+    pytest.importorskip("numba.cuda")
+    script = f"""
+        import time, cupy, kerntrace, numpy as np
+        {NUMBA}
+        source = {kernels.TICKS!r}
+        ticks, raw = kerntrace.Kernel(source, "ticks"), cupy.RawKernel(source + "//", "ticks")
+        def step():
+            stir[2000, 256](data)
+            for kernel in (ticks, raw):
+                kernel((1056,), (256,), (np.int32(100), np.int32(0)))
+        with kerntrace.capture(auto=True, budget=2) as captured:
+            for _ in range(2500):
+                step(), time.sleep(0.001)
+        trace = captured.trace
+        print(trace.lost, len(trace.launches), trace.left_out, *np.unique(data.copy_to_host()))
+        print(trace.notes)
+    """
+    path = write(tmp_path / "script.py", script)
+    done = (
+        cli("run", "--budget=2", path, cwd=tmp_path)
+        if command == "run"
+        else python(path, cwd=tmp_path)
+    )
+    print(done.stdout, done.stderr)
+    lost, recorded, left_out, value = map(int, done.stdout.splitlines()[0].split())
+    assert (lost, recorded + left_out, value) == (0, 7500, 2500 * 190)
+    assert 6 < recorded < 200
+    assert "kerntrace sampled from" in done.stdout
+    assert "kept their" not in done.stdout
+
+
 def test_few_sms_get_deep_rings(run):
     launch = 'cupy.RawKernel(TICKS, "ticks")((1000,), (32,), (np.int32(100_000), np.int32(0)))'
     options = "--sms=0-1", "--max-slices=100"

@@ -12,9 +12,9 @@ import numpy as np
 from kerntrace.config import LaunchChoice, RunSettings
 from kerntrace.device.drain import Pulse
 from kerntrace.recording.launch_log import LaunchLog
-from kerntrace.supervisor.gate import TICKET_SHIFT
-from kerntrace.supervisor.policy import stride_of
-from kerntrace.supervisor.sampler import Sampler
+from kerntrace.sampling.gate import TICKET_SHIFT
+from kerntrace.sampling.policy import stride_of
+from kerntrace.sampling.sampler import Sampler
 
 US, MS, SECOND, MIB = 10**3, 10**6, 10**9, 1 << 20
 _POLL_NS, _FLUSH_NS = 400 * US, 50 * MS

@@ -64,9 +64,10 @@ static void **copy_arguments(const Node_v2 *launch) {
     return copy;
 }
 
-static void describe(struct followed *graph, struct node *node, const Node_v2 *launch) {
+static void describe(struct followed *graph, struct node *node, const Node_v2 *launch,
+                     struct gated gated) {
     free(node->launch.kernelParams);
-    node->gated = gated_of(launch->func, graph->context), node->holds_original = 0;
+    node->gated = gated, node->holds_original = 0;
     node->launch = *launch, node->launch.kern = NULL, node->launch.ctx = NULL;
     const int may_change = graph->graph && node->at && node->gated.original;
     if (!(node->launch.kernelParams = may_change ? copy_arguments(launch) : NULL))
@@ -90,6 +91,7 @@ static int add_nodes(struct followed *graph, CUgraph part) {
         CUgraph child;
         Node_v2 launch = {0};
         struct node *more;
+        struct gated gated;
         if (CU(cuGraphNodeGetType, nodes[i], &type)) continue;
         if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
             !CU(cuGraphChildGraphNodeGetGraph, nodes[i], &child))
@@ -97,12 +99,12 @@ static int add_nodes(struct followed *graph, CUgraph part) {
         if (type != CU_GRAPH_NODE_TYPE_KERNEL) continue;
         is_the_hosts &= !is_changed_on_the_device(nodes[i]);
         if (CU(cuGraphKernelNodeGetParams, nodes[i], &launch) ||
-            !gated_of(launch.func, graph->context).id ||
+            !(gated = gated_of(launch.func, graph->context)).id ||
             !(more = realloc(graph->nodes, (graph->count + 1) * sizeof *more)))
             continue;
         graph->nodes = more, more += graph->count++;
         *more = (struct node){part == graph->graph ? nodes[i] : NULL};
-        describe(graph, more, &launch);
+        describe(graph, more, &launch, gated);
     }
     free(nodes);
     return is_the_hosts;
@@ -161,7 +163,7 @@ int keeps_graph(CUgraph source) {
     pthread_mutex_unlock(&following)
 
 void note_node(CUgraphExec handle, CUgraphNode at, const Node_v2 *launch) {
-    FOR_THE_NODE(handle, at, describe(graph, node, launch));
+    FOR_THE_NODE(handle, at, describe(graph, node, launch, gated_of(launch->func, graph->context)));
 }
 
 void enable_node(CUgraphExec handle, CUgraphNode at, int is_enabled) {

@@ -44,8 +44,10 @@ void kerntrace_adopt(const void *value, const char *name, unsigned id, CUdevicep
     const struct handle *found = look_up(value);
     struct kernel *kernel = found ? found->kernel : NULL;
     if (found && name) kernel = kernel_named(found->module, name);
-    if (kernel) kernel->adopted = (struct gated){id, control, original};
-    if (kernel) kernel->is_asked_for = !name, has_probes = 1;
+    if (kernel) {
+        kernel->adopted = (struct gated){id, control, original};
+        kernel->is_asked_for = !name, has_probes = 1;
+    }
     pthread_mutex_unlock(&tables);
 }
 
@@ -67,9 +69,9 @@ static int copy_settings(const struct kernel *kernel, CUfunction from, CUfunctio
 }
 
 static int keep_in_step(struct twin *twin) {
-    int is_in_step;
-    LOCKED(is_in_step = copy_settings(twin->kernel, twin->original, twin->function, &twin->settings));
-    return is_in_step;
+    int is_kept;
+    LOCKED(is_kept = copy_settings(twin->kernel, twin->original, twin->function, &twin->settings));
+    return is_kept;
 }
 
 struct gated as_adopted(struct kernel *kernel, CUfunction function) {
@@ -176,8 +178,8 @@ static CUfunction choose_adopted(const struct handle *handle, CUstream stream, u
     const CUfunction launched = (CUfunction)handle->value;
     CUstreamCaptureStatus capture;
     struct gated gated;
-    if (handle->context != current_context() || CU(cuStreamIsCapturing, stream, &capture) || capture)
-        return launched;
+    if (handle->context != current_context()) return launched;
+    if (CU(cuStreamIsCapturing, stream, &capture) || capture) return launched;
     LOCKED(gated = as_adopted(handle->kernel, launched));
     const struct admission admission = admit(gated.id, blocks, 1);
     if (!admission.is_admitted && gated.original) return gated.original;

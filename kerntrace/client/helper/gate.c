@@ -1,6 +1,6 @@
-// Decides whether a launch gets its probes, by a table that it shares with `kerntrace run`.
+// Decides whether a launch gets its probes, by a table that it shares with the sampler.
 //
-// It only counts and compares, and waits for nothing. supervisor/sampler.py has the policy.
+// It only counts and compares, and waits for nothing. sampling/sampler.py has the policy.
 
 #define _GNU_SOURCE
 #include <stdlib.h>
@@ -18,16 +18,24 @@ static pthread_once_t has_asked = PTHREAD_ONCE_INIT;
 static struct gate *gate;
 static struct kernel_rows **kernels;  // by id
 
+// Without a file, there is no gate from now on.
+static void map_table(int file) {
+    if (gate) munmap(gate, sizeof *gate);
+    for (int id = 0; kernels && id <= MAX_KERNEL_ID; ++id) free(kernels[id]);
+    free(kernels), gate = NULL;
+    kernels = file < 0 ? NULL : calloc(MAX_KERNEL_ID + 1, sizeof *kernels);
+    if (!kernels) return;
+    void *table = mmap(NULL, sizeof *gate, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    gate = table == MAP_FAILED ? NULL : table;
+}
+
 // A run that probes every launch sends no table.
-static void map_gate(void) {
+static void ask_for_table(void) {
     int received[] = NOTHING_RECEIVED;
     pthread_mutex_lock(&asking);
     ask(-1, received, "gate", "\"bytes\":%zu", sizeof *gate);
     pthread_mutex_unlock(&asking);
-    if (received[0] >= 0 && (kernels = calloc(MAX_KERNEL_ID + 1, sizeof *kernels))) {
-        void *table = mmap(NULL, sizeof *gate, PROT_READ | PROT_WRITE, MAP_SHARED, received[0], 0);
-        gate = table == MAP_FAILED ? NULL : table;
-    }
+    map_table(received[0]);
     close_received(received);
 }
 
@@ -67,7 +75,7 @@ static struct admission decide(struct gate_row *row, uint64_t earlier, int may_t
     return (struct admission){0, NO_SMS, row, &row->passed_over};
 }
 
-int has_gate(void) { return pthread_once(&has_asked, map_gate), gate != NULL; }
+int has_gate(void) { return pthread_once(&has_asked, ask_for_table), gate != NULL; }
 
 struct admission admit(uint32_t kernel, uint64_t blocks, int may_thin) {
     struct admission admission = {1};
@@ -110,7 +118,10 @@ int has_been_switched(void) {
     return has_gate() && gate->wants_standby != gate->is_on_standby;
 }
 
-// For kerntrace/frontends/gate.py. A graph gets the probes, as any replay may be wanted.
+// These two are for kerntrace/frontends/gate.py, which holds the GIL for both.
+void kerntrace_use_gate(int file) { has_gate(), map_table(file); }
+
+// A graph gets the probes, as any replay may be wanted.
 int kerntrace_admit(uint32_t kernel, uint64_t blocks, CUstream stream, CUdeviceptr control) {
     CUstreamCaptureStatus capture;
     if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
@@ -122,7 +133,7 @@ int kerntrace_admit(uint32_t kernel, uint64_t blocks, CUstream stream, CUdevicep
 
 static void forget_the_parents_gate(void) {
     if (gate) munmap(gate, sizeof *gate);
-    gate = NULL, has_asked = (pthread_once_t)PTHREAD_ONCE_INIT;
+    gate = NULL, kernels = NULL, has_asked = (pthread_once_t)PTHREAD_ONCE_INIT;
     pthread_mutex_init(&counting, NULL);
 }
 

@@ -17,7 +17,7 @@ struct twin_header { uint32_t blanks, cubin_at, constants_name_at, constants_byt
 // Half of an address, for four bytes of the cubin. Without a name, it is the control block's.
 struct blank { int64_t addend; uint32_t at, name_at, is_high, unused; };
 
-// Which launches get their probes. kerntrace/supervisor/gate.py explains the fields.
+// Which launches get their probes. kerntrace/sampling/gate.py explains the fields.
 enum { MAX_KERNEL_ID = (1 << 17) - 1, GATE_SIZES = 64, GATE_ROWS = 65535, TICKET_SHIFT = 48 };
 enum { TURN_AT = 12, NO_SMS = 0xFFFF, FEWEST_BLOCKS_TO_THIN = 128 };
 struct gate_row {

@@ -1,4 +1,4 @@
-"""The supervisor's side of client/helper/gate.c: a table that counts one process's launches.
+"""The sampler's side of client/helper/gate.c: a table that counts one process's launches.
 
 A row is a stratum. A ticket names one, and how many of its launches are to have been passed over
 before one is probed. The process takes the ticket at that launch.

@@ -11,8 +11,13 @@ from kerntrace.recording.format import ActivityKind
 from kerntrace.recording.launch_log import size_of
 from kerntrace.recording.module_table import ModuleTable
 
-# For a kernel that CUPTI has not timed.
 _LAUNCH_NS, _BLOCK_NS = 2_000, 10
+
+
+def guess_ns(rows: Array) -> Array:
+    """For each of a gate's rows, where CUPTI has timed nothing."""
+    guessed: Array = _LAUNCH_NS + _BLOCK_NS * np.exp2(rows["size"])
+    return guessed
 
 
 class KernelTimes:
@@ -36,9 +41,8 @@ class KernelTimes:
             for module in self._modules.modules()
             for number, kernel in enumerate(module.kernels)
         }
-        means = _LAUNCH_NS + _BLOCK_NS * np.exp2(rows["size"])
+        means = guess_ns(rows)
         for number, (kernel, size) in enumerate(rows[["kernel", "size"]].tolist()):
             ns, count = self._totals.get((names.get(kernel, ""), size), (0, 0))
             means[number] = ns / count if count else means[number]
-        found: Array = means
-        return found
+        return means

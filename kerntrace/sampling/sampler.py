@@ -21,8 +21,8 @@ from kerntrace.device.drain import Pulse
 from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stop, Stratum
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import TURN_SMS
-from kerntrace.supervisor.gate import Gate
-from kerntrace.supervisor.policy import (
+from kerntrace.sampling.gate import Gate
+from kerntrace.sampling.policy import (
     Picker,
     allowance,
     is_on_course,
@@ -46,6 +46,7 @@ class _Watched:
     gate: Gate
     picker: Picker
     picks: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # in the log, by row
+    logged: list[Pick] = field(default_factory=list)
     announced: set[int] = field(default_factory=set)  # the rows that have had a ticket
     ticket: tuple[int, int] | None = None  # its row, and when it was issued
     under_way: tuple[int, int] | None = None  # its row, and when it was queued
@@ -64,19 +65,21 @@ class Sampler:
         pulse_of: Callable[[int], Pulse],
         mean_ns_of: Callable[[Array], Array],
         chance: random.Random | None = None,
+        *,
+        may_thin: bool = True,
     ) -> None:
         """`pulse_of` takes a pid, and `mean_ns_of` a gate's rows."""
         self._writer, self._choice, self._cap = writer, settings.launches, settings.max_size
         self._needs_gates = self._choice.may_sample or bool(str(self._choice)) or settings.standby
         self._pulse_of, self._mean_ns_of = pulse_of, mean_ns_of
-        self._may_thin = not settings.config.cuts_launches
+        self._may_thin = may_thin and not settings.config.cuts_launches
         self._chance = chance or random.Random()
         self._watched: tuple[_Watched, ...] = ()
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="kerntrace-sample", daemon=True)
-        self._cause = "" if self._choice.budget_percent is None else "--budget was given"
+        self._cause = "" if self._choice.budget_percent is None else "it was given a budget"
         self._onset: Onset | None = None
-        self._stops, self._thins = deque[Stop](), False
+        self._stops, self._logged_stops, self._thins = deque[Stop](), list[Stop](), False
         self._room = self._spent = self._bytes_seen = 0
         if str(self._choice):
             writer.add_launch_log(LaunchLog(rule=str(self._choice)))
@@ -117,6 +120,16 @@ class Sampler:
     def log_counts(self) -> None:
         with self._lock:
             self._log_all(list(self._watched))
+
+    def log_of(self, gate: Gate) -> LaunchLog:
+        """All that there is to say of one process so far, whether or not sampling has begun."""
+        with self._lock:
+            (own,) = (each for each in self._watched if each.gate is gate)
+            onset, rows = self._log_onset(), gate.read()
+            self._log_picks(own, rows)
+            stops = [each for each in self._logged_stops if each.pid == gate.pid]
+            counts, rule = _counts(gate, rows), str(self._choice)
+            return LaunchLog(onset, counts, list(own.logged), rule, stops, self._thins)
 
     def start(self) -> None:
         if self._choice.may_sample:
@@ -223,6 +236,7 @@ class Sampler:
             self._room = max(self._cap * 3 // 4 - written, self._cap // 8)
         if stops := [self._stops.popleft() for _ in range(len(self._stops))]:
             self._writer.add_launch_log(LaunchLog(stops=stops))
+            self._logged_stops += stops
         return self._onset
 
     def _log_picks(self, own: _Watched, rows: Array) -> None:
@@ -235,6 +249,7 @@ class Sampler:
             pick = Pick(_stratum(own.gate, row), max(queued_ns, 0), after, own.stride)
             counts = _counts_like(own.gate, rows, number)
             self._writer.add_launch_log(LaunchLog(counts=counts, picks=[pick]))
+            own.logged.append(pick)
             own.gate.withdraw()  # in case this pick took an earlier ticket, as that was given up
             own.ticket, own.under_way = None, (number, queued_ns)
             self._spent += self._room // _MOST_PICKS

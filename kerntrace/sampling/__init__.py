@@ -1,0 +1,1 @@
+"""Internal: which launches get their probes, in `kerntrace run` and in a capture with a budget."""
