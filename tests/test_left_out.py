@@ -154,7 +154,13 @@ def test_what_timing_a_graphs_launches_costs_is_said(analyse, graph, is_said):
 def test_each_size_counts_for_its_own_launches(analyse):
     small, large = every(50, 400, wait_ns=3200), every(2, 8, wait_ns=96_000, blocks=8)
     (wait,) = analyse([*small, *large]).figures.of(1).waits
-    assert (wait.share, wait.share_error) == pytest.approx((true_share([*small, *large]), 0))
+    assert wait.share == pytest.approx(true_share([*small, *large]))
+
+
+@pytest.mark.parametrize(("ns", "margin"), [(12_800, 0.0391), (1_280_000, 0.000391)])
+def test_picks_that_all_agree_leave_a_margin_for_their_cold_start(analyse, ns, margin):
+    (wait,) = analyse(every(50, 400, wait_ns=ns // 2, ns=ns)).figures.of(1).waits
+    assert (wait.share, wait.share_error) == pytest.approx((0.5, margin), rel=0.03)
 
 
 @pytest.mark.parametrize(

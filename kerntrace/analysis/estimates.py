@@ -13,6 +13,9 @@ from kerntrace.decode import tally
 from kerntrace.decode.survey import Survey
 
 _FEWEST_PICKS = 5  # with fewer, all may well be of one kind where a kernel has two
+# A pick follows unprobed launches, so its code and its rings are cold. That can stretch one row
+# against the others by as much as this is of the launch, and more picks do not average it away.
+_COLD_NS = 2_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Estimator:
         self._cells, self._whose = pick(cells, whose >= 0), whose[whose >= 0]
         # A pick on some of the SMs stands for the others too.
         self._weights = (picks.stands_for + 1) * picks.strides - 1
+        self._cold = _COLD_NS / np.maximum(launches["end_ns"] - launches["start_ns"], _COLD_NS)
 
     @property
     def why_no_errors(self) -> str:
@@ -62,7 +66,7 @@ class Estimator:
         )
         inner_ns = known_inner_ns + float(self._weights @ inner)
         of_self = ratio - inner_ns / max(self.warp_ns(role, warp_ns), 1)
-        return Share(ratio, of_self, None if self.why_no_errors else error)
+        return Share(ratio, of_self, self._margin(role, warp_ns, ratio, error))
 
     def rest(self, role: int, recorded: Array, warp_ns: int) -> Share:
         """Like `share`, for the time that is in none of these cells."""
@@ -72,7 +76,14 @@ class Estimator:
         ratio, error = weighted_ratio(
             (known_ns, warp_ns), wholes - total + inner, wholes, self._weights, picks.stratum
         )
-        return Share(ratio, ratio, None if self.why_no_errors else error)
+        return Share(ratio, ratio, self._margin(role, warp_ns, ratio, error))
+
+    def _margin(self, role: int, warp_ns: int, share: float, by_chance: float) -> float | None:
+        if self.why_no_errors:
+            return None
+        cold_ns = float(self._weights @ (self._cold * self._warp_times(role)))
+        stretch = cold_ns / max(self.warp_ns(role, warp_ns), 1)
+        return min(by_chance + abs(share * (1 - share)) * stretch, 1.0)
 
     def _warp_times(self, role: int) -> Array:
         lifetime, unseen = self._by_pick(role, np.array([tally.WARPS]))
