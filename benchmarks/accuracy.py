@@ -8,13 +8,14 @@ from benchmarks import five_kernels
 from benchmarks.shared import Row, python
 from kerntrace.testing import measure_overhead
 
-SECONDS, STEPS = 20, 50
+SECONDS, BURSTS, SCALES = 20, 12, (1, 4)
 
 
 def kernels_of(folder, *words):
     python("-m", "kerntrace", "run", "--auto", "-o", "k.pftrace", *words, cwd=folder)
     summary = json.loads(python("-m", "kerntrace", "summary", "k.ktrace", "--json", cwd=folder))
     assert summary["lost"] == 0, summary["notes"]
+    assert (summary["left_out"] == 0) == ("paced" in words), summary["notes"]
     return {each["name"]: each for each in summary["kernels"]}
 
 
@@ -34,18 +35,24 @@ def compare_shares(sampled, whole):
     yield Row("  inside their stated margins", f"{sum(inside)} of {len(inside)}", ">= 90%")
 
 
-def compare_slowdowns(sampled):
+def compare_slowdowns(sampled, scale):
     for name, blocks in five_kernels.BLOCKS.items():
-        launch = (blocks,), (five_kernels.THREADS,), five_kernels.arguments()
+        launch = (scale * blocks,), (five_kernels.THREADS,), five_kernels.arguments()
         kernel, said = kerntrace.Kernel(five_kernels.SOURCE, name), sampled[name]["slowdown"]
         timed = measure_overhead(kernel, *launch, max_percent=1000, auto=True)
         shown = f"{said['percent']:+.1f}%" if said else "not given"
-        yield Row(f"{name}: its slowdown, timed as {timed.percent:+.1f}%", shown, "within 2")
+        figure = f"{name}: its slowdown, timed as {timed.percent:+.1f}%"
+        yield Row(f"{figure} of {timed.untraced_ns / 1000:.1f} µs", shown, "within 2")
 
 
 def measure():
-    with tempfile.TemporaryDirectory() as folder:
-        sampled = kernels_of(folder, five_kernels.__file__, "flat-out", SECONDS)
-        whole = kernels_of(folder, "--all", five_kernels.__file__, "paced", STEPS)
-    yield from compare_shares(sampled, whole)
-    yield from compare_slowdowns(sampled)
+    for scale in SCALES:
+        script = five_kernels.__file__, scale
+        with tempfile.TemporaryDirectory() as folder:
+            sampled = kernels_of(folder, *script, "flat-out", SECONDS)
+            # Not `--all`, whose probes are other ones.
+            whole = kernels_of(folder, "--max-size=16G", *script, "paced", BURSTS)
+        lengths = [round(sampled[name]["mean_launch_ns"] / 1000) for name in five_kernels.BLOCKS]
+        yield Row(f"five kernels, with {scale} times their grids, in µs", str(lengths))
+        yield from compare_shares(sampled, whole)
+        yield from compare_slowdowns(sampled, scale)

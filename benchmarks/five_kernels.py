@@ -1,6 +1,6 @@
-"""A script to trace: `five_kernels.py flat-out SECONDS`, or `paced STEPS` so that all is drained.
+"""A script to trace: `five_kernels.py SCALE flat-out SECONDS`, or `paced BURSTS`, which all fit.
 
-One kernel has uneven blocks, and one changes from the run's start to its end.
+SCALE multiplies the grids. One kernel has uneven blocks, and one changes during the run.
 """
 
 import sys
@@ -66,18 +66,18 @@ THREADS = 256
 
 
 def arguments(percent_done=50):
-    return *(cupy.zeros(1 << 24, np.float32) for _ in "io"), np.int32(percent_done)
+    return *(cupy.zeros(1 << 26, np.float32) for _ in "io"), np.int32(percent_done)
 
 
 if __name__ == "__main__":
-    kernels = {cupy.RawKernel(SOURCE, name): blocks for name, blocks in BLOCKS.items()}
+    scale, how, amount = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    kernels = {cupy.RawKernel(SOURCE, name): scale * blocks for name, blocks in BLOCKS.items()}
     *arrays, _ = arguments()
 
     def step(done):
         for kernel, blocks in kernels.items():
             kernel((blocks,), (THREADS,), (*arrays, np.int32(100 * done)))
 
-    how, amount = sys.argv[1], int(sys.argv[2])
     step(0.5)
     began = time.perf_counter()
     while how == "flat-out" and (done := (time.perf_counter() - began) / amount) < 1:
@@ -85,6 +85,7 @@ if __name__ == "__main__":
             step(done)
         cupy.cuda.Device().synchronize()
     for number in range(amount if how == "paced" else 0):
-        step((number + 0.5) / amount)
-        time.sleep(0.02)
+        time.sleep(0.05 * scale)
+        for _ in range(3):
+            step((number + 0.5) / amount)
     cupy.cuda.Device().synchronize()

@@ -4,6 +4,8 @@ import importlib.util
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.shared import Row, python
 
 SCRIPT = """
@@ -32,9 +34,12 @@ print(sorted(times)[10] / 200 * 1e6)
 
 def launch_bound_step(folder):
     Path(folder, "step.py").write_text(STEP)
-    plain = float(python("step.py", cwd=folder))
-    for options, target in ((), "<= 3%"), (("--no-cupti",), ""), (("--operators",), ""):
-        step = float(python("-m", "kerntrace", "run", *options, "step.py", cwd=folder))
+    targets = {(): "<= 3%", ("--no-cupti",): "", ("--operators",): ""}
+    commands = [(), *(("-m", "kerntrace", "run", *options) for options in targets)]
+    # Processes differ by several percent, so each command has its turn in each round.
+    rounds = [[float(python(*each, "step.py", cwd=folder)) for each in commands] for _ in range(3)]
+    plain, *steps = np.median(rounds, axis=0)
+    for (options, target), step in zip(targets.items(), steps, strict=True):
         label = " ".join([f"a launch-bound eager step of {plain:.0f} µs, kerntrace run", *options])
         yield Row(label, f"{step / plain - 1:+.1%}", target)
 
