@@ -1,6 +1,7 @@
 """Host ranges, pauses and the CUPTI helper, under `kerntrace run` with no GPU."""
 
 import sys
+import textwrap
 import time
 
 import pytest
@@ -98,6 +99,20 @@ def test_the_helper_reads_every_kind_of_record(run, start_cupti, tmp_path):
     assert "Timed 1 kernel, 2 copies, 1 memset, 1 host range." in done.stderr
     assert "1 host or stream slice could not be timed" in trace.notes[0]
     check_export(tmp_path / "script.ktrace", tmp_path)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_only_an_old_cupti_is_asked_for_every_call(run, start_cupti, monkeypatch, is_old):
+    if is_old:
+        monkeypatch.setenv("ONLY_KINDS", "1")
+    script = """
+        work(), print(stand_in.records_every_call())
+        from kerntrace.client import cupti
+        cupti.step_aside("a test"), print(stand_in.records_any_call())
+    """
+    done, trace = run(start_cupti + textwrap.dedent(script))
+    assert done.stdout.split() == [str(int(is_old)), "0"]
+    assert "cuLaunchKernel" in trace.activity["name"].to_pylist()
 
 
 def test_while_cupti_watches_ranges_get_their_slices_with_no_cuda_call(run, start_cupti, tmp_path):

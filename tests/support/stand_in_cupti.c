@@ -9,11 +9,15 @@
 enum { STRIDE = 512 };
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
-static char records[16][STRIDE], enabled[256];
+static char records[16][STRIDE], enabled[256], chosen[3];
 static size_t count;
 
+static int is_on(CUpti_ActivityKind kind) {
+    return enabled[kind] || (kind == CUPTI_ACTIVITY_KIND_DRIVER && chosen[1] && chosen[2]);
+}
+
 #define ADD(type, which, from, to, ...)                                                      \
-    if (enabled[CUPTI_ACTIVITY_KIND_##which])                                                \
+    if (is_on(CUPTI_ACTIVITY_KIND_##which))                                                  \
     *(type *)records[count++] = (type){.kind = CUPTI_ACTIVITY_KIND_##which, .start = now + from, \
                                        .end = now + to, __VA_ARGS__}
 
@@ -94,4 +98,13 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return enabled[kind] = 1, 0; }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return enabled[kind] = 0; }
+
+CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId id, uint8_t on) {
+    if (getenv("ONLY_KINDS")) return CUPTI_ERROR_NOT_SUPPORTED;
+    return chosen[id] = on, CUPTI_SUCCESS;
+}
+
+int records_every_call(void) { return enabled[CUPTI_ACTIVITY_KIND_DRIVER]; }
+int records_any_call(void) { return records_every_call() || chosen[1] || chosen[2]; }
+
 CUptiResult cuptiFinalize(void) { abort(); }  // after which a real one records nothing for anyone

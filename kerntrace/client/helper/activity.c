@@ -26,7 +26,7 @@ enum { BUFFER_BYTES = 1 << 20, BATCH_ROWS = 1024, MAX_CALL_ID = 2048, FLUSH_US =
 
 static const CUpti_ActivityKind KINDS[] = {
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
-    CUPTI_ACTIVITY_KIND_MEMSET,            CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_ACTIVITY_KIND_RUNTIME};
+    CUPTI_ACTIVITY_KIND_MEMSET};
 
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;  // taken first
 static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER;
@@ -193,8 +193,29 @@ static void say_goodbye(const char *note) {
     pthread_mutex_unlock(&sending);
 }
 
+static CUptiResult switch_kind(CUpti_ActivityKind kind, int on) {
+    return on ? CUPTI(cuptiActivityEnable, kind) : CUPTI(cuptiActivityDisable, kind);
+}
+
+// One by one, since a whole kind slows every call, even those that are then switched off. CUPTI
+// heeds this only before the first context is made. Before 12.5, it has only the kinds.
+static CUptiResult switch_calls(int on) {
+    for (int is_runtime = 0; is_runtime < 2; ++is_runtime) {
+        CUptiResult status = CUPTI_SUCCESS;
+        for (int id = 1; id < MAX_CALL_ID && !status; ++id)
+            if (calls[is_runtime][id])
+                status = is_runtime ? CUPTI(cuptiActivityEnableRuntimeApi, id, on)
+                                    : CUPTI(cuptiActivityEnableDriverApi, id, on);
+        const CUpti_ActivityKind kind =
+            is_runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER;
+        if (status && (status = switch_kind(kind, on))) return status;
+    }
+    return CUPTI_SUCCESS;
+}
+
 static void switch_off(void) {
-    for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; ++i) CUPTI(cuptiActivityDisable, KINDS[i]);
+    for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; ++i) switch_kind(KINDS[i], 0);
+    switch_calls(0);
     CUPTI(cuptiSetThreadIdType, old_thread_ids);
 }
 
@@ -241,8 +262,6 @@ static void choose_calls(void) {
             if (strstr(name, "Launch") || strstr(name, "Memcpy") || strstr(name, "Memset") ||
                 strstr(name, "Synchronize"))
                 calls[is_runtime][id] = strndup(name, strcspn(name + 1, "_") + 1);
-            else if (is_runtime) CUPTI(cuptiActivityEnableRuntimeApi, id, 0);
-            else CUPTI(cuptiActivityEnableDriverApi, id, 0);
         }
 }
 
@@ -263,8 +282,9 @@ static const char *switch_on(const char *path) {
         CUPTI(cuptiGetThreadIdType, &old_thread_ids);
         CUPTI(cuptiSetThreadIdType, CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);  // as Python's are
         for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS && !status; ++i)
-            status = CUPTI(cuptiActivityEnable, KINDS[i]);
-        status ? switch_off() : choose_calls();
+            status = switch_kind(KINDS[i], 1);
+        choose_calls();
+        if (status || (status = switch_calls(1))) switch_off();
     }
     const char *name = "an unknown error";
     if (!status) return "";
