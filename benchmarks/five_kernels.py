@@ -86,6 +86,6 @@ if __name__ == "__main__":
         cupy.cuda.Device().synchronize()
     for number in range(amount if how == "paced" else 0):
         time.sleep(0.05 * scale)
-        for _ in range(3):
+        for _ in range(max(3 // scale, 1)):
             step((number + 0.5) / amount)
     cupy.cuda.Device().synchronize()
