@@ -24,6 +24,17 @@ def test_any_bytes_come_back_as_they_were(seed):
     assert [each.tobytes() for each in found] == [pieces.tobytes(), records.tobytes()]
 
 
+@pytest.mark.parametrize("end_ring", [0, 1, 25, 49, 50])
+def test_the_first_rings_can_be_restored_alone(end_ring):
+    pieces = np.zeros(50, PIECE)
+    pieces["ring"], pieces["count"] = np.arange(50), 3
+    records = np.random.default_rng(0).integers(0, 1 << 64, 150, np.uint64)
+    body = memoryview(pack(pieces, records, 1_980_000, Buffers()))
+    same_pieces, same = unpack(body, 50, Buffers(), end_ring)
+    assert same_pieces.tobytes() == pieces.tobytes()
+    assert same[: 3 * end_ring].tolist() == records[: 3 * end_ring].tolist()
+
+
 @pytest.mark.parametrize("name", ["before.v2", "reduction.v1", "steps.v1", "pipeline.v1"])
 def test_real_records_shrink_to_under_a_third(name):
     recording = read_recording(DATA / f"{name}.ktrace")

@@ -21,7 +21,7 @@ from kerntrace.decode.segments import Segment
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.format import SourceInfo
 from kerntrace.recording.stored import StoredRecords
-from kerntrace.ring_layout import TICK_SHIFT
+from kerntrace.ring_layout import LANES, TICK_SHIFT
 
 ALL = 1 << 40  # more than any count
 _RESULTS = (
@@ -89,9 +89,14 @@ class LoadedChunk:
     sm_starts: Array
 
 
-def load(chunk: StoredRecords, source: SourceInfo, buffers: Buffers) -> LoadedChunk | None:
-    """Give nothing for a damaged chunk. Its file counts those, and the drain's stalls."""
-    if (found := chunk.load(buffers)) is None:
+def load(
+    chunk: StoredRecords, source: SourceInfo, last_sm: int, buffers: Buffers
+) -> LoadedChunk | None:
+    """Later SMs must not be decoded from it.
+
+    Give nothing for a damaged chunk. Its file counts those, and the drain's stalls.
+    """
+    if (found := chunk.load(buffers, (last_sm + 1) * source.slots_per_sm * LANES)) is None:
         return None
     (pieces, records), starts = found, np.empty((source.sms + 1, 2), np.uint32)
     sizes = len(pieces), len(records), source.sms, source.slots_per_sm

@@ -103,9 +103,8 @@ def _start(
     """Tasks start in order, so one can wait for an earlier one."""
 
     def start_loading(stride: Stride) -> dict[StoredRecords, Future[LoadedChunk | None]]:
-        return {
-            chunk: submit(load, chunk, stride.decoder.source, buffers) for chunk in stride.chunks
-        }
+        source, last_sm = stride.decoder.source, int(stride.sms[-1])
+        return {chunk: submit(load, chunk, source, last_sm, buffers) for chunk in stride.chunks}
 
     def prepare(
         stride: Stride, loads: dict[StoredRecords, Future[LoadedChunk | None]]

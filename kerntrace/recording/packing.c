@@ -59,9 +59,9 @@ PUBLIC void kt_pack(const Piece *pieces, int64_t count, const uint64_t *records,
     }
 }
 
-// Return false if the pieces do not have `total` records.
+// Return false if the pieces do not have `total` records. Those from `end_ring` on are left unset.
 PUBLIC bool kt_unpack(const uint8_t *restrict in, int64_t count, int64_t total, int64_t rate,
-                      Piece *pieces, uint64_t *records) {
+                      Piece *pieces, uint64_t *records, int64_t end_ring) {
     uint32_t words[PIECE_WORDS] = {0};
     int64_t claimed = 0;
     for (int64_t at = 0; at < count; at++) {
@@ -74,7 +74,7 @@ PUBLIC bool kt_unpack(const uint8_t *restrict in, int64_t count, int64_t total, 
     if (claimed != total) return false;
     in += count * sizeof(Piece);
     Last lasts[TAG_GRID + 1] = {0};
-    for (const Piece *piece = pieces; piece < pieces + count; piece++) {
+    for (const Piece *piece = pieces; piece < pieces + count && piece->ring < end_ring; piece++) {
         uint32_t lap_tag = (uint32_t)piece->position * LAP_STEP;
         for (uint32_t left = piece->count; left--; in++, lap_tag += LAP_STEP) {
 #define PLANE(number) ((uint32_t)in[number * total])

@@ -14,6 +14,7 @@ from kerntrace.recording.format import PACKED_HEADER, PIECE
 from kerntrace.ring_layout import LANES, RECORD_BYTES, TICK_SHIFT
 
 MOST_PACKED_BYTES = 64 << 20  # of one chunk, before it is deflated
+ALL_RINGS = 1 << 32
 _PLANES = 9  # bytes for a record
 
 
@@ -32,14 +33,19 @@ def pack(pieces: Array, records: Array, clock_khz: int, buffers: Buffers) -> byt
     return b"".join([header, deflated, bytes(-len(deflated) % RECORD_BYTES)])
 
 
-def unpack(body: memoryview, count: int, buffers: Buffers) -> tuple[Array, Array]:
-    """Return the `count` pieces and their records, or raise ValueError."""
+def unpack(
+    body: memoryview, count: int, buffers: Buffers, end_ring: int = ALL_RINGS
+) -> tuple[Array, Array]:
+    """Return the `count` pieces and their records, or raise ValueError.
+
+    Records are restored only until the first piece of `end_ring` or of a later one.
+    """
     total, length, rate, *_ = PACKED_HEADER.unpack_from(body)
     if (size := _size(count, total)) > MOST_PACKED_BYTES:
         raise ValueError("impossible size")
     planes = inflate(body[PACKED_HEADER.size :][:length], size)
     pieces, records = np.empty(count, PIECE), buffers.take(total * RECORD_BYTES).view("<u8")
-    arguments = np.frombuffer(planes, np.uint8), count, total, rate, pieces, records
+    arguments = np.frombuffer(planes, np.uint8), count, total, rate, pieces, records, end_ring
     if not native.call("kt_unpack", *arguments, returns=ctypes.c_bool):
         raise ValueError("impossible pieces")
     return pieces, records

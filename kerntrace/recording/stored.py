@@ -14,7 +14,7 @@ from kerntrace.errors import RecordingError
 from kerntrace.recording import format
 from kerntrace.recording.format import PACKED_HEADER, PIECE, RECORDS_HEADER, Chunk
 from kerntrace.recording.open_file import OpenFile
-from kerntrace.recording.packing import unpack
+from kerntrace.recording.packing import ALL_RINGS, unpack
 from kerntrace.ring_layout import LANES, RECORD_BYTES
 
 _RING = struct.Struct("<I")
@@ -84,8 +84,8 @@ class StoredRecords(StoredChunk):
         table = self.file.read(self.start + RECORDS_HEADER.size, size).ljust(size, b"\0")
         return bool((np.frombuffer(table, PIECE)["ring"] % LANES).any())
 
-    def load(self, buffers: Buffers) -> tuple[Array, Array] | None:
-        """Give its pieces and their records, unless it is damaged."""
+    def load(self, buffers: Buffers, end_ring: int = ALL_RINGS) -> tuple[Array, Array] | None:
+        """Give its pieces and their records before `end_ring`, unless it is damaged."""
         if (body := self.read(buffers)) is None:
             return None
         body = body[RECORDS_HEADER.size :]
@@ -93,7 +93,7 @@ class StoredRecords(StoredChunk):
             pieces = np.frombuffer(body, PIECE, self.pieces)
             return pieces, np.frombuffer(body[pieces.nbytes :], "<u8")
         try:
-            return unpack(body, self.pieces, buffers)
+            return unpack(body, self.pieces, buffers, end_ring)
         except ValueError:
             self.count_as_damaged()
             return None

@@ -15,7 +15,7 @@ Decoder *kt_new_decoder(const Source *);
 void kt_free_decoder(Decoder *);
 bool kt_copy_decoder(Decoder *, const Decoder *, Work *);
 void kt_pack(const Piece *, int64_t, const uint64_t *, int64_t, int64_t, uint8_t *);
-bool kt_unpack(const uint8_t *, int64_t, int64_t, int64_t, Piece *, uint64_t *);
+bool kt_unpack(const uint8_t *, int64_t, int64_t, int64_t, Piece *, uint64_t *, int64_t);
 int64_t kt_encode_slices(const Warp *, const int64_t *, const int64_t *, int64_t, const Marker *,
                          int64_t, const int64_t *, const int64_t *, const int64_t *,
                          const uint8_t *, const int64_t *, int64_t, int64_t, uint8_t *, int64_t *);
@@ -71,11 +71,11 @@ static void check_packing(const Piece *pieces, int64_t count, const uint64_t *re
     Piece *same_pieces = malloc(count * sizeof(Piece));
     uint64_t *same_records = malloc(total * sizeof(uint64_t) + 1);
     kt_pack(pieces, count, records, total, rate, planes);
-    assert(kt_unpack(planes, count, total, rate, same_pieces, same_records));
+    assert(kt_unpack(planes, count, total, rate, same_pieces, same_records, INT64_MAX));
     assert(!memcmp(pieces, same_pieces, count * sizeof(Piece)) &&
            !memcmp(records, same_records, total * sizeof(uint64_t)));
     planes[rate % (count * sizeof(Piece))] ^= (uint8_t)(rate >> 8);
-    kt_unpack(planes, count, total, rate, same_pieces, same_records);
+    kt_unpack(planes, count, total, rate, same_pieces, same_records, rate % RINGS);
     free(planes);
     free(same_pieces);
     free(same_records);
