@@ -7,10 +7,16 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from kerntrace.common import arrays
 from kerntrace.common.arrays import join
 from kerntrace.common.progress import quietly
-from kerntrace.recording import format, writer
-from kerntrace.recording.activity_packing import MOST_PACKED_ROWS, pack_activity, unpack_activity
+from kerntrace.recording import format, stored_activity, writer
+from kerntrace.recording.activity_packing import (
+    MOST_PACKED_ROWS,
+    inflate_activity,
+    pack_activity,
+    restore_activity,
+)
 from kerntrace.recording.format import ACTIVITY, ACTIVITY_HEADER, Chunk
 from kerntrace.recording.packing import deflate
 from kerntrace.recording.reader import Reader, Window, read_recording
@@ -38,12 +44,26 @@ def traced_memory():
     tracemalloc.stop()
 
 
+def unpack_activity(body, count):
+    restore_activity([inflate_activity(body, count)], rows := np.empty(count, ACTIVITY))
+    return rows
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 777, MOST_PACKED_ROWS])
 @pytest.mark.parametrize("values", [range(256), (0, 255), (0, 128), (0,)], ids=str)
 def test_any_bytes_come_back_as_they_were(count, values):
     data = np.random.default_rng(count).choice(values, count * ACTIVITY.itemsize).astype(np.uint8)
     packed = pack_activity(data.view(ACTIVITY))
     assert unpack_activity(memoryview(packed), count).tobytes() == data.tobytes()
+
+
+def test_chunks_that_are_restored_together_come_back_as_they_were():
+    rng, counts = np.random.default_rng(0), [0, 5, 1, 0, 300, 2, 0]
+    chunks = [rng.choice([0, 1, 255], count * ACTIVITY.itemsize).astype("u1") for count in counts]
+    packed = [memoryview(pack_activity(each.view(ACTIVITY))) for each in chunks]
+    rows = np.empty(sum(counts), ACTIVITY)
+    restore_activity(list(map(inflate_activity, packed, counts)), rows)
+    assert rows.tobytes() == b"".join(chunks)
 
 
 def test_the_layout_is_the_documented_one():
@@ -151,6 +171,21 @@ def test_a_damaged_chunk_costs_only_its_own_rows(tmp_path, packs):
     assert "is damaged" in recording.caveats[0]
 
 
+@pytest.mark.parametrize("batch_rows", [1, 250, 10_000])
+def test_rows_close_up_over_impossible_ones_in_any_batch(tmp_path, monkeypatch, batch_rows):
+    monkeypatch.setattr(stored_activity, "_BATCH_ROWS", batch_rows)
+    rows = next(timeline_batches(1000))
+    rows["kind"][[0, 99, 100, 555]] = 99
+    run = writer.RecordingWriter(tmp_path / "r", origin_ns=1)
+    for pid, some in enumerate(np.split(rows, 10)):
+        run.add_activity(pid, some)
+    run.close()
+    recording, kept = read_recording(tmp_path / "r"), np.flatnonzero(rows["kind"] != 99)
+    assert recording.activity["pid"].tolist() == (kept // 100).tolist()
+    assert (recording.activity["end_ns"] + 1).tolist() == rows["end_ns"][kept].tolist()
+    assert recording.notes[0].startswith("4 host or stream slices")
+
+
 def test_lies_with_valid_checksums_are_damage_or_possible_rows(tmp_path):
     rng, chunks = random.Random(0), list(chunks_in(write_timeline(tmp_path / "r", 300)))
     at, damaged = [kind for kind, _ in chunks].index(b"ACTZ"), 0
@@ -190,7 +225,9 @@ def test_a_follower_does_not_hold_the_rows(tmp_path, traced_memory):
 
 
 @pytest.mark.parametrize("packs", [True, False])
-def test_the_rows_are_read_into_one_array_with_no_copy(tmp_path, traced_memory, packs):
+def test_the_rows_are_read_into_one_array_with_no_copy(tmp_path, traced_memory, monkeypatch, packs):
+    monkeypatch.setattr(stored_activity, "_BATCH_ROWS", BATCH_ROWS)
+    monkeypatch.setattr(arrays, "_MOST_THREADS", 2)  # each holds a batch
     path = write_timeline(tmp_path / "r", 200 * BATCH_ROWS, packs=packs)
     reader = Reader(path, Window(0, None))
     reader.read_on()

@@ -55,7 +55,7 @@ class MainCaller:
 class Contexts:
     def __init__(self, gpu_time: GpuTime) -> None:
         self._gpu_time, self._survey = gpu_time, gpu_time.coverage.survey
-        self.has_operators = bool((self._survey.activity["kind"] == ActivityKind.OPERATOR).any())
+        self.has_operators = bool((self._survey.kinds == ActivityKind.OPERATOR.value).any())
         # The short summary lays its table out twice.
         self.launcher_of = functools.cache(self._find_launcher)
 

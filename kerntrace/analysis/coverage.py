@@ -21,13 +21,12 @@ from kerntrace.common.arrays import (
     is_among,
     merge_spans,
     pick,
-    pick_columns,
 )
 from kerntrace.common.symbols import matches
 from kerntrace.config import Auto
 from kerntrace.decode.survey import Survey
+from kerntrace.decode.work import warps_of
 from kerntrace.recording.format import ActivityKind, OwnWork
-from kerntrace.ring_layout import LANES
 
 
 @dataclass(frozen=True)
@@ -64,41 +63,35 @@ class LaunchTimes:
 
 
 class Coverage:
+    """`is_trial` is for each piece of the survey's work."""
+
     def __init__(self, survey: Survey) -> None:
         self.survey, self.left_out = survey, LeftOut(survey)
-        activity, launches = survey.activity, survey.launches
-        is_matched = np.zeros(len(activity) + 1, bool)
-        is_matched[launches["activity"]] = True
-        is_kernel = activity["kind"] == ActivityKind.KERNEL
-        self.is_trial = is_trial = _is_during_tuning(activity) & ~is_matched[:-1]
-        pids = activity["pid"][is_kernel]
+        activity, launches, work = survey.activity, survey.launches, survey.work
+        timed = launches[launches["activity"] >= 0]
+        is_matched = np.zeros(len(work.rows), bool)
+        is_matched[work.places_of(timed["activity"])] = True
+        is_kernel = work.kind == ActivityKind.KERNEL.value
+        self.is_trial = _is_during_tuning(survey) & ~is_matched
+        pids = work.pid[is_kernel]
         self.watched_pids: list[int] = distinct(pids[changes(pids)]).tolist()
-        timed_rows = np.flatnonzero(is_kernel & ~is_trial)
-        own = pick_columns(activity, timed_rows, "name", "registers", "start_ns", "end_ns")
-        self._names, which = survey.activity_names(own)
-        has_no_warps = ~is_matched[timed_rows]
-        self._timed, self._timed_without_warps = (
-            [
-                np.bincount(which, weights, len(self._names))
-                for weights in (some, some * _length(own))
-            ]
-            for some in (np.ones(len(own), bool), has_no_warps)
-        )
-        self._left_no_warps = timed_rows[has_no_warps]  # rows of the activity
-        self._build_of = self._find_builds(pick(own, has_no_warps))
+        self._names = survey.names_of(work.name_ids)
+        self._left_no_warps = np.flatnonzero(is_kernel & ~self.is_trial & ~is_matched)
+        self._timed_without_warps = self._sum_by_name(self._left_no_warps)
+        self._timed = self._timed_without_warps + self._sum_by_name(np.flatnonzero(is_matched))
         # Among a graph's replays, a launch may have found no match though CUPTI has timed it.
         self._is_twice = launches["activity"] < 0
         if self._is_twice.any():
+            grid_ids = activity["amount"][work.rows[self._left_no_warps]] & 0xFFFFFFFF
             self._is_twice &= is_among(
                 launches["kernel"].astype(np.int64) << 32 | launches["grid_id"],
-                self._build_of << 32 | activity["amount"][self._left_no_warps] & 0xFFFFFFFF,
+                self._build_of << 32 | grid_ids,
             )
         self.is_untimed: Array = (launches["activity"] < 0) & ~self._is_twice
 
         # By CUPTI's name for a traced kernel, which may differ, kerntrace's.
         built = {kernel.name for kernel in survey.catalog.kernels.values()}
         self.traced_names = {name: name for name in built | survey.recording.expected_kernels}
-        timed = launches[launches["activity"] >= 0]
         for rows in alike(timed["kernel"]):
             (name,), _ = survey.activity_names(activity[timed["activity"][rows[:1]]])
             self.traced_names[name.text] = survey.catalog.kernels[
@@ -142,52 +135,54 @@ class Coverage:
         return found
 
     def launches_of(self, builds: list[int]) -> LaunchTimes:
-        survey = self.survey
+        survey, work = self.survey, self.survey.work
         own = np.flatnonzero(np.isin(survey.launches["kernel"], builds) & ~self._is_twice)
-        extra = self.without_warps(builds)
+        extra = self._without_warps(builds)
         launches, is_whole = survey.launches[own], self.is_whole[own]
         is_timed = launches["activity"] >= 0
         timed = survey.activity[launches["activity"][is_timed]]
         timed_ns = np.full(len(launches), -1)
         timed_ns[is_timed] = _length(timed)
-        launched = sum(warps_of(each).sum() for each in (timed, extra))
+        launched = warps_of(timed).sum() + work.warps[extra].sum()
         launched += launches["warps"][~is_timed].sum()
-        order = np.argsort(np.append(launches["start_ns"], extra["start_ns"]), kind="stable")
+        start_ns = work.start_ns[extra]
+        order = np.argsort(np.append(launches["start_ns"], start_ns), kind="stable")
         return LaunchTimes(
-            pid=np.append(survey.of_source(launches, "pid"), extra["pid"])[order],
+            pid=np.append(survey.of_source(launches, "pid"), work.pid[extra])[order],
             span_ns=np.append(_length(launches), np.full(len(extra), -1))[order],
-            timed_ns=np.append(timed_ns, _length(extra))[order],
+            timed_ns=np.append(timed_ns, work.end_ns[extra] - start_ns)[order],
             is_whole=np.append(is_whole, np.zeros(len(extra), bool))[order],
-            is_unprobed=np.append(np.zeros(len(own), bool), self._can_be_unprobed(extra))[order],
+            is_unprobed=np.append(np.zeros(len(own), bool), self._can_be_unprobed(start_ns))[order],
             warps_launched=int(launched) if (is_timed | is_whole).all() else None,
         )
 
-    def without_warps(self, builds: list[int]) -> Array:
-        """CUPTI's rows for these builds' launches that left none, in order.
+    def _without_warps(self, builds: list[int]) -> Array:
+        """The places in the work of these builds' launches that left none, in order.
 
         It gives none if another build's, left out like theirs, would look the same.
         """
         if any(self._lookalikes.get(each, set()).difference(builds) for each in builds):
-            return self.survey.activity[:0]
+            return self._left_no_warps[:0]
         own = (self._unrecorded[each] for each in builds if each in self._unrecorded)
-        rows = self._left_no_warps[np.sort(np.concatenate([np.zeros(0, int), *own]))]
-        return pick(self.survey.activity, rows)
+        return np.sort(np.concatenate([np.zeros(0, int), *own]), kind="stable")
 
     def unprobed(self, builds: list[int]) -> Array:
-        rows = self.without_warps(builds)
-        return pick(rows, self._can_be_unprobed(rows))
+        """CUPTI's rows for these builds' launches without probes, in order."""
+        work, places = self.survey.work, self._without_warps(builds)
+        places = places[self._can_be_unprobed(work.start_ns[places])]
+        return pick(self.survey.activity, work.rows[places])
 
     def is_unprobed(self, rows: Array) -> Array:
         """For some of CUPTI's rows, by their numbers. -1 stands for a launch that it lacks."""
         found: Array = (rows >= 0) & ~np.isin(rows, self.survey.launches["activity"])
-        found[found] = self._can_be_unprobed(pick(self.survey.activity, rows[found]))
+        found[found] = self._can_be_unprobed(self.survey.start_ns[rows[found]])
         return found
 
-    def _can_be_unprobed(self, rows: Array) -> Array:
+    def _can_be_unprobed(self, start_ns: Array) -> Array:
         """Before sampling began, a launch with no warps may have lost them."""
         if not (self.survey.lost and (onset := self.left_out.log.onset)):
-            return np.ones(len(rows), bool)
-        is_later: Array = rows["start_ns"] >= self.survey.from_host(np.array([onset.host_ns]))
+            return np.ones(len(start_ns), bool)
+        is_later: Array = start_ns >= self.survey.from_host(np.array([onset.host_ns]))
         return is_later
 
     @functools.cached_property
@@ -201,7 +196,8 @@ class Coverage:
 
     @functools.cached_property
     def _unrecorded(self) -> dict[int, Array]:
-        return {int(self._build_of[rows[0]]): rows for rows in alike(self._build_of)}
+        builds = self._build_of
+        return {int(builds[rows[0]]): self._left_no_warps[rows] for rows in alike(builds)}
 
     def untimed_kernels(self) -> list[str]:
         """Name those with launches that were left out, and that CUPTI never saw end."""
@@ -229,15 +225,22 @@ class Coverage:
         config = self.survey.recording.config
         if config.auto is Auto.OFF:
             return []
-        _, ns = self._timed
-        ranked = dict.fromkeys(self._names[index].text for index in np.argsort(-ns, kind="stable"))
+        counts, ns = self._timed
+        order = np.argsort(-ns, kind="stable")
+        ranked = dict.fromkeys(self._names[index].text for index in order if counts[index])
         return [
             name
             for name in ranked
             if name not in self.traced_names and matches(config.kernels, name)
         ]
 
-    def _by_traced_name(self, sums: list[Array]) -> dict[str, list[int]]:
+    def _sum_by_name(self, places: Array) -> Array:
+        """For each of CUPTI's names, the count of some work, and below that its total time."""
+        work, size = self.survey.work, len(self._names)
+        names = work.name[places].astype(np.intp)
+        return np.array([np.bincount(names, each, size) for each in (None, work.length_ns(places))])
+
+    def _by_traced_name(self, sums: Array) -> dict[str, list[int]]:
         """Each traced kernel's count and total time, from those for each of CUPTI's names."""
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         for name, count, ns in zip(self._names, *sums, strict=True):
@@ -246,61 +249,51 @@ class Coverage:
                 total[0], total[1] = total[0] + int(count), total[1] + int(ns)
         return totals
 
-    def _find_builds(self, rows: Array) -> Array:
-        """Guess the build of each of CUPTI's rows from the last such recorded launch, or -1."""
-        launches = self.survey.launches[self.survey.launches["activity"] >= 0]
-        known = self.survey.activity[launches["activity"]]
-        builds = _like_the_last(rows, known, launches["kernel"])
-        if self.left_out.total:  # on the PTX route, those have other registers
-            is_sampled = np.isin(launches["kernel"], list(self.left_out.of_build))
-            known, kernels = known[is_sampled], launches["kernel"][is_sampled]
-            for some in alike(kernels):
-                info = self.survey.catalog.kernels[int(kernels[some[0]])]
-                known["registers"][some] = info.untraced_registers & 0xFFFF
-            builds[builds < 0] = _like_the_last(pick(rows, builds < 0), known, kernels)
+    @functools.cached_property
+    def _build_of(self) -> Array:
+        """Guess the build of each launch that left no warps from the last like it, or -1."""
+        survey, work = self.survey, self.survey.work
+        launches = survey.launches[survey.launches["activity"] >= 0]
+        known, kernels = work.places_of(launches["activity"]), launches["kernel"]
+        # On the PTX route, a launch that was left out has other registers.
+        untraced = np.full(len(known), -1)
+        for kernel in self.left_out.of_build:
+            untraced[kernels == kernel] = survey.catalog.kernels[kernel].untraced_registers & 0xFFFF
+        names, registers = work.name[self._left_no_warps], work.registers[self._left_no_warps]
+        builds, known_names, traced = (
+            np.full(len(names), -1),
+            work.name[known],
+            work.registers[known],
+        )
+        for like in alike(names, registers):
+            is_named = known_names == names[like[0]]
+            for theirs in (traced, untraced):
+                if len(examples := np.flatnonzero(is_named & (theirs == registers[like[0]]))):
+                    start_ns = work.start_ns[self._left_no_warps[like]]
+                    at = np.searchsorted(work.start_ns[known[examples]], start_ns)
+                    builds[like] = kernels[examples[np.maximum(at - 1, 0)]]
+                    break
         return builds
 
 
-def _like_the_last(rows: Array, known: Array, kernels: Array) -> Array:
-    builds = np.full(len(rows), -1)
-    names = np.append(known["name"], rows["name"])
-    name = np.searchsorted(distinct(names), names)
-    for like in alike(name, np.append(known["registers"], rows["registers"])):
-        examples, sought = like[like < len(known)], like[like >= len(known)] - len(known)
-        if len(examples):
-            at = np.searchsorted(known["start_ns"][examples], rows["start_ns"][sought])
-            builds[sought] = kernels[examples[np.maximum(at - 1, 0)]]
-    return builds
+def own_work(survey: Survey, work: OwnWork) -> Array:
+    return pick(survey.ranges, survey.ranges["name"] == work.name_id)
 
 
-def own_work(activity: Array, work: OwnWork) -> Array:
-    found: Array = activity[activity["name"] == work.name_id]
-    return found
-
-
-def _is_during_tuning(activity: Array) -> Array:
+def _is_during_tuning(survey: Survey) -> Array:
     """An autotuner's trials run untraced on purpose, and end before it goes on."""
-    is_during, tuning = np.zeros(len(activity), bool), own_work(activity, OwnWork.TUNING)
+    work, tuning = survey.work, own_work(survey, OwnWork.TUNING)
+    is_during = np.zeros(len(work.rows), bool)
     for rows in alike(tuning["pid"]):
         _, starts, ends = merge_spans(
             *(tuning[name][rows] for name in ("pid", "start_ns", "end_ns"))
         )
-        at = np.searchsorted(starts, activity["start_ns"], "right") - 1
-        is_inside = (at >= 0) & (activity["start_ns"] <= ends[at])
-        is_during |= is_inside & (activity["pid"] == tuning["pid"][rows[0]])
+        at = np.searchsorted(starts, work.start_ns, "right") - 1
+        is_inside = (at >= 0) & (work.start_ns <= ends[at])
+        is_during |= is_inside & (work.pid == tuning["pid"][rows[0]])
     return is_during
 
 
 def _length(rows: Array) -> Array:
     ns: Array = rows["end_ns"] - rows["start_ns"]
     return ns
-
-
-def warps_of(rows: Array) -> Array:
-    warps: Array = rows["grid"].prod(axis=1, dtype=np.int64) * warps_in_block(rows)
-    return warps
-
-
-def warps_in_block(rows: Array) -> Array:
-    warps: Array = -(-rows["block"].prod(axis=1, dtype=np.int64) // LANES)
-    return warps

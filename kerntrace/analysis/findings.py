@@ -43,12 +43,15 @@ class Finding:
 def find(analysis: Analysis, most: int | None = None) -> list[Finding]:
     """Give the findings that could save the most, and look at no more kernels than that takes."""
     found = list(_gaps(analysis))
-    for consumer in analysis.gpu_time.ranked:
+    for consumer in worth_a_look(analysis):
         if most and len(found) >= most and found[most - 1].bound_ns >= consumer.total_ns:
             break
-        if (consumer.share or 0) >= _LEAST_SHARE:
-            found = _ranked([*found, *_ranked(list(_in(analysis, consumer)))[:MOST_FOR_A_KERNEL]])
+        found = _ranked([*found, *_ranked(list(_in(analysis, consumer)))[:MOST_FOR_A_KERNEL]])
     return found[:most]
+
+
+def worth_a_look(analysis: Analysis) -> list[Consumer]:
+    return [each for each in analysis.gpu_time.ranked if (each.share or 0) >= _LEAST_SHARE]
 
 
 def _ranked(findings: list[Finding]) -> list[Finding]:

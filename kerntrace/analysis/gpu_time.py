@@ -9,17 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.analysis.coverage import Coverage, own_work, warps_of
-from kerntrace.common.arrays import (
-    CACHED_ROWS,
-    Array,
-    alike,
-    distinct,
-    join,
-    merge_spans,
-    pick,
-    pick_columns,
-)
+from kerntrace.analysis.coverage import Coverage, own_work
+from kerntrace.common.arrays import Array, alike, distinct, join, merge_spans, pick
 from kerntrace.common.labels import short_labels
 from kerntrace.common.units import counted
 from kerntrace.decode import tally
@@ -61,15 +52,17 @@ class GpuTime:
         self.coverage, self._survey = coverage, coverage.survey
         self._numbers: dict[tuple[str, str], int] = {}
         work, untimed = self._timed_work(), self._untimed_work()
-        work = self._work = join(_WORK, [work, untimed]) if len(untimed) else work
+        if len(untimed):
+            work = {name: np.append(column, untimed[name]) for name, column in work.items()}
+        self._work, self._length = work, work["end_ns"] - work["start_ns"]
         recording = self._survey.recording
         self.has_all = recording.has_all_activity and not any(
             each.has_lost_activity for each in recording.processes.values()
         )
-        self.is_complete = self.has_all and bool(len(work) and work["is_timed"].all())
+        self.is_complete = self.has_all and len(self._length) > 0 and not len(untimed)
         self._rows = {int(work["consumer"][rows[0]]): rows for rows in alike(work["consumer"])}
         self._shares_gpu, self.gaps = self._lay_out()
-        self.busy_ns = int(_length(work).sum())
+        self.busy_ns = int(self._length.sum())
 
         ranked = sorted(self._measure(), key=lambda each: (-each.total_ns, each.name))
         if count := len(self.gaps):
@@ -81,55 +74,66 @@ class GpuTime:
         ]
 
     def work_of(self, consumer: Consumer) -> Array:
-        rows = pick(self._work, self._rows[self._numbers[consumer.kind, consumer.name]])
-        return pick(rows, np.argsort(rows["start_ns"], kind="stable"))
+        rows = self._rows[self._numbers[consumer.kind, consumer.name]]
+        rows = rows[np.argsort(self._work["start_ns"][rows], kind="stable")]
+        work = np.empty(len(rows), _WORK)
+        for name, column in self._work.items():
+            work[name] = column[rows]
+        return work
 
     def share_beside_others(self, consumer: Consumer) -> float:
         """How much of its time is in launches that overlap other work of its process."""
         rows = self._rows[self._numbers[consumer.kind, consumer.name]]
-        shared = pick(self._work, rows[self._shares_gpu[rows]])
-        return int(_length(shared).sum()) / max(consumer.total_ns, 1)
+        return int(self._length[rows[self._shares_gpu[rows]]].sum()) / max(consumer.total_ns, 1)
 
     @property
     def caveats(self) -> Iterator[str]:
         untimed = int(np.count_nonzero(~self._work["is_timed"]))
-        if untimed and untimed == len(self._work):
+        if untimed and untimed == len(self._length):
             yield "CUPTI timed nothing, so this has only traced kernels, timed by their warps"
         elif untimed:
             yield f"{counted(untimed, 'launch')} that CUPTI lacks had to be timed by the warps"
-        if len(self._work) and not self.has_all:
+        if len(self._length) and not self.has_all:
             yield "Some work is missing from the recording, so counts and totals are lower bounds"
 
     def _number(self, kind: str, name: str) -> int:
         return self._numbers.setdefault((kind, name), len(self._numbers))
 
-    def _timed_work(self) -> Array:
-        coverage, activity = self.coverage, self._survey.activity
-        numbers = np.flatnonzero(activity["kind"] <= ActivityKind.MEMSET)
-        work: Array = np.zeros(len(numbers), _WORK)
-        is_trial = coverage.is_trial[numbers]
-        for first in range(0, len(work), CACHED_ROWS):
-            some = work[first : first + CACHED_ROWS]
-            rows = pick(activity, numbers[first : first + CACHED_ROWS])
-            for name in ("pid", "device", "start_ns", "end_ns"):
-                some[name] = rows[name]
-            some["warps"] = warps_of(rows)
-        work["activity"], work["is_timed"] = numbers, True
-        rows = pick_columns(activity, numbers, "kind", "name")
-        names, which = self._survey.activity_names(rows)
-        launches, build = self._survey.launches, np.full(len(activity) + 1, -1)
-        build[launches["activity"]] = launches["kernel"]
-        build = build[numbers]
-        for some in alike(is_trial, rows["kind"], which, build):
-            kind, name = _KINDS[rows["kind"][some[0]]], names[which[some[0]]].text
-            if is_trial[some[0]]:
-                kind = name = TUNING
-            elif build[some[0]] >= 0:
-                name = self._survey.catalog.kernels[int(build[some[0]])].name
-            elif kind == KERNEL:
-                name = coverage.traced_names.get(name, name)
-            work["consumer"][some] = self._number(kind, name)
-        return work
+    def _timed_work(self) -> dict[str, Array]:
+        """Give a column for each field of `_WORK`."""
+        work = self._survey.work
+        return {
+            "consumer": self._find_consumers(),
+            **{name: getattr(work, name) for name in ("pid", "device", "start_ns", "end_ns")},
+            "warps": work.warps,
+            "activity": work.rows,
+            "is_timed": np.ones(len(work.rows), bool),
+            "is_lower_bound": np.zeros(len(work.rows), bool),
+        }
+
+    def _find_consumers(self) -> Array:
+        """Work goes by its kind and CUPTI's name, unless it left warps or was a trial."""
+        survey, work, is_trial = self._survey, self._survey.work, self.coverage.is_trial
+        launches = pick(survey.launches, survey.launches["activity"] >= 0)
+        traced, names = work.places_of(launches["activity"]), survey.names_of(work.name_ids)
+        builds, which = np.unique(launches["kernel"], return_inverse=True)
+        of_builds = [
+            self._number(KERNEL, survey.catalog.kernels[at].name) for at in builds.tolist()
+        ]
+
+        keys = work.kind.astype(np.intp) * len(names) + work.name
+        keys[traced] = keys[is_trial] = 0  # which no kind has
+        of_keys = np.zeros(keys.max(initial=0) + 1, np.int32)
+        for key in (1 + np.flatnonzero(np.bincount(keys)[1:])).tolist():
+            kind, name = _KINDS[ActivityKind(key // len(names))], names[key % len(names)].text
+            if kind == KERNEL:
+                name = self.coverage.traced_names.get(name, name)
+            of_keys[key] = self._number(kind, name)
+        consumers: Array = of_keys[keys]
+        consumers[traced] = np.array(of_builds, int)[which]
+        if is_trial.any():
+            consumers[is_trial] = self._number(TUNING, TUNING)
+        return consumers
 
     def _untimed_work(self) -> Array:
         survey, is_untimed = self._survey, self.coverage.is_untimed
@@ -153,23 +157,23 @@ class GpuTime:
         whole = pick(cells, (cells["site"] == tally.WARPS) & (cells["value"] == tally.WHOLE))
         left_out = self.coverage.left_out.names
         for (kind, name), number in self._numbers.items():
-            own = pick(self._work, self._rows[number])
-            ns, ids = int(_length(own).sum()), builds[name] if kind == KERNEL else []
-            is_bound = not self.has_all or bool(own["is_lower_bound"].any())
+            rows, work = self._rows[number], self._work
+            ns, ids = int(self._length[rows].sum()), builds[name] if kind == KERNEL else []
+            is_bound = not self.has_all or bool(work["is_lower_bound"][rows].any())
             # Without CUPTI, nothing times a launch that was lost or left out.
             may_be_unseen = self.coverage.may_lack_warps or (kind == KERNEL and left_out[name] > 0)
-            may_lack_launches = may_be_unseen and not own["is_timed"].all()
+            may_lack_launches = may_be_unseen and not work["is_timed"][rows].all()
             seen = None
             if kind == KERNEL and not (ids and (is_bound or may_lack_launches)):
                 warps = int(whole["count"][np.isin(whole["kernel"], ids)].sum()) if ids else 0
-                seen = min(warps / max(int(own["warps"].sum()), 1), 1.0)
+                seen = min(warps / max(int(work["warps"][rows].sum()), 1), 1.0)
             yield Consumer(
                 name=name,
                 label="",
                 kind=kind,
-                launches=len(own),
+                launches=len(rows),
                 total_ns=ns,
-                mean_ns=ns / len(own),
+                mean_ns=ns / len(rows),
                 share=ns / max(self.busy_ns, 1),
                 is_lower_bound=is_bound or may_lack_launches,
                 seen=seen,
@@ -178,45 +182,48 @@ class GpuTime:
 
     def _lay_out(self) -> tuple[Array, Array]:
         """Find the work that overlaps other work, and the gaps, if all that ran is known."""
-        work, activity = self._work, self._survey.activity
-        is_paused = activity["name"] == range_name_id(PAUSED_RANGE)
-        excused = np.concatenate([activity[is_paused], own_work(activity, OwnWork.SET_UP)])
-        shares_gpu, gaps = np.zeros(len(work), bool), [np.zeros(0, _GAP)]
+        work, ranges = self._work, self._survey.ranges
+        is_paused = ranges["name"] == range_name_id(PAUSED_RANGE)
+        excused = np.concatenate([ranges[is_paused], own_work(self._survey, OwnWork.SET_UP)])
+        shares_gpu, gaps = np.zeros(len(self._length), bool), [np.zeros(0, _GAP)]
         for rows in alike(work["pid"], work["device"]):
-            own = work if len(rows) == len(work) else pick(work, rows)
-            merged, _, _ = merge_spans(own["pid"], own["start_ns"], own["end_ns"] - 1)
-            shares_gpu[rows] = np.bincount(merged)[merged] > 1
-            own_excused = pick(excused, excused["pid"] == own["pid"][0])
-            gaps.append(_gaps(own, own_excused, self._repeats(own)))
-        return shares_gpu, join(_GAP, gaps if self.is_complete else gaps[:1])
+            is_all = len(rows) == len(shares_gpu)
+            pid, consumer, start, end = (
+                work[name] if is_all else work[name][rows]
+                for name in ("pid", "consumer", "start_ns", "end_ns")
+            )
+            merged, _, _ = merge_spans(pid, start, end - 1)
+            shares_gpu[rows] = (np.bincount(merged) > 1)[merged]
+            if self.is_complete:
+                repeats = self._repeats(
+                    consumer, self._rows.values() if is_all else alike(consumer)
+                )
+                gaps.append(_gaps(start, end, pick(excused, excused["pid"] == pid[0]), repeats))
+        return shares_gpu, join(_GAP, gaps)
 
-    def _repeats(self, work: Array) -> Array:
+    def _repeats(self, consumer: Array, rows_of_each: Iterable[Array]) -> Array:
         """Which of one process's work is a loop's, as it has often run before."""
-        is_repeat = work["consumer"] != self._numbers.get((TUNING, TUNING), -1)
-        for rows in alike(work["consumer"]):
+        is_repeat: Array = consumer != self._numbers.get((TUNING, TUNING), -1)
+        for rows in rows_of_each:
             is_repeat[rows[:_RUNS_BEFORE_A_LOOP]] = False
-        return np.flatnonzero(is_repeat)
+        return is_repeat
 
 
 def labels_of(rows: Iterable[Consumer]) -> list[str]:
     return short_labels([each.name if each.kind == KERNEL else f"({each.name})" for each in rows])
 
 
-def _gaps(work: Array, excused: Array, repeats: Array) -> Array:
+def _gaps(start: Array, end: Array, excused: Array, is_repeat: Array) -> Array:
     """Those between the first work and the last. One that a repeat ends is in a loop."""
-    first, last = work["start_ns"].min(), work["end_ns"].max()
-    starts, ends = (
-        np.append(work[name], np.clip(excused[name], first, last))
-        for name in ("start_ns", "end_ns")
-    )
-    merged, starts, ends = merge_spans(np.zeros(len(starts), int), starts, ends)
+    first, last = start.min(), end.max()
+    # Put in their places, these leave the work in order, which saves sorting it.
+    excused = pick(excused, np.argsort(excused["start_ns"]))
+    since, until = (np.clip(excused[name], first, last) for name in ("start_ns", "end_ns"))
+    at = np.searchsorted(start, since)
+    start, end = np.insert(start, at, since), np.insert(end, at, until)
+    merged, starts, ends = merge_spans(np.zeros(len(start), bool), start, end)
     before = np.zeros(len(starts), _GAP)
     before["ns"][1:] = starts[1:] - ends[:-1]
-    repeats = repeats[work["start_ns"][repeats] == starts[merged[repeats]]]
-    before["is_in_loop"][merged[repeats]] = True
+    ends_a_gap = np.insert(is_repeat, at, False) & (start == starts[merged])
+    before["is_in_loop"][merged[ends_a_gap]] = True
     return before[1:]
-
-
-def _length(rows: Array) -> Array:
-    ns: Array = rows["end_ns"] - rows["start_ns"]
-    return ns

@@ -11,11 +11,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from kerntrace.analysis.coverage import Coverage, warps_in_block
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import Array, changes, join, number_runs, order_by, pick
 from kerntrace.decode.catalog import Action, Catalog, Status
 from kerntrace.decode.replay import AS_THEY_END, Excerpt, Scope, replay
 from kerntrace.decode.survey import Survey
+from kerntrace.decode.work import warps_in_block
 
 BARRIER = re.compile(r"barrier|named barrier \d+")  # one whose number is known
 _MOST_SLICES = 200_000

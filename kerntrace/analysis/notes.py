@@ -133,7 +133,7 @@ def _on_launches(survey: Survey, coverage: Coverage) -> Iterator[str]:
         why = _why_unseen(survey, has_stopped=bool(coverage.left_out.log.stops))
         yield f"CUPTI timed {count} of traced kernels that left no warps, {why}: {_some(which)}"
     yield from _on_untouched(coverage)
-    if (nodes := np.count_nonzero(survey.activity["graph"])) >= _MANY_NODES:
+    if (nodes := np.count_nonzero(survey.work.graph)) >= _MANY_NODES:
         yield (
             f"timing {nodes:,} launches in graphs cost the host a microsecond or more for each, "
             "which can leave the GPU idle between replays. --no-cupti avoids that"

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.analysis.coverage import Coverage, warps_in_block
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.arrays import alike, pick
 from kerntrace.common.units import counted
+from kerntrace.decode.work import warps_in_block
 from kerntrace.ring_layout import LANES
 
 _PARTITIONS, _PARTITION_REGISTERS, _REGISTER_STEP = 4, 16_384, 8

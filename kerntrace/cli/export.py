@@ -98,11 +98,11 @@ def export_and_report(
     """`label` names the recording. With none, the trace is only a passing file."""
     from kerntrace.analysis.details import Analysis
     from kerntrace.perfetto.writer import write_perfetto
-    from kerntrace.reports.summary import show_short
+    from kerntrace.reports.summary import prepare_short, show_short
     from kerntrace.reports.terminal import new_console, say
 
     analysis = Analysis(survey)
-    with meanwhile(lambda: analysis.contexts):  # which raises again below, if it fails
+    with meanwhile(lambda: prepare_short(analysis)):  # which raises again below, if it fails
         left_out = write_perfetto(analysis.figures.coverage, output, selection)
     show_short(console := new_console(stderr=True), analysis, left_out, already_said)
     if label:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,18 +14,45 @@ from kerntrace.common.cores import usable_cores
 from kerntrace.common.threads import meanwhile
 
 Array = npt.NDArray[Any]
+Item = TypeVar("Item")
 
-CACHED_ROWS = 4096  # that a processor keeps at hand
-_BYTES_FOR_THREADS, _MOST_THREADS = 32 << 20, 6
+BLOCK_ROWS = 1 << 15  # which a processor's cache holds, and which outweigh the Python around them
+_MOST_THREADS = 6
 _FEW_RUNS = 8  # that are quicker to merge than to sort afresh
 
 
-def changes(*columns: Array) -> Array:
-    """True for the first row, and wherever a column differs from the row before."""
-    changed = np.zeros(len(columns[0]), bool)
+def share_out(work: Callable[[Item], object], items: Sequence[Item]) -> None:
+    """`for item in items: work(item)`, on several threads, and so in no set order."""
+    left = deque(items)
+
+    def work_through() -> None:
+        while True:
+            try:
+                item = left.popleft()
+            except IndexError:
+                return
+            work(item)
+
+    others = min(usable_cores(), _MOST_THREADS, len(items) // 2) - 1
+    with contextlib.ExitStack() as stack:
+        helpers = [stack.enter_context(meanwhile(work_through)) for _ in range(others)]
+        stack.callback(left.clear)  # so that an interruption need not wait for the rest
+        work_through()
+        for each in helpers:
+            each.result()
+
+
+def in_blocks(work: Callable[[slice], object], count: int) -> None:
+    """Share out so many rows. Its passes over a block find that in the cache, and reuse memory."""
+    share_out(work, [slice(first, first + BLOCK_ROWS) for first in range(0, count, BLOCK_ROWS)])
+
+
+def changes(*keys: Array) -> Array:
+    """True for the first row, and wherever a key differs from the row before."""
+    changed = np.zeros(len(keys[0]), bool)
     changed[:1] = True
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
+    for key in keys:
+        changed[1:] |= key[1:] != key[:-1]
     return changed
 
 
@@ -63,36 +90,35 @@ def join(dtype: np.dtype[Any], tables: Iterable[Array]) -> Array:
 def pick(rows: Array, which: Array) -> Array:
     """`rows[which]` for structured rows, and several times faster."""
     numbers = np.flatnonzero(which) if which.dtype == bool else which
-    is_large = numbers.ndim == rows.ndim == 1 and len(numbers) * rows.itemsize >= _BYTES_FOR_THREADS
+    is_large = numbers.ndim == rows.ndim == 1 and len(numbers) > BLOCK_ROWS
     if is_large and rows.flags.c_contiguous and not rows.dtype.hasobject:
-        return _pick_in_threads(rows, numbers)
+        return _pick_in_blocks(rows, numbers)
     picked: Array = rows.take(numbers)
     return picked
 
 
-def _pick_in_threads(rows: Array, numbers: Array) -> Array:
+def _pick_in_blocks(rows: Array, numbers: Array) -> Array:
     """Most of the time goes on faulting fresh pages in, which cores can do side by side."""
     rows.take([numbers.min(), numbers.max()])  # raises, as the mode below would not
     opaque = rows.view(f"V{rows.itemsize}")  # so that NumPy lets go of Python's lock
-    picked, threads = np.empty(len(numbers), opaque.dtype), min(usable_cores(), _MOST_THREADS)
-    parts = zip(np.array_split(numbers, threads), np.array_split(picked, threads), strict=True)
-    with contextlib.ExitStack() as stack:
-        takes = (functools.partial(opaque.take, some, out=out, mode="wrap") for some, out in parts)
-        for each in [stack.enter_context(meanwhile(take)) for take in takes]:
-            each.result()
+    picked = np.empty(len(numbers), opaque.dtype)
+    in_blocks(lambda some: opaque.take(numbers[some], out=picked[some], mode="wrap"), len(numbers))
     return picked.view(rows.dtype)
 
 
-def pick_columns(rows: Array, numbers: Array, *names: str) -> Array:
-    """`rows[list(names)][numbers]`, with no room for the other columns.
+def columns(rows: Array, *names: str) -> list[Array]:
+    """`[rows[name].copy() for name in names]`, in one pass.
 
-    It goes a block at a time, since fresh memory for whole rows costs more than copying them.
+    Reading a field of a large table costs as much as reading all of it.
     """
-    picked = np.empty(len(numbers), [(name, rows.dtype[name]) for name in names])
-    for first in range(0, len(numbers), CACHED_ROWS):
-        some = slice(first, first + CACHED_ROWS)
-        picked[some] = rows.take(numbers[some])[list(names)]
-    return picked
+    copies = [np.empty(len(rows), rows.dtype[name]) for name in names]
+
+    def copy(some: slice) -> None:
+        for name, column in zip(names, copies, strict=True):
+            column[some] = rows[name][some]
+
+    in_blocks(copy, len(rows))
+    return copies
 
 
 def distinct(*arrays: Array) -> Array:
@@ -100,6 +126,17 @@ def distinct(*arrays: Array) -> Array:
     values = np.sort(np.concatenate(arrays, axis=None))
     found: Array = values[changes(values)]
     return found
+
+
+def number_values(values: Array) -> tuple[Array, Array]:
+    """`np.unique(values, return_inverse=True)`, with no argsort, for many rows of few values."""
+    found, which = distinct(values), np.empty(len(values), np.int32)
+
+    def look_up(some: slice) -> None:
+        which[some] = np.searchsorted(found, values[some])
+
+    in_blocks(look_up, len(values))
+    return found, which
 
 
 def is_among(values: Array, some: Array) -> Array:
@@ -164,6 +201,10 @@ def alike(*keys: Array) -> Iterator[Array]:
 
 def merge_spans(group: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
     """Join the spans of a group that touch. Return which each became, and their starts and ends."""
+    if len(group) and (group == group[0]).all() and (start[1:] >= start[:-1]).all():
+        reach = np.maximum.accumulate(end)  # as for one GPU's work, which needs no sorting
+        is_first = np.append(True, start[1:] > reach[:-1])
+        return np.cumsum(is_first) - 1, start[is_first], reach[np.roll(is_first, -1)]
     order = order_by(group, start)
     new_group, start = changes(group[order]), start[order]
     reach = running_max(end[order], new_group)

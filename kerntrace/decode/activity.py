@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, distinct, is_among, number_runs, order_by, pick
+from kerntrace.common.arrays import (
+    Array,
+    changes,
+    columns,
+    distinct,
+    in_blocks,
+    is_among,
+    number_runs,
+    order_by,
+    pick,
+)
 from kerntrace.decode.stream_ranges import (
     NO_GAPS,
     ActivityGaps,
@@ -16,15 +26,20 @@ from kerntrace.recording.format import ActivityKind, RangeFlag
 
 def settle(activity: Array, gaps: ActivityGaps = NO_GAPS) -> Array:
     """Put the rows in order of time, with one for each range and its slices on streams."""
-    activity = _in_order(_latest_rows(activity))
-    if flagged_ranges(activity, RangeFlag.DERIVED | RangeFlag.DERIVED_BEGIN).any():
-        activity = _in_order(add_stream_ranges(activity, find_causes(activity), gaps))
+    kinds, start_ns, is_open = columns(activity, "kind", "start_ns", "is_open")
+    if is_open.any():
+        activity = _latest_rows(activity)
+        kinds, start_ns = columns(activity, "kind", "start_ns")
+    ranges = pick(activity, kinds == ActivityKind.HOST_RANGE)
+    activity = _in_order(activity, start_ns)
+    if flagged_ranges(ranges, RangeFlag.DERIVED | RangeFlag.DERIVED_BEGIN).any():
+        activity = add_stream_ranges(activity, find_causes(activity), gaps)
+        activity = _in_order(activity, *columns(activity, "start_ns"))
     return activity
 
 
-def _in_order(activity: Array) -> Array:
+def _in_order(activity: Array, start: Array) -> Array:
     """By their starts, and the longer first. They come nearly so, which suits a merge sort."""
-    start = np.ascontiguousarray(activity["start_ns"])
     order = np.argsort(start, kind="stable")
     is_first = changes(start[order])
     tied = np.flatnonzero(~(is_first & np.roll(is_first, -1)))
@@ -35,31 +50,38 @@ def _in_order(activity: Array) -> Array:
 
 def _latest_rows(activity: Array) -> Array:
     """Keep each range's latest row, and draw those that never ended until their process did."""
-    if activity["is_open"].any():
-        ranges = np.flatnonzero(activity["kind"] >= ActivityKind.HOST_RANGE)
-        keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
-        order = order_by(*keys)
-        is_first = changes(*(key[order] for key in keys))
-        is_latest, follows_another = np.ones(len(activity), bool), np.zeros(len(activity), bool)
-        is_latest[ranges[order]], follows_another[ranges[order]] = np.roll(is_first, -1), ~is_first
-        activity = pick(activity, is_latest)
-        activity["amount"][follows_another[is_latest]] &= ~RangeFlag.SENT_OPEN.value
-        for pid in distinct(activity["pid"][activity["is_open"] > 0]).tolist():
-            own = activity["pid"] == pid
-            activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()
+    ranges = np.flatnonzero(activity["kind"] >= ActivityKind.HOST_RANGE)
+    keys = [activity[name][ranges] for name in ("pid", "correlation", "start_ns")]
+    order = order_by(*keys)
+    is_first = changes(*(key[order] for key in keys))
+    is_latest, follows_another = np.ones(len(activity), bool), np.zeros(len(activity), bool)
+    is_latest[ranges[order]], follows_another[ranges[order]] = np.roll(is_first, -1), ~is_first
+    activity = pick(activity, is_latest)
+    activity["amount"][follows_another[is_latest]] &= ~RangeFlag.SENT_OPEN.value
+    for pid in distinct(activity["pid"][activity["is_open"] > 0]).tolist():
+        own = activity["pid"] == pid
+        activity["end_ns"][own & (activity["is_open"] > 0)] = activity["end_ns"][own].max()
     return activity
 
 
 def find_causes(activity: Array) -> Array:
     """Find the row of the host call that queued each piece of work on a stream, or -1."""
-    key = activity["pid"] << 32 | activity["correlation"]
-    causes = np.full(len(activity), -1)
-    calls = np.flatnonzero(activity["kind"] == ActivityKind.CALL)
-    if len(calls):
-        calls = calls[order_by(key[calls])]  # of two with one number, the outer comes first
-        work = np.flatnonzero(activity["kind"] <= ActivityKind.MEMSET)
-        found = calls.take(np.searchsorted(key[calls], key[work]), mode="clip")
-        causes[work] = np.where(key[found] == key[work], found, -1)
+    kinds, keys, correlations = columns(activity, "kind", "pid", "correlation")
+    keys <<= 32
+    keys |= correlations
+    causes, calls = np.full(len(activity), -1), np.flatnonzero(kinds == ActivityKind.CALL)
+    if not len(calls):
+        return causes
+    calls = calls[order_by(keys[calls])]  # of two with one number, the outer comes first
+    keys_of_calls = keys[calls]
+
+    def look_up(some: slice) -> None:
+        work = some.start + np.flatnonzero(kinds[some] <= ActivityKind.MEMSET)
+        sought = keys[work]
+        at = np.minimum(np.searchsorted(keys_of_calls, sought), len(calls) - 1)
+        causes[work] = np.where(keys_of_calls[at] == sought, calls[at], -1)
+
+    in_blocks(look_up, len(activity))
     return causes
 
 
@@ -70,8 +92,14 @@ def find_kernels(activity: Array, pid: Array, device: Array, grid_id: Array, ns:
     sides have as many, and otherwise each with the nearest in time that no nearer one takes.
     """
     found, count = np.full(len(ns), -1), len(ns)
-    rows = np.flatnonzero(activity["kind"] == ActivityKind.KERNEL)
-    rows = rows[is_among(activity["amount"][rows] & 0xFFFFFFFF, grid_id)] if count else rows[:0]
+    is_candidate, grid_ids = np.zeros(len(activity), bool), distinct(grid_id)
+
+    def sift(some: slice) -> None:
+        own = some.start + np.flatnonzero(activity["kind"][some] == ActivityKind.KERNEL)
+        is_candidate[own] = is_among(activity["amount"][own] & 0xFFFFFFFF, grid_ids)
+
+    in_blocks(sift, len(activity) if count else 0)
+    rows = np.flatnonzero(is_candidate)
     if not len(rows):
         return found
     kernels = pick(activity, rows)

@@ -6,7 +6,16 @@ import functools
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, alike, distinct, offsets, order_by, pick
+from kerntrace.common.arrays import (
+    Array,
+    alike,
+    distinct,
+    in_blocks,
+    number_values,
+    offsets,
+    order_by,
+    pick,
+)
 from kerntrace.common.buffers import Buffers
 from kerntrace.common.progress import Progress, quietly
 from kerntrace.decode.activity import find_causes, find_kernels, settle
@@ -18,6 +27,7 @@ from kerntrace.decode.launches import NEVER, find_launches
 from kerntrace.decode.scan import Scan, scan_recording
 from kerntrace.decode.segments import Segment, split_into_segments
 from kerntrace.decode.stream_ranges import ActivityGaps
+from kerntrace.decode.work import TimedWork
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.format import ActivityKind, Name
 
@@ -39,7 +49,10 @@ def survey_recording(
 
 
 class Survey:
-    """All times are on the trace's one clock. `progress` is for whoever reads the events again."""
+    """All times are on the trace's one clock. `progress` is for whoever reads the events again.
+
+    `kinds`, `start_ns` and `end_ns` repeat fields of `activity`, as those are slow to go through.
+    """
 
     def __init__(
         self, recording: Recording, catalog: Catalog, scan: Scan, progress: Progress = quietly
@@ -56,6 +69,7 @@ class Survey:
         order = order_by(*(launches[name] for name in ("start_ns", "source", "kernel", "grid_id")))
         self.launches = pick(launches, order)
         self._align()
+        self._place_activity()
         by_trace_time = order_by(self.launches["start_ns"])
         self.launches, order = pick(self.launches, by_trace_time), order[by_trace_time]
         self.on_own_clocks = pick(launches, order)
@@ -192,20 +206,30 @@ class Survey:
         added = self.remains["unseen_ns"] - recorded["unseen_ns"]
         np.add.at(launches["warp_ns"], self.launch_of_remains, added)
 
+    @functools.cached_property
+    def work(self) -> TimedWork:
+        return TimedWork.of(self.activity, np.flatnonzero(self.kinds <= ActivityKind.MEMSET.value))
+
+    @functools.cached_property
+    def ranges(self) -> Array:
+        """The activity that is neither work nor a call, which is usually little of it."""
+        kinds = self.kinds
+        is_range = (kinds > ActivityKind.MEMSET.value) & (kinds != ActivityKind.CALL.value)
+        return pick(self.activity, is_range)
+
     def activity_names(self, rows: Array) -> tuple[list[Name], Array]:
         """The different names of some activity, and which is each row's."""
-        column = np.ascontiguousarray(rows["name"])
-        ids = distinct(column)
-        which = np.searchsorted(ids, column)
-        return [
-            self.recording.names.get(each, Name(each, "unknown")) for each in ids.tolist()
-        ], which
+        ids, which = number_values(np.ascontiguousarray(rows["name"]))
+        return self.names_of(ids), which
+
+    def names_of(self, ids: Array) -> list[Name]:
+        return [self.recording.names.get(each, Name(each, "unknown")) for each in ids.tolist()]
 
     @functools.cached_property
     def clock_error_ns(self) -> int:
         """How far a host time can be from a GPU time, by the worst disagreement that was seen."""
-        activity, work = self.activity, np.flatnonzero(self.causes >= 0)
-        too_early = activity["start_ns"][self.causes[work]] - activity["start_ns"][work]
+        work = np.flatnonzero(self.causes >= 0)
+        too_early = self.start_ns[self.causes[work]] - self.start_ns[work]
         error_ns = int(max(self._alignment.error_ns, too_early.max(initial=0)))
         return error_ns + self.recording.merge_error_ns
 
@@ -230,10 +254,24 @@ class Survey:
             last_ns = int(own["end_ns"].max())
             alignment.refine(source, _spans(timed), _spans(activity[timed["activity"]]), last_ns)
 
-        activity["start_ns"], end_ns = alignment.from_host(_spans(activity))
-        activity["end_ns"] = np.maximum(end_ns, activity["start_ns"])
         launches["is_cut"] = launches["start_ns"] < self.recording.cut.until_ns
         self.launches = self.in_trace_time(launches)
+
+    def _place_activity(self) -> None:
+        """Put it on the trace's clock, and make the columns in the same pass."""
+        count = len(self.activity)
+        self.kinds: Array = np.empty(count, np.uint8)
+        self.start_ns: Array = np.empty(count, np.int64)
+        self.end_ns: Array = np.empty(count, np.int64)
+
+        def place(some: slice) -> None:
+            rows = self.activity[some]
+            start_ns, end_ns = self.from_host(_spans(rows))
+            rows["start_ns"] = self.start_ns[some] = start_ns
+            rows["end_ns"] = self.end_ns[some] = np.maximum(end_ns, start_ns)
+            self.kinds[some] = rows["kind"]
+
+        in_blocks(place, count)
 
 
 def _spans(rows: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.selection import name_launches, within
-from kerntrace.common.arrays import Array, join, pick
+from kerntrace.common.arrays import Array, in_blocks, join, pick
 from kerntrace.common.units import counted
 from kerntrace.config import Selection
 from kerntrace.decode.replay import Scope, replay_losses
@@ -48,8 +48,9 @@ class Choice:
         ):
             losses = join(LOSS, [losses, pick(some, within(some["sm"], selection.sms))])
             if len(losses) > 2 * room:
-                losses = pick(losses, _nearest((losses,), focus, room)[0])
-        nearest = _nearest((*others, losses), focus, room)
+                losses = pick(losses, _nearest([_span(losses)], focus, room)[0])
+        spans = _span(survey.launches), _span(survey.loss_periods), (survey.start_ns, survey.end_ns)
+        nearest = _nearest([*spans, _span(losses)], focus, room)
         self.launches, self.loss_periods, self.activity, some = nearest
         self.losses = pick(losses, some)
         self._overview_drawn = sum(map(len, nearest))
@@ -83,24 +84,41 @@ class Choice:
             )
 
 
-def _nearest(tables: tuple[Array, ...], focus: Array, room: int) -> list[Array]:
-    """The rows of each table that lie nearest in time to the focus, or to the end without one."""
-    if sum(map(len, tables)) <= room:
-        return [np.arange(len(table)) for table in tables]
-    start, end = (
-        np.concatenate([each[name] for each in tables]) for name in ("start_ns", "end_ns")
-    )
-    distance = end.max() - end
-    if len(focus):
-        far = int(end.max() - start.min())
-        reach = np.maximum.accumulate(focus["end_ns"])
-        after = np.searchsorted(focus["start_ns"], end, "right")
-        since = np.where(after > 0, start - reach[after - 1], far)
-        until = np.where(after < len(focus), focus["start_ns"].take(after, mode="clip") - end, far)
-        distance = np.maximum(np.minimum(since, until), 0)
+def _span(rows: Array) -> tuple[Array, Array]:
+    return rows["start_ns"], rows["end_ns"]
+
+
+def _nearest(tables: list[tuple[Array, Array]], focus: Array, room: int) -> list[Array]:
+    """The rows that lie nearest in time to the focus, or to the end without one.
+
+    Each table is given as its starts and its ends.
+    """
+    sizes = [len(start) for start, _ in tables]
+    if sum(sizes) <= room:
+        return list(map(np.arange, sizes))
+    last = max(int(end.max()) for _, end in tables if len(end))
+    far = last - min(int(start.min()) for start, _ in tables if len(start))
+    bounds, distance = np.cumsum(sizes)[:-1], np.empty(sum(sizes), np.int64)
+    for (start, end), own in zip(tables, np.split(distance, bounds), strict=True):
+        if len(focus):
+            _measure_distance(start, end, focus, far, own)
+        else:
+            np.subtract(last, end, out=own)
     room = max(room, 0)
     furthest = np.partition(distance, room)[room]
     is_drawn = distance < furthest
     is_drawn[np.flatnonzero(distance == furthest)[: room - np.count_nonzero(is_drawn)]] = True
-    bounds = np.cumsum([len(table) for table in tables])[:-1]
     return [np.flatnonzero(each) for each in np.split(is_drawn, bounds)]
+
+
+def _measure_distance(start: Array, end: Array, focus: Array, far: int, out: Array) -> None:
+    """To the nearest launch of the focus. On a side that has none, the distance is `far`."""
+    starts, reach = focus["start_ns"].copy(), np.maximum.accumulate(focus["end_ns"])
+
+    def measure(some: slice) -> None:
+        after = np.searchsorted(starts, end[some], "right")
+        since, until = start[some] - reach[after - 1], starts.take(after, mode="clip") - end[some]
+        since[after == 0] = until[after == len(starts)] = far
+        np.maximum(np.minimum(since, until), 0, out=out[some])
+
+    in_blocks(measure, len(start))

@@ -40,7 +40,7 @@ class Overview:
         self._sequence.add_wall_clock(self._survey.recording.unix_ns)
         groups = {(source.pid, source.device): self._add_gpu(source) for source in self._sources}
         rows, activity = self._choice.activity, self._survey.activity
-        pids, is_host = activity["pid"][rows], activity["kind"][rows] >= ActivityKind.CALL.value
+        pids, is_host = activity["pid"][rows], self._survey.kinds[rows] >= ActivityKind.CALL.value
         devices = np.where(is_host, _HOST, activity["device"][rows].astype(np.int64))
         for number, some in enumerate(alike(pids, devices)):
             pid, device = whose = int(pids[some[0]]), int(devices[some[0]])
@@ -127,10 +127,9 @@ class Overview:
 def add_notes(coverage: Coverage, choice: Choice, sequence: PacketSequence) -> None:
     """Draw each note as long as the trace, so that it can be read at any zoom."""
     survey, of_recording = coverage.survey, notes_of(coverage)
-    drawn = (survey.launches, choice.launches), (survey.activity, choice.activity)
-    times = np.concatenate(
-        [table[name][rows] for table, rows in drawn for name in ("start_ns", "end_ns")]
-    )
+    launches = pick(survey.launches, choice.launches)
+    drawn = survey.start_ns[choice.activity], survey.end_ns[choice.activity]
+    times = np.concatenate([launches["start_ns"], launches["end_ns"], *drawn])
     began = datetime.datetime.fromtimestamp(
         survey.recording.unix_ns // 10**9, datetime.timezone.utc
     )

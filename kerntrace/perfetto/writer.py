@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from pathlib import Path
 
 import numpy as np
 
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.files import replace_atomically
+from kerntrace.common.threads import meanwhile
 from kerntrace.config import Selection
 from kerntrace.decode.decoder import ALL, Wishes
 from kerntrace.decode.replay import replay
@@ -34,18 +36,26 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
     draw = functools.partial(drawer.draw, sequence_id=_WARPS)
     shown, focus = [np.zeros(0, np.int64)], Focus()
+    drawings = itertools.chain.from_iterable(
+        replay(survey, scope, Wishes(gives_markers=True, most_held=min(most, ALL)), draw, "Writing")
+        for scope, most in scopes
+    )
     with replace_atomically(path) as file:
-        Overview(coverage, choice, arrows, sequence := PacketSequence(_OVERVIEW)).encode()
-        file.write(sequence.serialise())
-        for scope, most in scopes:
-            for drawn in replay(
-                survey, scope, Wishes(gives_markers=True, most_held=min(most, ALL)), draw, "Writing"
-            ):
-                file.write(drawn.packets)
-                shown.append(drawn.keyed)
-                focus.add(drawn)
+        # The overview comes first in the file, but drawing the warps need not wait for it.
+        with meanwhile(lambda: file.write(_encode_overview(coverage, choice, arrows))) as overview:
+            first = list(itertools.islice(drawings, 1))
+        overview.result()
+        for drawn in itertools.chain(first, drawings):
+            file.write(drawn.packets)
+            shown.append(drawn.keyed)
+            focus.add(drawn)
         keyed.add_async_ranges(np.concatenate(shown), sequence := PacketSequence(_CLOSING))
         add_notes(coverage, choice, sequence)  # last, since reading the warps may find damage
         file.write(sequence.serialise())
         file.write(focus.encode(survey, _VIEW))
     return choice.notes
+
+
+def _encode_overview(coverage: Coverage, choice: Choice, arrows: Arrows) -> bytes:
+    Overview(coverage, choice, arrows, sequence := PacketSequence(_OVERVIEW)).encode()
+    return sequence.serialise()

@@ -6,9 +6,11 @@ whenever its kernel or its call does, so it is left in one piece for deflate to 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, offsets, order_by
 from kerntrace.recording.format import ACTIVITY
 from kerntrace.recording.packing import deflate, inflate
 from kerntrace.ring_layout import RECORD_BYTES
@@ -19,6 +21,7 @@ _NUMBERS = 4
 _PLANES = _NUMBERS * 8
 _RECURRING = np.dtype([("kind", "<u4"), ("name", "<u8"), ("rest", "V40")])
 _ROW = np.dtype([*ACTIVITY.descr[:6], ("rest", "V40")])  # a view of ACTIVITY
+_INFLATED_ROW_BYTES = _PLANES + _RECURRING.itemsize
 
 
 def most_rows_in(size: int) -> int:
@@ -43,23 +46,49 @@ def pack_activity(rows: Array) -> bytes:
     return packed.ljust(size + -size % RECORD_BYTES, b"\0")
 
 
-def unpack_activity(body: memoryview, count: int) -> Array:
-    """Return the `count` rows, or raise ValueError."""
+def inflate_activity(body: memoryview, count: int) -> bytes:
+    """Return what `restore_activity` needs of a chunk with `count` rows, or raise ValueError."""
     if count > most_rows_in(len(body)):
         raise ValueError("impossible size")
-    data = inflate(body, count * (_PLANES + _RECURRING.itemsize))
-    planes = np.frombuffer(data, np.uint8, count * _PLANES).reshape(_NUMBERS, 8, count)
-    recurring, rows = np.frombuffer(data, _RECURRING, count, planes.size), np.empty(count, _ROW)
+    return inflate(body, count * _INFLATED_ROW_BYTES)
+
+
+def restore_activity(chunks: Sequence[bytes], out: Array) -> None:
+    """Fill `out`, whose rows begin as ACTIVITY's do, with those of some inflated chunks.
+
+    A chunk has too few rows to outweigh the Python, so many are taken at once. The plain loop would
+    take each by itself.
+    """
+    if not (chunks := [each for each in chunks if each]):
+        return
+    counts = np.array(list(map(len, chunks))) // _INFLATED_ROW_BYTES
+    cuts = list(zip(chunks, (counts * _PLANES).tolist(), strict=True))
+    planes = np.hstack(
+        [np.frombuffer(each, np.uint8, at).reshape(_PLANES, -1) for each, at in cuts]
+    )
+    recurring = np.frombuffer(b"".join(memoryview(each)[at:] for each, at in cuts), _RECURRING)
+
+    numbers = _from_planes(planes.reshape(_NUMBERS, 8, -1))
+    differences, firsts = numbers[:-1], offsets(counts)
+    # Each chunk counts from zero, so its first difference must undo the chunk before.
+    differences[:, firsts[1:]] -= np.add.reduceat(differences, firsts, axis=1)[:, :-1]
+    np.cumsum(differences, axis=1, out=differences)
+    numbers[-1] += numbers[1]
+
+    rows: Array = np.ndarray(len(out), _ROW, out.view(np.uint8), 0, out.itemsize)
     for name in _RECURRING.names or ():
         rows[name] = recurring[name]
-    folded = np.empty((_NUMBERS, count, 8), np.uint8)
+    order = order_by(np.repeat(np.arange(len(counts)), counts), rows["kind"].copy())
+    for name, values in zip(("correlation", "start_ns", "amount", "end_ns"), numbers, strict=True):
+        rows[name][order] = values.astype(_ROW[name], copy=False)
+
+
+def _from_planes(planes: Array) -> Array:
+    folded = np.empty((_NUMBERS, planes.shape[2], 8), np.uint8)
     for place in range(8):  # several times as fast as one transposed copy
         folded[..., place] = planes[:, place]
     words = folded.view("<u8")[..., 0]
-    numbers = (words >> 1 ^ -(words & 1)).view(np.int64)
-    np.cumsum(numbers[:-1], axis=1, out=numbers[:-1])
-    numbers[-1] += numbers[1]
-    order = np.argsort(recurring["kind"], kind="stable")
-    for name, values in zip(("correlation", "start_ns", "amount", "end_ns"), numbers, strict=True):
-        rows[name][order] = values
-    return rows.view(ACTIVITY)
+    signs = words & 1
+    words >>= 1
+    words ^= np.negative(signs, out=signs)
+    return words.view(np.int64)

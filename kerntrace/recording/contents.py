@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, distinct
+from kerntrace.common.arrays import Array, changes, columns, distinct
 from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.recording import format
 from kerntrace.recording.format import (
@@ -95,6 +95,6 @@ class Recording:
 
     @functools.cached_property
     def pids(self) -> set[int]:
-        pids = self.activity["pid"]
+        (pids,) = columns(self.activity, "pid")
         pids = distinct(pids[changes(pids)])  # rows come in long runs from one process
         return {*pids.tolist(), *(each.pid for each in self.sources.values())}

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, pick
-from kerntrace.recording.activity_packing import most_rows_in, unpack_activity
+from kerntrace.common.arrays import Array, changes, offsets, pick, share_out
+from kerntrace.recording.activity_packing import inflate_activity, most_rows_in, restore_activity
 from kerntrace.recording.contents import STORED_ACTIVITY
 from kerntrace.recording.fields import LATEST_NS
 from kerntrace.recording.format import ACTIVITY, ACTIVITY_HEADER, ActivityKind, Chunk
 from kerntrace.recording.stored import StoredChunk
 
+_BATCH_ROWS = 1 << 14  # of the chunks that are unpacked together
 # NumPy would copy a row field by field.
 _OPAQUE = np.dtype([("row", f"V{ACTIVITY.itemsize}"), ("pid", STORED_ACTIVITY["pid"])])
 
@@ -41,15 +43,15 @@ class StoredActivity(StoredChunk):
         place = chunk.file, chunk.kind, chunk.start, chunk.size, chunk.checksum
         return cls(*place, pid, rows, dropped)
 
-    def load(self) -> Array | None:
-        """Give its rows, unless it is damaged."""
+    def load(self) -> bytes | None:
+        """Give its rows' bytes, which may still need restoring, unless it is damaged."""
         if (body := self.read()) is None:
             return None
         body = body[ACTIVITY_HEADER.size :]
         if self.kind == Chunk.ACTIVITY:
-            return np.frombuffer(body, ACTIVITY)
+            return bytes(body)
         try:
-            return unpack_activity(body, self.rows)
+            return inflate_activity(body, self.rows)
         except ValueError:
             self.count_as_damaged()
             return None
@@ -57,20 +59,51 @@ class StoredActivity(StoredChunk):
 
 def load_activity(chunks: Sequence[StoredActivity]) -> tuple[Array, int]:
     """Return their rows, and how many more were dropped or are impossible."""
-    table, filled, dropped = np.empty(sum(each.rows for each in chunks), _OPAQUE), 0, 0
-    for chunk in chunks:
-        if (written := chunk.load()) is not None:
-            rows = _possible(written)
-            place = table[filled : filled + len(rows)]
-            place["row"], place["pid"] = rows.view(_OPAQUE["row"]), chunk.pid
-            filled += len(rows)
-            dropped += chunk.dropped + len(written) - len(rows)
-    return table[:filled].view(STORED_ACTIVITY), dropped
+    counts = np.array([each.rows for each in chunks], np.int64)
+    table, places = np.empty(counts.sum(), STORED_ACTIVITY), offsets(counts)
+    is_plain = np.array([each.kind == Chunk.ACTIVITY for each in chunks], bool)
+    firsts = np.flatnonzero(changes(places // _BATCH_ROWS, is_plain)).tolist()
+    batches = [
+        _Batch(chunks[first:end], int(places[first]))
+        for first, end in itertools.pairwise([*firsts, len(chunks)])
+    ]
+    share_out(lambda batch: batch.load_into(table), batches)
+    filled, opaque = 0, table.view(f"V{table.itemsize}")
+    for batch in batches:
+        if filled < batch.place:  # an earlier one had fewer rows than it claimed
+            opaque[filled : filled + batch.rows] = opaque[batch.place : batch.place + batch.rows]
+        filled += batch.rows
+    return table[:filled], sum(each.dropped for each in batches)
 
 
-def _possible(rows: Array) -> Array:
-    kind, first, last = rows["kind"], rows["start_ns"], rows["end_ns"]
-    is_possible = (kind >= min(ActivityKind).value) & (kind <= max(ActivityKind).value)
+@dataclass
+class _Batch:
+    """Chunks of one kind, which have the table's rows from `place` on to themselves."""
+
+    chunks: Sequence[StoredActivity]
+    place: int
+    rows: int = 0
+    dropped: int = 0
+
+    def load_into(self, table: Array) -> None:
+        loaded = {chunk: data for chunk in self.chunks if (data := chunk.load()) is not None}
+        counts = [each.rows for each in loaded]
+        rows = table[self.place : self.place + sum(counts)]
+        if self.chunks[0].kind == Chunk.ACTIVITY:
+            rows.view(_OPAQUE)["row"] = np.frombuffer(b"".join(loaded.values()), _OPAQUE["row"])
+        else:
+            restore_activity(list(loaded.values()), rows)
+        rows["pid"] = np.repeat([each.pid for each in loaded], counts)
+        is_possible = _is_possible(rows)
+        self.rows = int(np.count_nonzero(is_possible))
+        if self.rows < len(rows):
+            rows[: self.rows] = pick(rows, is_possible)
+        self.dropped = sum(each.dropped for each in loaded) + len(rows) - self.rows
+
+
+def _is_possible(rows: Array) -> Array:
+    kind, first, last = (rows[name].copy() for name in ("kind", "start_ns", "end_ns"))
+    is_possible: Array = (kind >= min(ActivityKind).value) & (kind <= max(ActivityKind).value)
     is_possible &= (first > -LATEST_NS) & (first <= last) & (last < LATEST_NS)
     is_possible &= rows["device"] < 1 << 16
-    return rows if is_possible.all() else pick(rows, is_possible)
+    return is_possible

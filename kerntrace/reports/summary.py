@@ -14,7 +14,7 @@ from kerntrace.analysis.contexts import Grouping
 from kerntrace.analysis.coverage import own_work
 from kerntrace.analysis.details import Analysis, Details, Teamwork
 from kerntrace.analysis.figures import REST, KernelFigures, Row
-from kerntrace.analysis.findings import find
+from kerntrace.analysis.findings import find, worth_a_look
 from kerntrace.analysis.left_out import LeftOut
 from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.slowdown import Slowdown
@@ -52,11 +52,20 @@ def describe_clocks(survey: Survey) -> str:
         errors.append(f"Warps' times are good to {survey.time_error_ns} ns.")
     sources = len(survey.recording.sources)
     if sources > 1 or (sources and len(survey.activity)):
-        of_ranges = survey.activity["amount"][survey.activity["kind"] == ActivityKind.STREAM_RANGE]
+        of_ranges = survey.ranges["amount"][survey.ranges["kind"] == ActivityKind.STREAM_RANGE]
         worst = format_time(survey.clock_error_ns + of_ranges.max(initial=0))
         rest = f", and ranges on streams to {worst} at worst" if len(of_ranges) else ""
         errors.append(f"Host and GPU are aligned to {format_time(survey.clock_error_ns)}{rest}.")
     return " ".join(errors)
+
+
+def prepare_short(analysis: Analysis) -> None:
+    """Work out what `show_short` is likely to need, as far as that reads no records."""
+    for consumer in analysis.gpu_time.ranked[:_MOST_RANKED]:
+        analysis.contexts.launcher_of(consumer)
+    for consumer in worth_a_look(analysis):
+        for build in consumer.builds:
+            analysis.figures.of(build)
 
 
 def show_short(
@@ -173,14 +182,14 @@ def describe_run(survey: Survey) -> list[str]:
     ]
     if left_out := LeftOut(survey).total:
         lines[0] += f" Left out {counted(left_out, 'launch')} on purpose."
-    counts = np.bincount(survey.activity["kind"], minlength=max(ActivityKind) + 1)
-    counts[ActivityKind.HOST_RANGE] -= sum(len(own_work(survey.activity, each)) for each in OwnWork)
+    counts = {kind: int(np.count_nonzero(survey.kinds == kind.value)) for kind in _NOUNS}
+    counts[ActivityKind.HOST_RANGE] -= sum(len(own_work(survey, each)) for each in OwnWork)
     if timed := [counted(counts[kind], noun) for kind, noun in _NOUNS.items() if counts[kind]]:
         lines[0] += f" Timed {', '.join(timed)}."
     lines += filter(None, [describe_clocks(survey)])
     if survey.scan.is_rounded:
         lines.append(f"Medians and p99s are good to {QUANTILE_ERROR:.1%}.")
-    if len(set_up := own_work(survey.activity, OwnWork.SET_UP)):
+    if len(set_up := own_work(survey, OwnWork.SET_UP)):
         ns = (set_up["end_ns"] - set_up["start_ns"]).sum()
         lines.append(
             f"kerntrace's set-up held up {counted(len(set_up), 'first launch')} for "
