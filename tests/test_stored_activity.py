@@ -171,9 +171,9 @@ def test_a_damaged_chunk_costs_only_its_own_rows(tmp_path, packs):
     assert "is damaged" in recording.caveats[0]
 
 
-@pytest.mark.parametrize("batch_rows", [1, 250, 10_000])
-def test_rows_close_up_over_impossible_ones_in_any_batch(tmp_path, monkeypatch, batch_rows):
-    monkeypatch.setattr(stored_activity, "_BATCH_ROWS", batch_rows)
+@pytest.mark.parametrize("group_rows", [1, 250, 10_000])
+def test_rows_close_up_over_impossible_ones_in_any_group(tmp_path, monkeypatch, group_rows):
+    monkeypatch.setattr(stored_activity, "_GROUP_ROWS", group_rows)
     rows = next(timeline_batches(1000))
     rows["kind"][[0, 99, 100, 555]] = 99
     run = writer.RecordingWriter(tmp_path / "r", origin_ns=1)
@@ -226,8 +226,8 @@ def test_a_follower_does_not_hold_the_rows(tmp_path, traced_memory):
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_the_rows_are_read_into_one_array_with_no_copy(tmp_path, traced_memory, monkeypatch, packs):
-    monkeypatch.setattr(stored_activity, "_BATCH_ROWS", BATCH_ROWS)
-    monkeypatch.setattr(arrays, "_MOST_THREADS", 2)  # each holds a batch
+    monkeypatch.setattr(stored_activity, "_GROUP_ROWS", BATCH_ROWS)
+    monkeypatch.setattr(arrays, "_MOST_THREADS", 2)  # each holds a group of chunks
     path = write_timeline(tmp_path / "r", 200 * BATCH_ROWS, packs=packs)
     reader = Reader(path, Window(0, None))
     reader.read_on()

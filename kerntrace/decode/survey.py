@@ -62,7 +62,6 @@ class Survey:
         self.lost = scan.lost + recording.cut.records
         self.time_error_ns = max(map(time_error_ns, recording.sources.values()), default=0)
         self.activity = settle(recording.activity, ActivityGaps.of(recording))
-        self.causes = find_causes(self.activity)
         self._alignment = Alignment(recording)
 
         launches = scan.launches
@@ -205,6 +204,10 @@ class Survey:
         self.remains = self.place_warps(recorded, self.launch_of_remains)
         added = self.remains["unseen_ns"] - recorded["unseen_ns"]
         np.add.at(launches["warp_ns"], self.launch_of_remains, added)
+
+    @functools.cached_property
+    def causes(self) -> Array:
+        return find_causes(self.activity)
 
     @functools.cached_property
     def work(self) -> TimedWork:

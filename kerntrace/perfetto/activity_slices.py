@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
-from kerntrace.common.arrays import Array, alike, pick
+from kerntrace.common.arrays import Array, alike, columns, is_among, number_values, pick
 from kerntrace.decode.survey import Survey
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.arrows import Arrows
@@ -18,9 +18,13 @@ from kerntrace.recording.format import ActivityKind, thread_name_id
 def add_activity(
     survey: Survey, numbers: Array, arrows: Arrows, tracks: Tracks, sequence: PacketSequence
 ) -> None:
+    """`numbers` are rows of the activity, in order."""
     rows = pick(survey.activity, numbers)
     is_host, pid = rows["kind"][0] >= ActivityKind.CALL, int(rows["pid"][0])
-    ids, index = np.unique(rows["track"], return_inverse=True)
+    track, name_id, is_open, graph, cluster = columns(
+        rows, "track", "name", "is_open", "graph", "cluster"
+    )
+    ids, index = number_values(track)
 
     def name_track(index: int, _: int) -> str:
         if not is_host:
@@ -30,20 +34,23 @@ def add_activity(
         return f"{name.text if name else 'MainThread' if is_main else 'Thread'} {ids[index]}"
 
     kind = Track.THREAD if is_host else Track.STREAM
-    slices = tracks.nested(kind, index, rows["start_ns"], rows["end_ns"], name_track)
+    slices = tracks.nested(
+        kind, index, survey.start_ns[numbers], survey.end_ns[numbers], name_track
+    )
 
-    names, which = survey.activity_names(rows)
+    name_ids, which = number_values(name_id)
+    names = survey.names_of(name_ids)
     name, location = np.zeros((2, len(rows)), int)
-    for some in alike(which, rows["is_open"]):
-        found, status = names[which[some[0]]], "no_end" if rows["is_open"][some[0]] else "complete"
+    for some in alike(which, is_open):
+        found, status = names[which[some[0]]], "no_end" if is_open[some[0]] else "complete"
         name[some] = sequence.name(found.text + status_suffix(status))
         location[some] = found.line and sequence.location(found.file, found.line)
 
-    launch = np.full(len(survey.activity) + 1, -1)
-    launch[survey.launches["activity"]] = np.arange(len(survey.launches))
-    launch, flows = launch[numbers], arrows.activity
-    optional = location > 0, launch >= 0, rows["graph"] > 0, rows["cluster"][:, 0] > 0
-    for some in alike(rows["kind"], flows.count(numbers), *optional):
+    launch, flows = np.full(len(rows), -1), arrows.activity
+    drawn = np.flatnonzero(is_among(survey.launches["activity"], numbers))
+    launch[np.searchsorted(numbers, survey.launches["activity"][drawn])] = drawn
+    optional = location > 0, launch >= 0, graph > 0, cluster[:, 0] > 0
+    for some in alike(survey.kinds[numbers], flows.count(numbers), *optional):
         details = wire.number(TrackEvent, "name_iid", name[some])
         if location[some[0]]:
             details += wire.number(TrackEvent, "source_location_iid", location[some])
@@ -60,7 +67,7 @@ def _arguments(sequence: PacketSequence, rows: Array) -> wire.Columns:
     if kind == ActivityKind.KERNEL:
         for shape in ("grid", "block", "cluster") if rows["cluster"][0, 0] else ("grid", "block"):
             which, texts = np.empty(len(rows), int), list[str]()
-            for some in alike(*rows[shape].T):
+            for some in alike(*np.ascontiguousarray(rows[shape].T)):
                 which[some] = len(texts)
                 texts.append(" x ".join(map(str, rows[shape][some[0]])))
             details += sequence.text_argument(shape, texts, which)

@@ -13,7 +13,7 @@ import numpy as np
 from isal import isal_zlib
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket
 
-from kerntrace.common.arrays import Array
+from kerntrace.common.arrays import Array, in_blocks, share_out
 
 Columns = list[bytes | Array]
 
@@ -100,10 +100,19 @@ def interleave(groups: Sequence[tuple[Array, Columns]]) -> tuple[Array, Array]:
     data = np.empty(ends[-1] if len(ends) else 0, np.uint8)
     for places, columns in groups:
         if len(places) and _width(columns):
-            rows = _rows(len(places), columns)
-            at_any_byte: Array = np.ndarray(len(data) - rows.itemsize + 1, rows.dtype, data, 0, 1)
-            at_any_byte[ends[places] - rows.itemsize] = rows
+            _place(columns, ends[places], data)
     return data, ends
+
+
+def _place(columns: Columns, ends: Array, data: Array) -> None:
+    width = _width(columns)
+    at_any_byte: Array = np.ndarray(len(data) - width + 1, f"V{width}", data, 0, 1)
+
+    def place(some: slice) -> None:
+        own = [each if isinstance(each, bytes) else each[some] for each in columns]
+        at_any_byte[ends[some] - width] = _rows(len(ends[some]), own)
+
+    in_blocks(place, len(ends))
 
 
 def _rows(count: int, columns: Columns) -> Array:
@@ -117,17 +126,24 @@ def _rows(count: int, columns: Columns) -> Array:
     return rows
 
 
-def compress(data: Array, ends: Array) -> Iterator[bytes]:
+def compress(data: Array, ends: Array) -> list[bytes]:
     """Wrap serialised packets, which end at `ends`, in compressed packets."""
     cuts = np.searchsorted(ends, np.arange(BLOCK_BYTES, len(data), BLOCK_BYTES))
-    return compress_blocks(data, [*ends[cuts].tolist(), len(data)])
+    blocks = [each for each in np.split(data, ends[cuts]) if len(each)]
+    packets = [b""] * len(blocks)
+
+    def wrap(at: int) -> None:
+        packets[at] = _compressed(blocks[at])
+
+    share_out(wrap, range(len(blocks)))
+    return packets
 
 
 def compress_blocks(data: Array, ends: list[int]) -> Iterator[bytes]:
-    start = 0
-    for end in ends:
-        if end > start:
-            block = isal_zlib.compress(data[start:end].data, 1)
-            inner = nested(TracePacket, "compressed_packets", [block])
-            yield b"".join(map(bytes, nested(Trace, "packet", inner)))
-        start = end
+    """The same for blocks that have been cut already, on this thread alone."""
+    return (_compressed(each) for each in np.split(data, ends)[:-1] if len(each))
+
+
+def _compressed(block: Array) -> bytes:
+    inner = nested(TracePacket, "compressed_packets", [isal_zlib.compress(block.data, 1)])
+    return b"".join(map(bytes, nested(Trace, "packet", inner)))

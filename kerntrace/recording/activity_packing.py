@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, offsets, order_by
+from kerntrace.common.arrays import Array, offsets
 from kerntrace.recording.format import ACTIVITY
 from kerntrace.recording.packing import deflate, inflate
 from kerntrace.ring_layout import RECORD_BYTES
@@ -78,9 +78,16 @@ def restore_activity(chunks: Sequence[bytes], out: Array) -> None:
     rows: Array = np.ndarray(len(out), _ROW, out.view(np.uint8), 0, out.itemsize)
     for name in _RECURRING.names or ():
         rows[name] = recurring[name]
-    order = order_by(np.repeat(np.arange(len(counts)), counts), rows["kind"].copy())
+    order = _by_chunk_and_kind(counts, recurring["kind"].copy())
     for name, values in zip(("correlation", "start_ns", "amount", "end_ns"), numbers, strict=True):
         rows[name][order] = values.astype(_ROW[name], copy=False)
+
+
+def _by_chunk_and_kind(counts: Array, kinds: Array) -> Array:
+    span = int(kinds.max()) + 1
+    keys = np.repeat(np.arange(len(counts)) * span, counts) + kinds
+    # NumPy sorts keys of one or two bytes by counting, which is several times faster.
+    return np.argsort(keys.astype(np.min_scalar_type(len(counts) * span)), kind="stable")
 
 
 def _from_planes(planes: Array) -> Array:

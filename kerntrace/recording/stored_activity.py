@@ -15,7 +15,7 @@ from kerntrace.recording.fields import LATEST_NS
 from kerntrace.recording.format import ACTIVITY, ACTIVITY_HEADER, ActivityKind, Chunk
 from kerntrace.recording.stored import StoredChunk
 
-_BATCH_ROWS = 1 << 14  # of the chunks that are unpacked together
+_GROUP_ROWS = 1 << 14  # of the chunks that are unpacked together
 # NumPy would copy a row field by field.
 _OPAQUE = np.dtype([("row", f"V{ACTIVITY.itemsize}"), ("pid", STORED_ACTIVITY["pid"])])
 
@@ -62,22 +62,22 @@ def load_activity(chunks: Sequence[StoredActivity]) -> tuple[Array, int]:
     counts = np.array([each.rows for each in chunks], np.int64)
     table, places = np.empty(counts.sum(), STORED_ACTIVITY), offsets(counts)
     is_plain = np.array([each.kind == Chunk.ACTIVITY for each in chunks], bool)
-    firsts = np.flatnonzero(changes(places // _BATCH_ROWS, is_plain)).tolist()
-    batches = [
-        _Batch(chunks[first:end], int(places[first]))
+    firsts = np.flatnonzero(changes(places // _GROUP_ROWS, is_plain)).tolist()
+    groups = [
+        _ChunkGroup(chunks[first:end], int(places[first]))
         for first, end in itertools.pairwise([*firsts, len(chunks)])
     ]
-    share_out(lambda batch: batch.load_into(table), batches)
+    share_out(lambda group: group.load_into(table), groups)
     filled, opaque = 0, table.view(f"V{table.itemsize}")
-    for batch in batches:
-        if filled < batch.place:  # an earlier one had fewer rows than it claimed
-            opaque[filled : filled + batch.rows] = opaque[batch.place : batch.place + batch.rows]
-        filled += batch.rows
-    return table[:filled], sum(each.dropped for each in batches)
+    for group in groups:
+        if filled < group.place:  # an earlier one had fewer rows than it claimed
+            opaque[filled : filled + group.rows] = opaque[group.place : group.place + group.rows]
+        filled += group.rows
+    return table[:filled], sum(each.dropped for each in groups)
 
 
 @dataclass
-class _Batch:
+class _ChunkGroup:
     """Chunks of one kind, which have the table's rows from `place` on to themselves."""
 
     chunks: Sequence[StoredActivity]

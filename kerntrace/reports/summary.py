@@ -61,6 +61,7 @@ def describe_clocks(survey: Survey) -> str:
 
 def prepare_short(analysis: Analysis) -> None:
     """Work out what `show_short` is likely to need, as far as that reads no records."""
+    describe_clocks(analysis.survey)  # first, as an export needs the causes that it finds
     for consumer in analysis.gpu_time.ranked[:_MOST_RANKED]:
         analysis.contexts.launcher_of(consumer)
     for consumer in worth_a_look(analysis):

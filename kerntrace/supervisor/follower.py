@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from kerntrace.common.progress import Progress
+from kerntrace.common.threads import meanwhile
 from kerntrace.decode import segments
 from kerntrace.decode.catalog import Catalog
 from kerntrace.decode.index import encode_index, scan_key
@@ -77,9 +78,11 @@ class Follower:
         writer = self._writer
         if writer.failure:  # only a reader of finished files says that one is cut short
             return survey_recording(read_recording(writer.path), progress)
-        recording = self._read_on().recording()
-        key, self._reader = scan_key(recording), None
-        scan = self._latest.get(key) or self._scanner.finish(recording, self._catalog, progress)
+        reader, self._reader = self._read_on(), None
+        with meanwhile(reader.recording) as whole:  # a scan needs no activity
+            scan = self._latest.get(scan_key(reader.so_far))
+            scan = scan or self._scanner.finish(reader.so_far, self._catalog, progress)
+        recording = whole.result()
         words = sum(chunk.words for own in recording.records.values() for chunk in own)
         if words > segments.SEGMENT_WORDS and recording.is_intact:
             with contextlib.suppress(OSError):
