@@ -70,7 +70,7 @@ def test_left_out_and_lost_are_counted_apart(analyse, tmp_path, cupti):
     assert (trace.left_out, trace.lost) == (89, 0)
     assert trace.notes == [
         "kerntrace sampled from 12 ms on, as a test asked for it. It left out 89 launches, "
-        "and chose 9 to stand for them. --all probes every launch"
+        "and chose 9 to stand for them. `kerntrace run --all` probes every launch"
     ]
     (kernel,), row = summary["kernels"], summary["gpu_time"][0]
     counts = [kernel[each] for each in ("launches", "recorded_launches", "left_out_launches")]
@@ -149,6 +149,16 @@ def test_what_timing_a_graphs_launches_costs_is_said(analyse, graph, is_said):
         rings.activity[-1] = np.repeat(rings.activity[-1], 10_000)
 
     assert ("10,000 launches in graphs" in text_of(analyse([Made(WHOLE)], add_replays))) == is_said
+
+
+@pytest.mark.parametrize("reported", [16, 32])
+def test_unprobed_launches_are_found_though_cupti_raises_their_registers(analyse, reported):
+    def raise_registers(rings):
+        for rows in rings.activity:
+            rows["registers"][rows["registers"] == 10] = reported
+
+    kernel = analyse(every(10, 100), raise_registers, slowdown=0.25).figures.of(1)
+    assert kernel.slowdown.percent == pytest.approx(25, abs=0.1)
 
 
 def test_each_size_counts_for_its_own_launches(analyse):
@@ -236,7 +246,7 @@ def test_launches_that_no_option_could_leave_out_are_named(analyse):
         rings.launch_logs = [LaunchLog(rule="--count 1")]
 
     (note,) = as_json(analyse([Made(WHOLE)] * 4, count_none))["notes"]
-    assert note.startswith("4 launches kept their probes, as do all in a capture")
+    assert note.startswith("4 launches kept their probes, as do all in a plain capture")
     assert note.endswith(": k")
 
 

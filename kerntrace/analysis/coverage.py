@@ -28,6 +28,9 @@ from kerntrace.decode.survey import Survey
 from kerntrace.decode.work import warps_of
 from kerntrace.recording.format import ActivityKind, OwnWork
 
+# CUPTI reports no fewer: the first for any kernel, and the second for some, such as with an assert.
+_REGISTER_FLOORS = 16, 32
+
 
 @dataclass(frozen=True)
 class Unseen:
@@ -191,7 +194,7 @@ class Coverage:
         groups: dict[tuple[str, int], set[int]] = defaultdict(set)
         for kernel in self.left_out.of_build:
             info = self.survey.catalog.kernels[kernel]
-            groups[info.name, info.untraced_registers].add(kernel)
+            groups[info.name, max(info.untraced_registers, _REGISTER_FLOORS[0])].add(kernel)
         return {kernel: group for group in groups.values() for kernel in group}
 
     @functools.cached_property
@@ -265,9 +268,10 @@ class Coverage:
             work.name[known],
             work.registers[known],
         )
+        raised = [np.where(untraced < 0, -1, untraced.clip(each)) for each in _REGISTER_FLOORS]
         for like in alike(names, registers):
             is_named = known_names == names[like[0]]
-            for theirs in (traced, untraced):
+            for theirs in (traced, untraced, *raised):
                 if len(examples := np.flatnonzero(is_named & (theirs == registers[like[0]]))):
                     start_ns = work.start_ns[self._left_no_warps[like]]
                     at = np.searchsorted(work.start_ns[known[examples]], start_ns)

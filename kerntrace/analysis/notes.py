@@ -82,7 +82,7 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
         yield (
             f"kerntrace sampled from {format_time(onset.host_ns)} on, as {onset.cause}. It left "
             f"out {counted(count, 'launch')}, and chose {len(left_out.log.picks):,} to stand for "
-            "them. --all probes every launch"
+            "them. `kerntrace run --all` probes every launch"
         )
     if count := int(np.count_nonzero(left_out.ran_at_a_stop & ~coverage.is_whole)):
         yield (
@@ -101,9 +101,9 @@ def _on_left_out(coverage: Coverage) -> Iterator[str]:
         unasked = Counter(survey.launches["kernel"][has_counts].tolist())
         if names := left_out.by_name(unasked - left_out.probed):
             yield (
-                f"{counted(names.total(), 'launch')} kept their probes, as do all in a capture or "
-                f"a conditional node, those of Numba and `kerntrace nvcc`, and some of CuPy's: "
-                f"{_some_kernels(names)}"
+                f"{counted(names.total(), 'launch')} kept their probes, as do all in a plain "
+                "capture or a conditional node, those of `kerntrace nvcc`, and some of CuPy's and "
+                f"Numba's: {_some_kernels(names)}"
             )
     has_failed = survey.recording.exit_status or any(
         each.fault for each in survey.recording.checkpoints.values()

@@ -36,12 +36,12 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
     probed = survey.activity[launches["activity"][launches["activity"] >= 0]]
     probed = probed[:: max(math.ceil(len(probed) / _MOST), 1)]
     unprobed = coverage.unprobed([kernel])
-    unprobed_shapes = _shapes(unprobed)
+    unprobed_shapes = np.ascontiguousarray(_shapes(unprobed).T)
 
     ratios, by_shape = [], {}
     for row, shape in zip(probed, _shapes(probed), strict=True):
         if (key := shape.tobytes()) not in by_shape:
-            own = unprobed[(unprobed_shapes == shape).all(axis=1)]
+            own = unprobed[(unprobed_shapes == shape[:, None]).all(axis=0)]
             by_shape[key] = own["start_ns"].copy(), own["end_ns"] - own["start_ns"]
         starts, lengths = by_shape[key]
         at = int(np.searchsorted(starts, row["start_ns"]))
