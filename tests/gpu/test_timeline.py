@@ -25,7 +25,11 @@ STAYS_AWAY = "kerntrace stays away from CUPTI"
 
 
 @pytest.mark.parametrize(
-    "scene", ["half_a_minute", "relay", "streams", "variety", "workers", "paused"]
+    "scene",
+    [
+        *("half_a_minute", "streams", "variety", "workers", "paused"),
+        pytest.param("relay", marks=pytest.mark.alone),  # the host also times waits for the card
+    ],
 )
 def test_scene(scene, tmp_path, cupy):
     if scene in ("streams", "variety") and int(cupy.cuda.Device().compute_capability) < 90:
