@@ -4,6 +4,7 @@
 // changed safely keeps its twin, which then records nothing unless the replay is given a turn.
 
 #define _GNU_SOURCE
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,15 +19,22 @@ struct node {
 };
 
 static struct followed {
-    struct followed *next;
     CUgraphExec handle;
+    struct followed *next;
     uint64_t context;
     CUgraph graph;  // which has the nodes, so it must last as long as they may be changed
     int is_orphan;  // as the program has destroyed that
     size_t count;
     struct node *nodes;
 } *all;
+static void *tree;  // of the same, as a server may replay thousands
 static pthread_mutex_t following = PTHREAD_MUTEX_INITIALIZER;
+
+// A graph begins with its handle, so either can be a key.
+static int by_handle(const void *one, const void *other) {
+    const uintptr_t left = *(const uintptr_t *)one, right = *(const uintptr_t *)other;
+    return (left > right) - (left < right);
+}
 
 static struct followed **find(CUgraphExec handle) {
     struct followed **each = &all;
@@ -113,7 +121,7 @@ static int add_nodes(struct followed *graph, CUgraph part) {
 static void drop(struct followed **place) {
     struct followed *graph = *place;
     if (!graph) return;
-    *place = graph->next;
+    *place = graph->next, tdelete(graph, &tree, by_handle);
     for (const struct followed *other = all; other && graph->is_orphan; other = other->next)
         if (other->graph == graph->graph) graph->is_orphan = 0;
     if (graph->is_orphan) CU(cuGraphDestroy, graph->graph);
@@ -130,9 +138,9 @@ void follow_graph(CUgraphExec handle, CUgraph source, int may_change) {
     if (*old && may_change) (*old)->is_orphan = 0;
     drop(old);
     if (graph) {
-        *graph = (struct followed){all, handle, context, may_change ? source : NULL}, all = graph;
+        *graph = (struct followed){handle, all, context, may_change ? source : NULL}, all = graph;
         if (!add_nodes(graph, source)) graph->graph = NULL;
-        if (!graph->count) drop(&all);
+        if (!graph->count || !tsearch(graph, &tree, by_handle)) drop(&all);
     }
     pthread_mutex_unlock(&following);
 }
@@ -209,14 +217,16 @@ static void choose_in(const struct followed *graph, CUstream stream) {
 void choose_nodes(CUgraphExec handle, CUstream stream) {
     CUstreamCaptureStatus capture;
     pthread_mutex_lock(&following);
-    const struct followed *graph = *find(handle);
-    if (graph && graph->context == current_context() &&
+    const struct followed *const *found = tfind(&handle, &tree, by_handle);
+    if (found && (*found)->context == current_context() &&
         !CU(cuStreamIsCapturing, stream, &capture) && !capture)
-        choose_in(graph, stream);
+        choose_in(*found, stream);
     pthread_mutex_unlock(&following);
 }
 
-static void forget_the_parents(void) { all = NULL, pthread_mutex_init(&following, NULL); }
+static void forget_the_parents(void) {
+    all = tree = NULL, pthread_mutex_init(&following, NULL);
+}
 
 __attribute__((constructor)) static void start(void) {
     pthread_atfork(NULL, NULL, forget_the_parents);
