@@ -10,10 +10,9 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kerntrace.client import state
-from kerntrace.client.own_sampler import OwnSampler
 from kerntrace.common.arrays import Array
 from kerntrace.config import DEFAULT_CONFIG, Route
 from kerntrace.device import driver
@@ -25,6 +24,9 @@ from kerntrace.recording.format import Name, OwnWork
 from kerntrace.recording.launch_log import LaunchLog
 from kerntrace.recording.module_table import ModuleTable
 from kerntrace.recording.writer import RecordingWriter
+
+if TYPE_CHECKING:
+    from kerntrace.client.own_sampler import OwnSampler
 
 
 class _Session:
@@ -154,6 +156,8 @@ class LocalRecorder:
         try:
             with self._lock:
                 if budget is not None and session.users == 1:
+                    from kerntrace.client.own_sampler import OwnSampler
+
                     session.sampler = OwnSampler(session.writer, session.collector, budget)
                 session.set_gate(is_paused=state.is_paused)
                 for rings in self._rings.values():

@@ -162,7 +162,7 @@ class Hook:
         with boundary.hands_off(boundary.MODULES):
             cubin, first_id, control = link_build(self.recorder, build, origin, device)
             module.load(cubin)
-            if boundary.is_present() and (gate.gives_turns() or gate.was_asked_for()):
+            if boundary.is_present() and gate.may_leave_out():
                 self._hand_to_the_boundary(module, build, first_id, control)
         module._set_mapping(build.lowered_names or None)
         self._variables[module.ptr] = build.variables

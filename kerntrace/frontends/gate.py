@@ -23,6 +23,10 @@ def was_asked_for() -> bool:
     return _own is not None or CHOICE_VARIABLE in os.environ
 
 
+def may_leave_out() -> bool:
+    return gives_turns() or was_asked_for()
+
+
 def admits(kernel_id: int, blocks: int, stream: int, control: int = 0) -> bool:
     """Ask once for each launch, as this also counts it, and gives it its turn at `control`."""
     helper = _own or _runs_helper()

@@ -52,7 +52,7 @@ def install(recorder: Recorder) -> None:
         self: Any, args: Any, griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0
     ) -> Any:
         runs_untraced = (
-            (gate.gives_turns() or gate.was_asked_for())
+            gate.may_leave_out()
             and getattr(self, "shared_memory_carveout", None) is None
             and chooser_of(self._codelibrary).leaves_out(griddim, stream, sharedmem)
         )

@@ -11,11 +11,10 @@ import numpy as np
 from rich.console import Console
 
 from kerntrace.analysis.contexts import Grouping
-from kerntrace.analysis.coverage import own_work
+from kerntrace.analysis.coverage import Coverage, own_work
 from kerntrace.analysis.details import Analysis, Details, Teamwork
 from kerntrace.analysis.figures import REST, KernelFigures, Row
 from kerntrace.analysis.findings import find, worth_a_look
-from kerntrace.analysis.left_out import LeftOut
 from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.slowdown import Slowdown
 from kerntrace.common.units import counted, format_time
@@ -78,7 +77,7 @@ def show_short(
     """Fill a screen. The first kernel, the notes and a hang's report are shown at any length."""
     figures, said = analysis.figures, set(already_said)
     notes = [note for note in (*notes_of(figures.coverage), *left_out) if note not in said]
-    ending = _ending(analysis.survey, notes)
+    ending = _ending(analysis.figures.coverage, notes)
     findings = find(analysis, _MOST_FINDINGS)
 
     def show_opening(console: Console) -> None:
@@ -115,13 +114,13 @@ def show_in_full(console: Console, analysis: Analysis) -> None:
         _show_kernel(console, kernel, title, lines)
     if analysis.ranked:
         say(console, "\nThese times include the probes' cost, which `measure_overhead` measures.")
-    for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in _ending(analysis.figures.coverage, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
 def show_grouped(console: Console, analysis: Analysis, by: Grouping) -> None:
     show_contexts(console, analysis, by)
-    for line in _ending(analysis.survey, notes_of(analysis.figures.coverage)):
+    for line in _ending(analysis.figures.coverage, notes_of(analysis.figures.coverage)):
         say(console, line)
 
 
@@ -176,12 +175,13 @@ def _describe_loss(survey: Survey) -> str:
     return f"at least {counted(survey.lost, 'record')}" if survey.lost else "an unknown number"
 
 
-def describe_run(survey: Survey) -> list[str]:
+def describe_run(coverage: Coverage) -> list[str]:
+    survey = coverage.survey
     lines = [
         f"\nKept {counted(survey.events, 'event')} in {counted(survey.kept, 'record')}; "
         f"lost {_describe_loss(survey)}."
     ]
-    if left_out := LeftOut(survey).total:
+    if left_out := coverage.left_out.total:
         lines[0] += f" Left out {counted(left_out, 'launch')} on purpose."
     counts = {kind: int(np.count_nonzero(survey.kinds == kind.value)) for kind in _NOUNS}
     counts[ActivityKind.HOST_RANGE] -= sum(len(own_work(survey, each)) for each in OwnWork)
@@ -199,11 +199,11 @@ def describe_run(survey: Survey) -> list[str]:
     return lines
 
 
-def _ending(survey: Survey, notes: Sequence[str]) -> list[str]:
+def _ending(coverage: Coverage, notes: Sequence[str]) -> list[str]:
     return [
-        *describe_run(survey),
+        *describe_run(coverage),
         *(f"Note: {note}." for note in notes),
-        *(line if line[0] == " " else f"\n{line}" for line in post_mortem(survey)),
+        *(line if line[0] == " " else f"\n{line}" for line in post_mortem(coverage.survey)),
     ]
 
 

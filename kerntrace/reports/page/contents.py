@@ -61,7 +61,7 @@ def describe_recording(
         "name": name,
         "devices": sorted({each.device_name for each in survey.recording.sources.values()}),
         "options": [str(survey.recording.config), survey.recording.config.auto.value],
-        "run": [line.strip() for line in describe_run(survey)],
+        "run": [line.strip() for line in describe_run(analysis.figures.coverage)],
         "unfinished": list(post_mortem(survey)),
         "texts": list(listings.texts),
         "trace": {
