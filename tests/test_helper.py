@@ -20,6 +20,7 @@ def test_protocol_h_agrees():
         "MAX_KERNEL_ID": ring_layout.MAX_KERNEL_ID,
         "TURN_AT": ring_layout.TURN_AT,
         "NO_SMS": ring_layout.NO_SMS,
+        "SIFTED": gate.SIFTED,
         "GATE_SIZES": SIZES,
         "TICKET_SHIFT": gate.TICKET_SHIFT,
         "sizeof(struct gate)": gate.GATE_BYTES,

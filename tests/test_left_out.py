@@ -109,15 +109,18 @@ def test_shares_are_of_the_whole_run_however_unevenly_it_was_sampled(analyse):
     assert f"{wait.share:.1%} {wait.share_error:.1%}" in text_of(analysis)
 
 
-def test_a_pick_on_some_sms_stands_for_the_others_too(analyse):
+@pytest.mark.parametrize("is_sifted", [False, True])
+def test_a_pick_on_some_sms_stands_for_the_others_too(analyse, is_sifted):
     """The launches that wait longer were picked on one SM in four."""
     early, late = every(10, 50, wait_ns=3200, blocks=16), every(10, 50, wait_ns=96_000, blocks=16)
-    launches = [*early, *(each._replace(stride=4) for each in late)]
+    launches = [*early, *(each._replace(stride=4, is_sifted=is_sifted) for each in late)]
     analysis = analyse(launches)
     kernel = analysis.figures.of(1)
     assert kernel.waits[0].share == pytest.approx(true_share(launches), abs=0.04)
-    assert (kernel.slowdown.launches, kernel.warps) == (5, 5 * 16 + 5 * 4)
-    assert "10 of 100 launches, 5 of them on 1 of 4 SMs. Its shares are" in text_of(analysis)
+    assert (kernel.slowdown.launches, kernel.warps) == (10 if is_sifted else 5, 5 * 16 + 5 * 4)
+    text = text_of(analysis)
+    assert "10 of 100 launches, 5 of them on 1 of 4 SMs. Its shares are" in text
+    assert ("5 sampled launches had probes on only some SMs" in text) != is_sifted
 
 
 @pytest.mark.parametrize("cupti", [True, False])
@@ -167,10 +170,13 @@ def test_each_size_counts_for_its_own_launches(analyse):
     assert wait.share == pytest.approx(true_share([*small, *large]))
 
 
-@pytest.mark.parametrize(("ns", "margin"), [(12_800, 0.0391), (1_280_000, 0.000391)])
-def test_picks_that_all_agree_leave_a_margin_for_their_cold_start(analyse, ns, margin):
-    (wait,) = analyse(every(50, 400, wait_ns=ns // 2, ns=ns)).figures.of(1).waits
-    assert (wait.share, wait.share_error) == pytest.approx((0.5, margin), rel=0.03)
+@pytest.mark.parametrize(
+    ("ns", "share", "margin"),
+    [(12_800, 0.5, 0.0391), (12_800, 0.1, 0.0391), (12_800, 0.01, 0.01), (1_280_000, 0.5, 0.00039)],
+)
+def test_picks_that_all_agree_leave_a_margin_for_their_cold_start(analyse, ns, share, margin):
+    (wait,) = analyse(every(50, 400, wait_ns=round(ns * share), ns=ns)).figures.of(1).waits
+    assert (wait.share, wait.share_error) == pytest.approx((share, margin), rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,18 @@ def test_picks_have_every_sm_if_there_is_room_and_otherwise_rotate_over_them():
     assert max(late.values()) < 2 * min(late.values())
 
 
+def test_every_sm_runs_the_probes_of_a_thinned_pick_if_the_rings_can_take_that():
+    fits, has_side_rings = (Launch(kernel, 500 * US, 24 * MIB) for kernel in (1, 2))
+    too_large, overflows = Launch(3, 2 * MS, 40 * MIB), fits._replace(kernel=4, overflows=True)
+    run = SimulatedRun([fits, has_side_rings, too_large, overflows] * 20, siftable={1, 3, 4})
+    sifted = {kernel: [] for kernel in range(1, 5)}
+    for pick in run.run_until(2 * MINUTE).log.picks:
+        assert pick.stride > 1
+        sifted[pick.stratum.kernel].append(pick.is_sifted)
+    assert [set(sifted[kernel]) for kernel in (1, 2, 3)] == [{1}, {0}, {0}]
+    assert sifted[4] == [1, 0, 0]
+
+
 def test_a_choice_of_sms_or_blocks_is_not_thinned_further():
     run = SimulatedRun(training_step(), config=ProbeConfig(sms=((0, 3),))).run_until(10 * SECOND)
     assert ({each.turn for each in run.probed}, run.log.thins) == ({0}, False)

@@ -41,8 +41,11 @@ def launch(request, tmp_path):
     return run
 
 
-def test_only_the_sms_whose_turn_it_is_record(launch):
-    assert count(launch(12, state="second SM's turn").warps, "sm") == {1: 6}
+@pytest.mark.parametrize("state", ["second SM's turn", "second SM is kept"])
+@pytest.mark.parametrize("drain_every", [0, 7])
+def test_only_the_sms_whose_turn_it_is_are_recorded(launch, state, drain_every):
+    trace = launch(12, state=state, drain_every=drain_every)
+    assert (trace.lost, count(trace.warps, "sm", "status")) == (0, {(1, "complete"): 6})
 
 
 @pytest.mark.parametrize(

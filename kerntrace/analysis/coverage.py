@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.analysis.left_out import LeftOut
+from kerntrace.analysis.left_out import LeftOut, has_few_sms
 from kerntrace.common.arrays import (
     Array,
     alike,
@@ -121,8 +121,7 @@ class Coverage:
         if not (log.thins and log.onset):
             return np.zeros(len(launches), bool)
         is_later = launches["start_ns"] >= self.survey.from_host(np.array([log.onset.host_ns]))
-        # Half of them record at the most, and a few more where they do not divide evenly.
-        has_few = 3 * launches["sms"] < 2 * self.survey.of_source(launches, "sms")
+        has_few = has_few_sms(self.survey, launches)
         found: Array = self.is_partial & is_later & has_few & ~self.left_out.may_be_cut
         return found
 

@@ -13,9 +13,9 @@ from kerntrace.decode import tally
 from kerntrace.decode.survey import Survey
 
 _FEWEST_PICKS = 5  # with fewer, all may well be of one kind where a kernel has two
-# A pick follows unprobed launches, so its code and its rings are cold. That can stretch one row
-# against the others by as much as this is of the launch, and more picks do not average it away.
-_COLD_NS = 2_000
+# A pick follows unprobed launches, so its code and its rings are cold. That can move this much of
+# the launch into or out of any row, and more picks do not average it away.
+_COLD_NS = 500
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class Estimator:
         if self.why_no_errors:
             return None
         cold_ns = float(self._weights @ (self._cold * self._warp_times(role)))
-        stretch = cold_ns / max(self.warp_ns(role, warp_ns), 1)
-        return min(by_chance + abs(share * (1 - share)) * stretch, 1.0)
+        cold = min(cold_ns / max(self.warp_ns(role, warp_ns), 1), share, abs(1 - share))
+        return min(by_chance + max(cold, 0), 1.0)
 
     def _warp_times(self, role: int) -> Array:
         lifetime, unseen = self._by_pick(role, np.array([tally.WARPS]))

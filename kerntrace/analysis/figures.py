@@ -193,6 +193,11 @@ class Figures:
             yield f"these figures rest on {basis}. How far its shares are off is unknown: {why}"
         else:
             yield f"these figures rest on {basis}. Its shares are estimates for the whole run"
+        if mixed := int(self.coverage.left_out.representatives(figures.id).is_mixed.sum()):
+            yield (
+                f"{counted(mixed, 'sampled launch')} had probes on only some SMs, which can skew "
+                "shares by more than their margins. A larger --max-size gives them more"
+            )
 
     def _add_role(
         self,

@@ -11,6 +11,7 @@ import numpy as np
 from kerntrace.common.arrays import Array
 from kerntrace.decode.launches import NEVER
 from kerntrace.decode.survey import Survey
+from kerntrace.decode.work import warps_of
 from kerntrace.recording.launch_log import LaunchLog, Pick, Stratum, size_of, size_of_blocks
 
 _MOST_UNREPRESENTED = 0.01
@@ -24,13 +25,20 @@ class Representatives:
     launches: Array  # rows of the survey's
     stratum: Array  # a number for each
     stands_for: Array  # so many launches that were passed over
-    strides: Array  # one SM in so many recorded it
+    strides: Array  # it had so many warps for each that was recorded
+    is_mixed: Array  # so that some SMs ran it without probes
     unrepresented: float  # the share of its blocks in strata that have no such pick
 
     @property
     def are_enough(self) -> bool:
         """Whether each size that sampling passed over has a pick, but for a trifle."""
         return self.unrepresented <= _MOST_UNREPRESENTED
+
+
+def has_few_sms(survey: Survey, launches: Array) -> Array:
+    """A thinned launch has half of them at the most, and a few more if they do not divide."""
+    found: Array = 3 * launches["sms"] < 2 * survey.of_source(launches, "sms")
+    return found
 
 
 class LeftOut:
@@ -106,27 +114,29 @@ class LeftOut:
 
         So a part of the run counts for its launches, however densely it was sampled.
         """
-        parts, blocks, unrepresented = [np.zeros((4, 0))], 0, 0
+        parts, blocks, unrepresented = [np.zeros((5, 0))], 0, 0
         for number, stratum in enumerate(self._strata[kernel]):
             count = self.log.counts[stratum]
-            launches, places, strides = self._find(stratum)
+            launches, places, *thinning = self._find(stratum)
             blocks += count.probed + count.passed_over << stratum.size
             if len(launches):
                 borders = [0, *(places[1:] + places[:-1]) / 2, count.passed_over]
                 weights = np.diff(np.minimum(np.maximum.accumulate(borders), count.passed_over))
-                parts.append(np.array([launches, np.full(len(launches), number), weights, strides]))
+                numbers = np.full(len(launches), number)
+                parts.append(np.array([launches, numbers, weights, *thinning]))
             else:
                 unrepresented += count.passed_over << stratum.size
-        rows, strata, stands_for, strides = np.concatenate(parts, axis=1)
+        rows, strata, stands_for, strides, is_mixed = np.concatenate(parts, axis=1)
         return Representatives(
             rows.astype(int),
             strata.astype(int),
             stands_for,
             strides,
+            is_mixed > 0,
             unrepresented / max(blocks, 1),
         )
 
-    def _find(self, stratum: Stratum) -> tuple[Array, Array, Array]:
+    def _find(self, stratum: Stratum) -> tuple[Array, Array, Array, Array]:
         """Each pick is the first launch of its size to start after it, and before the next."""
         survey, picks = self._survey, self._picks[stratum]
         own = np.flatnonzero(survey.launches["kernel"] == stratum.kernel)
@@ -146,9 +156,18 @@ class LeftOut:
         _, which, repeats = np.unique(grid, return_inverse=True, return_counts=True)
         is_replay = np.append(repeats[which][fits] > 1, False)[firsts]
         is_found = (candidates == 1) | ((candidates > 1) & ~is_replay)
-        places = np.array([each.passed_over for each in picks], float)
-        strides = np.array([each.stride for each in picks], float)
-        return own[fits][firsts[is_found]], places[is_found], strides[is_found]
+        facts = np.array([each[2:] for each in picks], float).reshape(-1, 3)
+        found, (places, strides, is_sifted) = own[fits][firsts[is_found]], facts[is_found].T
+        return found, places, self._true_strides(found, strides), (strides > 1) & (is_sifted == 0)
+
+    def _true_strides(self, rows: Array, planned: Array) -> Array:
+        """SMs do not divide evenly, and rings that a script drains itself are never sifted."""
+        survey, launches = self._survey, self._survey.launches[rows]
+        strides = np.where(has_few_sms(survey, launches), planned, 1.0)
+        is_known = (planned > 1) & (launches["activity"] >= 0)
+        launched = warps_of(survey.activity[launches["activity"][is_known]])
+        strides[is_known] = np.maximum(launched / launches["warps"][is_known], 1)
+        return strides
 
     def _may_have_lost(self, launches: Array) -> Array:
         has_lost: Array = launches["is_live"] | launches["is_cut"] | (launches["partial_warps"] > 0)

@@ -28,7 +28,7 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
     survey, left_out = coverage.survey, coverage.left_out
     if left_out.passed_over[kernel]:
         picks = left_out.representatives(kernel)  # on fewer SMs, probes cost the launch less
-        launches = survey.launches[picks.launches[picks.strides == 1]]
+        launches = survey.launches[picks.launches[~picks.is_mixed]]
     elif left_out.excluded[kernel]:
         launches = survey.launches[survey.launches["kernel"] == kernel]
     else:

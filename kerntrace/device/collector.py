@@ -13,6 +13,7 @@ from kerntrace.config import DEFAULT_CONFIG, ProbeConfig
 from kerntrace.device import driver
 from kerntrace.device.drain import RESCUE_NS, Drain, Pulse, Writer
 from kerntrace.device.rings import Rings
+from kerntrace.device.sieve import Sifted
 from kerntrace.errors import DeviceError
 from kerntrace.recording.format import MAX_SOURCES, Anchor, Checkpoint, SourceInfo
 
@@ -33,6 +34,7 @@ class Collector:
         self._writer, self._ring_size, self._rescue_ns = writer, ring_size, rescue_ns
         self._config = config
         self.on_crowding: Callable[[int, bool], None] = lambda pid, has_stopped: None
+        self.sifted_of: Callable[[int], Sifted] = lambda pid: Sifted()
         self._drains: dict[Rings, Drain] = {}
         self._sources: dict[Rings, SourceInfo] = {}
         self._lock = threading.Lock()
@@ -79,8 +81,9 @@ class Collector:
         self._sources[rings] = source
         self._add_anchor(rings)
         with self._lock:
-            on_crowding = functools.partial(self.on_crowding, pid)  # from the drain's thread
-            self._drains[rings] = Drain(rings, self._writer, source, self._rescue_ns, on_crowding)
+            # The drain's thread calls these.
+            hooks = functools.partial(self.on_crowding, pid), functools.partial(self.sifted_of, pid)
+            self._drains[rings] = Drain(rings, self._writer, source, self._rescue_ns, *hooks)
             if self._thread.ident is None:
                 self._thread.start()
 

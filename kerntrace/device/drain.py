@@ -15,6 +15,7 @@ from kerntrace.common.buffers import Buffers
 from kerntrace.device.copy_plan import CopyPlan, plan_copies
 from kerntrace.device.gathering import Gathering
 from kerntrace.device.rings import Rings
+from kerntrace.device.sieve import Sieve, Sifted
 from kerntrace.recording.format import PIECE, Anchor, Checkpoint, SourceInfo, remove_lap_tags
 from kerntrace.recording.mbarriers import MbarrierReading
 from kerntrace.ring_layout import CONTROL_BYTES, LANES, MAX_RUN_RECORDS, RECORD_BYTES, ROW_BYTES
@@ -53,7 +54,7 @@ class Pulse(NamedTuple):
     moving_ns: int = 0  # for how long they have, at most
     overflows: int = 0  # looks that found a ring overwritten, or the recording stopped
     is_clear: bool = True  # no ring holds much
-    records: int = 0  # that have been drained
+    records: int = 0  # that have been drained and kept
 
 
 class Drain:
@@ -69,11 +70,13 @@ class Drain:
         source: SourceInfo,
         rescue_ns: int = RESCUE_NS,
         on_crowding: Callable[[bool], None] = lambda _: None,
+        sifted: Callable[[], Sifted] = Sifted,
     ) -> None:
         """`on_crowding` is told whether a warp has stopped the recording."""
         self._rescue_ns, self._on_crowding = rescue_ns, on_crowding
         self._rings, self._writer, self.source_id = rings, writer, source.id
         geometry = rings.geometry
+        self._sieve, self._sifted = Sieve(geometry), sifted
         self._head = rings.table_copy.bytes[: CONTROL_BYTES + geometry.slots * ROW_BYTES]
         self._table = self._head[CONTROL_BYTES:].view(np.uint32).reshape(geometry.slots, -1)
         self._turn = self._head[ring_layout.TURN_AT :].view(np.uint32)[:1]
@@ -97,7 +100,7 @@ class Drain:
     @property
     def pulse(self) -> Pulse:
         """Any thread may ask for this."""
-        is_clear = not (self._is_urgent or self._is_draining)
+        is_clear = not (self._is_urgent or self._is_draining or self._undelivered)
         return Pulse(self._last_movement, self._moving_ns, self._overflows, is_clear, self._records)
 
     @property
@@ -278,7 +281,6 @@ class Drain:
         spoiled = np.clip(self._published[rings] - capacity - start, 0, end - start)
         self._overwritten[rings] += start + spoiled - self._drained[rings]
         self._drained[rings] = end
-        self._records += int((end - start).sum())
         if self._has_marks and not rings[0] % LANES:
             self._move_marks(int(rings[0]) // LANES, int(rings[-1]) // LANES + 1)
 
@@ -300,7 +302,10 @@ class Drain:
     def _deliver(self) -> None:
         if self._undelivered:
             (since_ns, pieces, gathering), self._undelivered = self._undelivered, None
-            self._writer.add_records(self.source_id, since_ns, pieces, gathering.records())
+            pieces, records = self._sieve.sift(pieces, gathering.records(), self._sifted())
+            self._records += len(records)
+            if len(pieces):
+                self._writer.add_records(self.source_id, since_ns, pieces, records)
 
     def _fetch(self, rings: Array, start: Array, length: Array) -> CopyPlan:
         """Start copying spans of rings of one size into the staging buffer."""

@@ -58,7 +58,8 @@ class Pick(NamedTuple):
     stratum: Stratum
     host_ns: int  # when it was queued
     passed_over: int  # of its stratum, before it
-    stride: int = 1  # one SM in so many recorded it
+    stride: int = 1  # one SM in so many was recorded
+    is_sifted: int = 0  # 1 if the others ran their probes too
 
 
 class Stop(NamedTuple):

@@ -21,6 +21,7 @@ class ModuleTable:
         self._keeper = keeper
         self._modules: dict[str, ModuleInfo] = {}
         self._next_id = 1
+        self.without_side_rings: set[int] = set()  # kernels, by their ids
         self._lock = threading.Lock()
 
     def add(self, table: dict[str, Any], to: RecordingWriter | None) -> int:
@@ -34,6 +35,10 @@ class ModuleTable:
                 self._modules[digest] = self._with_source(
                     ModuleInfo(self._next_id, kernels, sites), table
                 )
+                if not table.get("uses_side_rings", True):
+                    self.without_side_rings.update(
+                        range(self._next_id, self._next_id + len(kernels))
+                    )
                 self._next_id += len(kernels)
                 if to:
                     to.add_module(self._modules[digest])

@@ -13,8 +13,11 @@ import numpy as np
 
 from kerntrace.common.arrays import Array
 from kerntrace.config import LaunchChoice
+from kerntrace.device.sieve import Sifted
+from kerntrace.ring_layout import NO_SMS, TURN_SMS
 
 GATE_ROWS, TICKET_SHIFT = (1 << 16) - 1, 48
+SIFTED = 1 << TURN_SMS  # in a turn that the drain applies, while every SM runs the probes
 GATE_ROW = np.dtype(
     [
         ("kernel", "u4"),  # 0 until the row is ready
@@ -29,6 +32,7 @@ GATE_HEAD = np.dtype(
     [
         *((name, "u8") for name in ("skip", "count", "ticket")),
         ("lasting_turn", "u8"),  # names the last turn if it need not be given again, or is 0
+        ("sifted", "u8"),  # the last pick's kernel, above its turn, if that has SIFTED
         ("used", "u4"),
         ("stands_open", "u4"),  # so that it admits every launch, and counts none
         ("is_sampling", "u4"),
@@ -64,6 +68,11 @@ class Gate:
         rows = self.table[: int(self.head["used"][0])]
         is_ready = np.logical_and.accumulate(rows["kernel"] > 0)
         return rows[: np.count_nonzero(is_ready)].copy()
+
+    @property
+    def sifted(self) -> Sifted:
+        word = int(self.head["sifted"][0])
+        return Sifted(word >> 32, word & NO_SMS)
 
     def issue(self, row: int, passed_over: int, turn: int) -> None:
         self.head["turn_of_ticket"] = turn

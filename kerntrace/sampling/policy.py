@@ -23,6 +23,7 @@ _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS = _SECOND_NS, 30 * _SECOND_NS
 _MOST_OVERFLOWS = 2
 _PICKS_TO_PLAN_FOR = 8  # of each stratum, in the first minute
 _RECORD_BYTES, _RECORDS_IN_A_NS = 2, 20  # as a recording holds them; in a launch yet to be picked
+_MOST_SIFTED = 1 << 24  # records of a launch, which is a quarter of what the usual rings hold
 _SOON_NS = 10 * _MINUTE_NS
 _HABITS = np.dtype(
     [
@@ -31,6 +32,7 @@ _HABITS = np.dtype(
         ("patience_ns", "i8"),  # after which it is taken to be no longer in use
         ("burst", "i8"),  # the most launches between two looks, of late
         ("overflows", "i8"),  # on the fewest SMs that it can have
+        ("has_overflowed", "?"),  # on any
         ("records", "i8"),  # of its last pick, had that been on every SM
     ]
 )
@@ -54,7 +56,7 @@ def turn_for(stride: int, number: int) -> int:
 
 
 def stride_of(turn: int) -> int:
-    return TURN_SMS // max(TURN_SMS - turn.bit_count(), 1)
+    return TURN_SMS // max(TURN_SMS - (turn & NO_SMS).bit_count(), 1)
 
 
 def rest_after(probed_ns: int, budget_percent: float) -> int:
@@ -113,19 +115,25 @@ class Picker:
         return True
 
     def stride(self, now: int, row: int, mean_ns: float, room: float) -> int:
-        """Every SM records if there is room for that, and otherwise as many as fit.
-
-        SMs with probes are slower, so among others they get fewer of a launch's late blocks.
-        """
-        records = float(self._habits["records"][row]) or mean_ns * _RECORDS_IN_A_NS
+        """Every SM is kept if there is room for that, and otherwise as many as fit."""
+        records = self._records(row, mean_ns)
         picks = _PICKS_TO_PLAN_FOR * max(int(self._is_in_use(now).sum()), 1)
         excess = records * _RECORD_BYTES * picks / max(room * allowance(_MINUTE_NS), 1)
         return min(1 << math.ceil(math.log2(max(excess, 1))), TURN_SMS)
+
+    def fits_the_rings(self, row: int, mean_ns: float) -> bool:
+        """Whether every SM can safely run its probes, even if only some are kept."""
+        has_overflowed = self._habits["has_overflowed"][row]
+        return not has_overflowed and self._records(row, mean_ns) <= _MOST_SIFTED
 
     def note_pick(self, row: int, records: int, *, overflowed: bool, can_thin: bool) -> None:
         """A launch that overflows empty rings would only do so each time."""
         self._habits["records"][row] = 1 << 60 if overflowed else records
         self._habits["overflows"][row] += overflowed and not can_thin
+        self._habits["has_overflowed"][row] |= overflowed
+
+    def _records(self, row: int, mean_ns: float) -> float:
+        return float(self._habits["records"][row]) or mean_ns * _RECORDS_IN_A_NS
 
     def _is_in_use(self, now: int) -> Array:
         habits = self._habits

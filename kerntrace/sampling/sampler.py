@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,10 +18,11 @@ import numpy as np
 from kerntrace.common.arrays import Array
 from kerntrace.config import DEFAULT_BUDGET_PERCENT, RunSettings
 from kerntrace.device.drain import Pulse
+from kerntrace.device.sieve import Sifted
 from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stop, Stratum
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import TURN_SMS
-from kerntrace.sampling.gate import Gate
+from kerntrace.sampling.gate import SIFTED, Gate
 from kerntrace.sampling.policy import (
     Picker,
     allowance,
@@ -52,7 +53,7 @@ class _Watched:
     under_way: tuple[int, int] | None = None  # its row, and when it was queued
     before: Pulse = field(default_factory=Pulse)
     expected_ns: int = 0  # the length of the launch that the last ticket was for
-    asked_stride: int = 1
+    can_thin: bool = True  # further than the last ticket asked for
     stride: int = 1  # that the last pick had
     rests_until_ns: int = 0
 
@@ -67,11 +68,12 @@ class Sampler:
         chance: random.Random | None = None,
         *,
         may_thin: bool = True,
+        siftable: Container[int] = (),
     ) -> None:
-        """`pulse_of` takes a pid, and `mean_ns_of` a gate's rows."""
+        """`pulse_of` takes a pid, and `mean_ns_of` a gate's rows. `siftable` has kernels' ids."""
         self._writer, self._choice, self._cap = writer, settings.launches, settings.max_size
         self._needs_gates = self._choice.may_sample or bool(str(self._choice)) or settings.standby
-        self._pulse_of, self._mean_ns_of = pulse_of, mean_ns_of
+        self._pulse_of, self._mean_ns_of, self._siftable = pulse_of, mean_ns_of, siftable
         self._may_thin = may_thin and not settings.config.cuts_launches
         self._chance = chance or random.Random()
         self._watched: tuple[_Watched, ...] = ()
@@ -116,6 +118,10 @@ class Sampler:
         if has_stopped:
             self._stops.append(Stop(pid, self._writer.now()))
         self.begin(_CROWDED)
+
+    def sifted_of(self, pid: int) -> Sifted:
+        """The drain calls this too."""
+        return next((each.gate.sifted for each in self._watched if each.gate.pid == pid), Sifted())
 
     def log_counts(self) -> None:
         with self._lock:
@@ -209,7 +215,7 @@ class Sampler:
                 row,
                 (pulse.records - own.before.records) * own.stride,
                 overflowed=pulse.overflows > own.before.overflows,
-                can_thin=own.asked_stride < TURN_SMS,
+                can_thin=own.can_thin,
             )
 
     def _issue_ticket(self, own: _Watched, now: int, rows: Array, pulse: Pulse) -> None:
@@ -222,9 +228,13 @@ class Sampler:
                 self._writer.add_launch_log(LaunchLog(counts=_counts_like(own.gate, rows, row)))
             own.ticket, own.before = (row, now), pulse
             room = self._room / len(self._watched)
-            own.asked_stride = own.picker.stride(now, row, own.expected_ns, room)
+            stride = own.picker.stride(now, row, own.expected_ns, room)
             # An odd step visits them all, and parts neighbours.
-            turn = self._turn(own.asked_stride, row + 5 * int(rows["picks"][row]))
+            turn = self._turn(stride, row + 5 * int(rows["picks"][row]))
+            is_siftable = turn and int(rows["kernel"][row]) in self._siftable
+            if is_siftable and own.picker.fits_the_rings(row, own.expected_ns):
+                turn |= SIFTED
+            own.can_thin = stride < TURN_SMS or bool(turn & SIFTED)
             own.gate.issue(row, int(rows["passed_over"][row]) + more, turn)
 
     def _log_onset(self) -> Onset | None:
@@ -245,8 +255,9 @@ class Sampler:
         for number in np.flatnonzero(own.picks > logged).tolist():
             row = own.gate.table[number].copy()  # again, as its count is written last
             queued_ns = int(row["picked_ns"]) - self._writer.origin_ns
-            own.stride, after = stride_of(int(row["picked_turn"])), int(row["picked_after"])
-            pick = Pick(_stratum(own.gate, row), max(queued_ns, 0), after, own.stride)
+            turn, after = int(row["picked_turn"]), int(row["picked_after"])
+            own.stride, is_sifted = stride_of(turn), int(bool(turn & SIFTED))
+            pick = Pick(_stratum(own.gate, row), max(queued_ns, 0), after, own.stride, is_sifted)
             counts = _counts_like(own.gate, rows, number)
             self._writer.add_launch_log(LaunchLog(counts=counts, picks=[pick]))
             own.logged.append(pick)

@@ -31,7 +31,9 @@ class RunState:
         rescue_ns = WATCHFUL_NS if settings.hang_after else RESCUE_NS
         self.collector = Collector(writer, settings.ring_size, rescue_ns, settings.config)
         self.kernel_times = KernelTimes(self.modules)
-        self.sampler = Sampler(writer, settings, self.collector.pulse_of, self.kernel_times.mean_ns)
+        sources = self.collector.pulse_of, self.kernel_times.mean_ns
+        self.sampler = Sampler(writer, settings, *sources, siftable=self.modules.without_side_rings)
+        self.collector.sifted_of = self.sampler.sifted_of
         self.collector.on_crowding = self.sampler.note_crowding
         self.switch = OutsideSwitch(writer) if settings.standby else None
         self.warnings: set[str] = set()

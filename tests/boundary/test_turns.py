@@ -6,6 +6,7 @@ import pytest
 
 from kerntrace.config import LaunchChoice, ProbeConfig
 from kerntrace.ring_layout import NO_SMS, TURN_AT
+from kerntrace.sampling.gate import SIFTED
 from kerntrace.supervisor.traced_process import TracedProcess
 from tests.boundary.conftest import CONTROL
 from tests.boundary.test_gate import ASK, ONE_AFTER_ONE, SAMPLED, counts
@@ -32,12 +33,20 @@ HELPERS = f"""{ASK}
 
 
 @pytest.fixture(autouse=True)
-def _tickets_by_hand(monkeypatch):
+def told_to_the_drain(monkeypatch):
+    """Tickets are issued by hand."""
+
     def issue(process, request):
         process._gate.issue(0, 0, request["turn"])
 
+    def sifted(process, request):
+        told.append(process._gate.sifted)
+
+    told = []
     monkeypatch.setattr(TracedProcess, "_on_ticket", issue, raising=False)
+    monkeypatch.setattr(TracedProcess, "_on_sifted", sifted, raising=False)
     monkeypatch.setattr("kerntrace.sampling.sampler.Sampler.start", lambda _: None)
+    return told
 
 
 @pytest.mark.parametrize(("blocks", "turn"), [(128, 0xFFFE), (127, 0)])
@@ -53,6 +62,23 @@ def test_a_pick_gets_its_turn_on_its_own_stream(run, blocks, turn):
         launches=SAMPLED,
     )
     assert said == [("twin", 0), ("own", -1), ("twin", turn), ("own", -1), 5, CONTROL + TURN_AT]
+
+
+@pytest.mark.parametrize(("blocks", "sifted"), [(128, (1, 0xFFFE)), (127, (0, 0))])
+def test_a_sifted_pick_runs_on_every_sm_and_the_drain_is_told_until_the_next(
+    run, told_to_the_drain, blocks, sifted
+):
+    said, _ = run(
+        HELPERS
+        + f"""
+        function = function_in()
+        step = lambda: (say((launch(function, grid=({blocks}, 1, 1)), turn())), ask("sifted"))
+        step(), ask("ticket", turn={0xFFFE | SIFTED}), step(), step(), ask("ticket", turn=0), step()
+        """,
+        launches=SAMPLED,
+    )
+    assert said == [("twin", 0), ("twin", 0), ("own", -1), ("twin", 0)]
+    assert told_to_the_drain == [(0, 0), sifted, sifted, (0, 0)]
 
 
 def test_a_capture_gets_one_turn_for_all_its_launches(run):

@@ -10,6 +10,7 @@ from collections import defaultdict
 import pytest
 
 import kerntrace
+from kerntrace.analysis.left_out import LeftOut
 from kerntrace.testing import assert_overhead
 from tests.support import kernels
 from tests.support.commands import ROOT, cli, cli_in_process, python, write
@@ -91,11 +92,15 @@ def test_picks_go_to_a_few_sms_in_turn(program, tmp_path):
     summary, kernel = summary_of(program, tmp_path, options, 5000, 2000, "paced")
     print(summary["notes"], kernel["notes"])
     assert (summary["lost"], summary["unseen"], kernel["launches"]) == (0, [], 5000)
-    warps = kerntrace.load(tmp_path / "k.ktrace").warps
-    turns = defaultdict(set)
-    for launch, sm in count(warps, "launch", "sm"):
+    assert not [each for each in kernel["notes"] if "probes on only some SMs" in each]
+    trace, turns = kerntrace.load(tmp_path / "k.ktrace"), defaultdict(set)
+    for launch, sm in count(trace.warps, "launch", "sm"):
         turns[launch].add(sm % 16)
-    assert len({frozenset(each) for each in turns.values() if len(each) <= 8}) >= 3, turns
+    _, *picked = (frozenset(turns[launch]) for launch in sorted(turns))
+    assert list(map(len, picked)) == [
+        16 // each.stride for each in LeftOut(trace._survey).log.picks
+    ]
+    assert len({each for each in picked if len(each) < 16}) >= 3, picked
 
 
 @pytest.mark.parametrize("how", ["never", "node", "update"])

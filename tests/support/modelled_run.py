@@ -11,6 +11,7 @@ from kerntrace.compiler.ptx.reader import read_ptx
 from kerntrace.config import DEFAULT_CONFIG
 from kerntrace.device.drain import Drain
 from kerntrace.device.rings import Rings
+from kerntrace.device.sieve import Sifted
 from kerntrace.recording.format import Checkpoint, KernelInfo, ModuleInfo, SourceInfo
 from kerntrace.recording.writer import RecordingWriter
 from tests.support.host_rings import HostRings
@@ -69,7 +70,9 @@ class Launch:
         writer.add_source(source)
         infos = [KernelInfo(name, 1, 1, []) for name in kernels]
         writer.add_module(ModuleInfo(FIRST_KERNEL_ID, infos, sites))
-        self._drain, steps = Drain(rings, writer, source), itertools.count(1)
+        last_kernel = FIRST_KERNEL_ID + len(kernels) - 1
+        sifted = Sifted(last_kernel, 0xFFFD) if state == "second SM is kept" else Sifted()
+        self._drain, steps = Drain(rings, writer, source, sifted=lambda: sifted), itertools.count(1)
         self._drain.set_marks(on=state.startswith("marked"))
         self._drain.set_turn(0xFFFD if state == "second SM's turn" else 0)
         self._launches_apart = state == "marked, each warp a launch"

@@ -20,6 +20,7 @@ class Made(NamedTuple):
     blocks: int = 1
     ns: int = 128_000
     stride: int = 1  # of a pick, which then has only its first blocks
+    is_sifted: bool = False
 
 
 def sampled_rings(
@@ -40,14 +41,14 @@ def sampled_rings(
     rings, counts, picks, stops, onset = into or Rings(auto=True), {}, [], [], None
     if into:
         rings.modules.append(replace(rings.modules[0], first_kernel_id=kernel))
-    for number, (fate, wait_ns, blocks, ns, stride) in enumerate(launches):
+    for number, (fate, wait_ns, blocks, ns, stride, is_sifted) in enumerate(launches):
         at, stratum = start_ns + number * PERIOD_NS, Stratum(1, kernel, blocks.bit_length())
         grid_id = (kernel - 1) * 10_000 + (0 if is_graph else number) + 1
         count = counts.get(stratum, LaunchCount(0, 0, 0))
         if fate in (PICKED, PASSED_OVER):
             onset = onset or Onset(at - 1000, "a test asked for it", 2.0)
         if fate == PICKED:
-            picks.append(Pick(stratum, at - 20_000, count.passed_over, stride))
+            picks.append(Pick(stratum, at - 20_000, count.passed_over, stride, int(is_sifted)))
         if fate == CUT:
             stops.append(Stop(1, at + 2 * PERIOD_NS))
         field = {PASSED_OVER: "passed_over", EXCLUDED: "excluded"}.get(fate, "probed")

@@ -97,7 +97,7 @@ class Program:
 
 
 class SimulatedRun:
-    def __init__(self, step, *, ranks=1, budget=2.0, seed=0, disk=None, **settings):
+    def __init__(self, step, *, ranks=1, budget=2.0, seed=0, disk=None, siftable=(), **settings):
         self.disk, self.probed, self._under_way = disk or Disk(), [], []
         self.sampler = Sampler(
             self.disk,
@@ -105,6 +105,7 @@ class SimulatedRun:
             lambda pid: self.programs[pid].pulse,
             self._mean_ns,
             random.Random(seed),
+            siftable=siftable,
         )
         self.programs = [Program(self.sampler.open_gate(pid), step) for pid in range(ranks)]
 

@@ -61,6 +61,7 @@ static int takes_ticket(struct gate_row *row, int may_thin) {
         return 0;
     row->picked_ns = host_ns(), row->picked_after = row->passed_over;
     row->picked_turn = may_thin ? gate->turn_of_ticket : 0;
+    gate->sifted = row->picked_turn & SIFTED ? (uint64_t)row->kernel << 32 | row->picked_turn : 0;
     __atomic_store_n(&row->picks, row->picks + 1, __ATOMIC_RELEASE);
     return 1;
 }
@@ -71,7 +72,8 @@ static struct admission decide(struct gate_row *row, uint64_t earlier, int may_t
     if (!gate->is_sampling) return (struct admission){1};
     if (earlier == gate->skip && gate->takes_new)
         return (struct admission){1, may_thin ? gate->turn_of_new : 0};
-    if (takes_ticket(row, may_thin)) return (struct admission){1, row->picked_turn};
+    if (takes_ticket(row, may_thin))
+        return (struct admission){1, gate->sifted ? 0 : row->picked_turn};
     return (struct admission){0, NO_SMS, row, &row->passed_over};
 }
 
@@ -80,6 +82,7 @@ int has_gate(void) { return pthread_once(&has_asked, ask_for_table), gate != NUL
 struct admission admit(uint32_t kernel, uint64_t blocks, int may_thin) {
     struct admission admission = {1};
     if (has_gate() && gate->wants_standby) return (struct admission){0, NO_SMS};
+    if (gate && gate->stands_open) gate->sifted = 0;
     if (!gate || gate->stands_open || kernel > MAX_KERNEL_ID || !blocks || blocks >> 63)
         return admission;
     pthread_mutex_lock(&counting);

@@ -19,14 +19,14 @@ struct blank { int64_t addend; uint32_t at, name_at, is_high, unused; };
 
 // Which launches get their probes. kerntrace/sampling/gate.py explains the fields.
 enum { MAX_KERNEL_ID = (1 << 17) - 1, GATE_SIZES = 64, GATE_ROWS = 65535, TICKET_SHIFT = 48 };
-enum { TURN_AT = 12, NO_SMS = 0xFFFF, FEWEST_BLOCKS_TO_THIN = 128 };
+enum { TURN_AT = 12, NO_SMS = 0xFFFF, SIFTED = 1 << 16, FEWEST_BLOCKS_TO_THIN = 128 };
 struct gate_row {
     uint32_t kernel, size;
     uint64_t probed, excluded, passed_over, picks, picked_ns, picked_after, picked_turn;
 };
 struct gate {
     uint64_t skip, count, ticket;
-    volatile uint64_t lasting_turn;
+    volatile uint64_t lasting_turn, sifted;
     volatile uint32_t used, stands_open, is_sampling, takes_new, wants_standby, is_on_standby;
     volatile uint32_t turn_of_ticket, turn_of_new;
     struct gate_row rows[GATE_ROWS];
