@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from isal import isal_zlib
+
 from kerntrace import protocol
 from kerntrace.client import state
 from kerntrace.common.arrays import Array
@@ -83,7 +85,8 @@ class RemoteRecorder:
     def add_activity(self, rows: Array, names: list[Name], dropped: int) -> None:
         self._ask(
             "add_activity",
-            rows=base64.b64encode(rows.tobytes()).decode(),
+            # Encoding holds the script's GIL, and deflating does not.
+            rows=base64.b64encode(isal_zlib.compress(rows.tobytes(), 1)).decode(),
             names=list(map(dataclasses.astuple, names)),
             dropped=dropped,
         )

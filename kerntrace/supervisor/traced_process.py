@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from kerntrace.common.host_clock import host_clock_ns
 from kerntrace.common.symbols import demangle, matches
@@ -275,7 +276,8 @@ class TracedProcess:
         return {"path": str(self._writer.path.absolute()), "size": self._run.collector.flush()}
 
     def _on_add_activity(self, request: Message) -> None:
-        rows = np.frombuffer(base64.b64decode(request["rows"]), format.ACTIVITY)
+        data = isal_zlib.decompress(base64.b64decode(request["rows"]))
+        rows = np.frombuffer(data, format.ACTIVITY)
         if request["names"]:
             self._writer.add_names([Name(*name) for name in request["names"]])
         self._run.add_activity(self.pid, rows, request["dropped"])
