@@ -1,12 +1,14 @@
 """What a launch, a `kerntrace.range` and an eager step cost the script's own thread."""
 
+import contextlib
 import importlib.util
+import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.shared import Row, python
+from benchmarks.shared import Row, python, start
 
 SCRIPT = """
 import gc, timeit, cupy, kerntrace
@@ -24,21 +26,33 @@ for step in (lambda: kernel((1,), (1,), ()), empty_range):
 print(timeit.timeit(empty_range, "gc.enable()", number=100_000, globals={"gc": gc}) * 10)
 """
 STEP = """
-import timeit, torch
+import sys, timeit, torch
 layer, x = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
 step = lambda: layer(x).tanh().sum().backward()
-times = timeit.repeat(step, torch.cuda.synchronize, number=200, repeat=21)
-print(sorted(times)[10] / 200 * 1e6)
+for _ in sys.stdin:
+    print(timeit.timeit(step, torch.cuda.synchronize, number=40) / 40 * 1e6, flush=True)
 """
+PROCESSES, ROUNDS = 3, 30  # of each command
+
+
+def take_turn(process):
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 def launch_bound_step(folder):
-    Path(folder, "step.py").write_text(STEP)
+    (script := Path(folder, "step.py")).write_text(STEP)
     targets = {(): "<= 3%", ("--no-cupti",): "", ("--operators",): ""}
     commands = [(), *(("-m", "kerntrace", "run", *options) for options in targets)]
-    # Processes differ by several percent, so each command has its turn in each round.
-    rounds = [[float(python(*each, "step.py", cwd=folder)) for each in commands] for _ in range(3)]
-    plain, *steps = np.median(rounds, axis=0)
+    # The host's speed drifts and processes differ, so several of each stay alive and take turns.
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        processes = [
+            stack.enter_context(start(*each, script, cwd=tempfile.mkdtemp(dir=folder), **pipes))
+            for each in commands * PROCESSES
+        ]
+        rounds = [list(map(take_turn, processes)) for _ in range(ROUNDS)]
+    plain, *steps = np.median(np.reshape(rounds, (-1, len(commands))), axis=0)
     for (options, target), step in zip(targets.items(), steps, strict=True):
         label = " ".join([f"a launch-bound eager step of {plain:.0f} µs, kerntrace run", *options])
         yield Row(label, f"{step / plain - 1:+.1%}", target)
