@@ -8,12 +8,13 @@ import pytest
 
 import kerntrace
 from kerntrace.analysis import residency
+from kerntrace.common.arrays import alike
 from kerntrace.common.spans import parse_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
 from kerntrace.decode import scan
 from kerntrace.errors import KerntraceError
-from kerntrace.perfetto import writer
+from kerntrace.perfetto import overview, quotas, writer
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
 from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.sites import Kind
@@ -75,8 +76,11 @@ def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path):
     assert "only some warps of launch 1, of 2" in notes
 
 
-def test_each_kernel_gets_a_whole_sm_if_the_room_allows(tmp_path):
+@pytest.mark.parametrize("are_decoded_apart", [False, True])
+def test_each_kernel_gets_a_whole_sm_if_the_room_allows(tmp_path, monkeypatch, are_decoded_apart):
     """Equal shares would give the later kernel only part of one, and the earlier three."""
+    if are_decoded_apart:
+        monkeypatch.setattr(quotas, "_by_magnitude", alike)
     rings = launches([3], marks=19)
     for slot in range(16):
         warp = rings.warp(PERIOD, slot=slot, block=(slot, 0, 0), grid=1, kernel=1)
@@ -179,6 +183,19 @@ def test_occupancy_against_the_plain_loop(tmp_path, monkeypatch, samples, drawn)
         means = np.add.reduceat(counts, times) / np.diff([*times, len(counts)])
         assert values == pytest.approx(means)
         assert max(values) > 1 or samples == 4
+
+
+@pytest.mark.parametrize(("enough_warps", "detailed"), [(16, [0]), (17, [0, 1])])
+def test_of_launches_drawn_in_part_only_so_many_get_their_occupancy_in_detail(
+    tmp_path, monkeypatch, enough_warps, detailed
+):
+    monkeypatch.setattr(scan, "FEW_WARPS", 10)
+    monkeypatch.setattr(overview, "_ENOUGH_WARPS", enough_warps)
+    draw(launches([1, 3], marks=49), tmp_path, max_slices=450)
+    with open_trace(tmp_path / "t") as processor:
+        found = processor.rows(COUNTERS)
+    samples = Counter(ts // PERIOD for _, name, ts, _ in found if "Resident" in name)
+    assert sorted(launch for launch in samples if samples[launch] > 2) == detailed
 
 
 def test_at_the_size_cap_the_newest_data_stays_and_the_rest_is_counted(tmp_path):

@@ -43,6 +43,7 @@ class Estimator:
         # A pick on some of the SMs stands for the others too.
         self._weights = (picks.stands_for + 1) * picks.strides - 1
         self._cold = _COLD_NS / np.maximum(launches["end_ns"] - launches["start_ns"], _COLD_NS)
+        self._of_roles: dict[int, Array] = {}
 
     @property
     def why_no_errors(self) -> str:
@@ -86,9 +87,10 @@ class Estimator:
         return min(by_chance + max(cold, 0), 1.0)
 
     def _warp_times(self, role: int) -> Array:
-        lifetime, unseen = self._by_pick(role, np.array([tally.WARPS]))
-        ns: Array = lifetime - unseen
-        return ns
+        if role not in self._of_roles:
+            lifetime, unseen = self._by_pick(role, np.array([tally.WARPS]))
+            self._of_roles[role] = lifetime - unseen
+        return self._of_roles[role]
 
     def _by_pick(self, role: int, sites: Array) -> list[Array]:
         own = (self._cells["role"] == role) & np.isin(self._cells["site"], sites)

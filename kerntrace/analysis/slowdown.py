@@ -34,6 +34,8 @@ def measure_slowdown(coverage: Coverage, kernel: int) -> Slowdown | None:
     else:
         return None
     probed = survey.activity[launches["activity"][launches["activity"] >= 0]]
+    if len(probed) < _FEWEST:
+        return None
     probed = probed[:: max(math.ceil(len(probed) / _MOST), 1)]
     unprobed = coverage.unprobed([kernel])
     unprobed_shapes = np.ascontiguousarray(_shapes(unprobed).T)

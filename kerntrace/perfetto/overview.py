@@ -10,7 +10,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.notes import notes_of
 from kerntrace.analysis.residency import measure_residency
-from kerntrace.common.arrays import Array, alike, pick
+from kerntrace.common.arrays import Array, alike, offsets, pick
 from kerntrace.common.units import counted
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.activity_slices import add_activity
@@ -23,6 +23,7 @@ from kerntrace.reports.summary import describe_clocks
 from kerntrace.ring_layout import LANES
 
 _MOST_DECODED = 16  # slices, for each that is drawn
+_ENOUGH_WARPS = 200_000  # to decode, of launches that are drawn only in part
 _HOST = -1  # in place of a device
 
 
@@ -108,10 +109,7 @@ class Overview:
     def _add_occupancy(self, source: SourceInfo, tracks: Tracks) -> None:
         if not (self._survey.launches["source"] == source.id).any():
             return
-        # All of a launch is decoded for this, so not under --sms, nor if little of it is drawn.
-        is_decoded = self._survey.launches["slices"] <= _MOST_DECODED * self._choice.quotas.drawn
-        is_decoded &= not self._choice.selection.sms
-        found = measure_residency(self._survey, source.id, is_decoded)
+        found = measure_residency(self._survey, source.id, self._worth_decoding())
         mean = "" if found.is_exact else ", mean"
         bound = " at most" if found.sms_are_bounds else ""
         names = f"Resident traced warps{mean}", f"SMs busy with them{mean}{bound}"
@@ -122,6 +120,15 @@ class Overview:
             self._sequence.add_counters(
                 np.full(is_new.sum(), uuid), found.times[is_new], values[is_new]
             )
+
+    def _worth_decoding(self) -> Array:
+        """For a launch's occupancy, all of it is decoded. Those most nearly drawn come first."""
+        slices, drawn = self._survey.launches["slices"], self._choice.quotas.drawn
+        is_worth: Array = (slices <= _MOST_DECODED * drawn) & (not self._choice.selection.sms)
+        in_part = np.flatnonzero(is_worth & (drawn < slices))
+        in_part = in_part[np.argsort(slices[in_part] / drawn[in_part], kind="stable")]
+        is_worth[in_part] = offsets(self._survey.launches["warps"][in_part]) < _ENOUGH_WARPS
+        return is_worth
 
 
 def add_notes(coverage: Coverage, choice: Choice, sequence: PacketSequence) -> None:

@@ -68,18 +68,23 @@ class Quotas:
         """What to decode, in parts with no launch in common, and the most slices of one warp."""
         yield Scope(np.sort(self._whole), self.scope.sms), int(self.drawn.max(initial=1))
         rows = join(SLICE_COUNT, [self._in_part, self._warps])
-        yield (
-            Scope(distinct(rows["launch"]), distinct(rows["sm"])),
-            int(rows["slices"].max(initial=1)),
-        )
+        for some in _by_magnitude(np.maximum(self._sm_ends[rows["launch"]], 1)):
+            own = pick(rows, some)
+            yield Scope(distinct(own["launch"]), distinct(own["sm"])), int(own["slices"].max())
 
     def _count_first_sms(self, launches: Array, share: int) -> Array:
-        counts, first, step = np.zeros(0, SLICE_COUNT), 0, 2
-        step += 2 * int(
+        fitting = share / self.asked[launches] * self._survey.launches["sms"][launches]
+        steps = 2 + (1.25 * fitting).astype(int)
+        return join(
+            SLICE_COUNT,
             (
-                share * self._survey.launches["sms"][launches].astype(float) / self.asked[launches]
-            ).max()
+                self._count_beyond(share, launches[some], int(steps[some].max()))
+                for some in _by_magnitude(steps)
+            ),
         )
+
+    def _count_beyond(self, share: int, launches: Array, step: int) -> Array:
+        counts, first = np.zeros(0, SLICE_COUNT), 0
         while len(launches) and first < MAX_SMS:
             more = count_slices(self._survey, Scope(launches, np.arange(first, first + step)))
             counts, first, step = join(SLICE_COUNT, [counts, more]), first + step, 4 * step
@@ -120,6 +125,11 @@ class Quotas:
         counts = pick(counts, order_by(counts["launch"], counts["start_ns"], counts["first_id"]))
         firsts = pick(counts, changes(counts["launch"]))
         self.first_ids[firsts["launch"]] = firsts["first_id"]
+
+
+def _by_magnitude(sms: Array) -> Iterator[Array]:
+    """Launches that are decoded together all pay for the SMs that any of them needs."""
+    return alike(np.log2(sms).astype(int) // 2)
 
 
 def _share_out(survey: Survey, cost: Array, room: int) -> tuple[Array, Array]:

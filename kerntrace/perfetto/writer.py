@@ -43,9 +43,11 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     with replace_atomically(path) as file:
         # The overview comes first in the file, but drawing the warps need not wait for it.
         with meanwhile(lambda: file.write(_encode_overview(coverage, choice, arrows))) as overview:
-            first = list(itertools.islice(drawings, 1))
+            early = []
+            while not overview.done() and (each := next(drawings, None)):
+                early.append(each)
         overview.result()
-        for drawn in itertools.chain(first, drawings):
+        for drawn in itertools.chain(early, drawings):
             file.write(drawn.packets)
             shown.append(drawn.keyed)
             focus.add(drawn)

@@ -38,13 +38,13 @@ def _module(kernel, name):
     return ModuleInfo(kernel, [KernelInfo(name, 10, 20, [])], sites)
 
 
-def _add_launch(writer, ns, earlier, grid_id, kernel=KERNEL):
-    """`ns` has a row for each slot's warp: its start, its ranges' ends and its exit.
+def _add_launch(writer, ns, earlier, grid_id, kernel=KERNEL, waves=1):
+    """`ns` has a row for each warp, slot by slot: its start, its ranges' ends and its exit.
 
-    The rings have taken `earlier` launches like it. Return when it was drained.
+    Each ring has taken `earlier` warps like these. Return when it was drained.
     """
-    slot = np.arange(len(ns))
-    block, warp = np.divmod(slot, WARPS_PER_BLOCK)
+    slot, wave = np.divmod(np.arange(len(ns)), waves)
+    block, warp = np.divmod(wave * (len(ns) // waves) + slot, WARPS_PER_BLOCK)
     tags = np.array([Tag.START, *[FIRST_SITE, FIRST_SITE + 1] * (ns.shape[1] // 2 - 1), Tag.EXIT])
     count = len(tags) + ring_layout.TRAILER_RECORDS
     words = np.zeros((len(slot), count, 2), np.uint32)
@@ -58,11 +58,15 @@ def _add_launch(writer, ns, earlier, grid_id, kernel=KERNEL):
     trailer = (Tag.BLOCK_X, block, warp), (Tag.BLOCK_YZ, 0, kernel), (Tag.GRID, grid_id, 0)
     for at, (tag, value, extra) in enumerate(trailer, -3):
         low[:, at], high[:, at] = value, tag << SITE_SHIFT | extra << 1 | 1
-    cursors = (earlier * count + np.arange(count)) * ring_layout.RECORD_BYTES
-    high += cursors.astype(np.uint32) * np.uint32(ring_layout.LAP_FACTOR)
+    places = (earlier + wave[:, None]) * count + np.arange(count)
+    high += (places * ring_layout.RECORD_BYTES).astype(np.uint32) * np.uint32(
+        ring_layout.LAP_FACTOR
+    )
 
+    slot, block, warp = (each[wave == waves - 1] for each in (slot, block, warp))
     pieces = np.zeros(len(slot), PIECE)
-    pieces["ring"], pieces["count"], pieces["position"] = slot * LANES, count, earlier * count
+    pieces["ring"] = slot * LANES
+    pieces["count"], pieces["position"] = waves * count, earlier * count
     pieces["identity"][:, 0], pieces["identity"][:, 2] = block, grid_id
     pieces["identity"][:, 3] = kernel << WARP_BITS | warp
     now = int(ns.max()) + 1000

@@ -1,5 +1,6 @@
 """A long sampled run of training, made from one step of a real timeline and from made-up warps."""
 
+import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from kerntrace.ring_layout import LANES
 from tests.support.bulk import BATCH_ROWS, SLOTS_PER_SM, WARPS_PER_BLOCK, _add_launch, _source
 
 REAL = Path(__file__).parents[1] / "data" / "training.v3.ktrace"
-PID, SMS, PROBED_KERNELS, WAITS_OF_A_WARP = 1, 132, 64, 14
-BLOCKS = SMS * SLOTS_PER_SM // WARPS_PER_BLOCK
+PID, SMS, PROBED_KERNELS, EVENTS_OF_A_WARP = 1, 132, 64, 4
+BLOCKS_OF_A_WAVE = SMS * SLOTS_PER_SM // WARPS_PER_BLOCK
+WAVES = 13, 4, 2, 1  # of one kernel's blocks, and of the next's
 SITES = [Site(Kind.WAIT, "load", "k.cu", 1), Site(Kind.RESUME, "", "k.cu", 2)]
 
 
@@ -39,9 +41,12 @@ def add_training(writer, steps, recorded, picks):
     longest = {int(step["name"][row]): row for row in np.argsort(lengths) if is_kernel[row]}
     names = sorted(longest, key=lambda name: -lengths[longest[name]])[:PROBED_KERNELS]
     chosen = [longest[name] for name in names]
-    for row in chosen:
-        alike = (step["name"] == step["name"][row]) & (step["grid"] == step["grid"][row]).all(1)
-        step["grid"][alike], step["block"][alike] = (BLOCKS, 1, 1), (LANES * WARPS_PER_BLOCK, 1, 1)
+    waves = dict(zip(names, itertools.cycle(WAVES)))
+    blocks = {name: count * BLOCKS_OF_A_WAVE for name, count in waves.items()}
+    for name, row in zip(names, chosen, strict=True):
+        alike = (step["name"] == name) & (step["grid"] == step["grid"][row]).all(1)
+        step["grid"][alike] = blocks[name], 1, 1
+        step["block"][alike] = LANES * WARPS_PER_BLOCK, 1, 1
     step["registers"][np.isin(step["name"], names)] = 10
     in_a_step = Counter(step["name"][is_kernel].tolist())
 
@@ -53,7 +58,7 @@ def add_training(writer, steps, recorded, picks):
     for kernel, name in enumerate(names, 1):
         info = KernelInfo(real.names[name].text, 10, 10, [])
         writer.add_module(ModuleInfo(kernel, [info], SITES))
-        strata[name] = Stratum(PID, kernel, BLOCKS.bit_length())
+        strata[name] = Stratum(PID, kernel, blocks[name].bit_length())
 
     def counts(after_steps, some):
         return {
@@ -62,10 +67,13 @@ def add_training(writer, steps, recorded, picks):
         }
 
     def record(rows, row):
-        name, shape = int(rows["name"][row]), (SMS * SLOTS_PER_SM, 2 * WAITS_OF_A_WARP + 2)
+        name = int(rows["name"][row])
+        shape = SMS * SLOTS_PER_SM, waves[name] * EVENTS_OF_A_WARP
         gap_ns = max((lengths[row] - 1000) // shape[1], 2)
         ns = rows["start_ns"][row] + 500 + rng.integers(gap_ns // 2, gap_ns, shape).cumsum(1)
-        _add_launch(writer, ns, probed.total(), int(rows["amount"][row]), strata[name].kernel)
+        earlier = sum(count * waves[each] for each, count in probed.items())
+        identity = int(rows["amount"][row]), strata[name].kernel
+        _add_launch(writer, ns.reshape(-1, EVENTS_OF_A_WARP), earlier, *identity, waves[name])
         probed[name] += 1
 
     unsampled = recorded - picks
