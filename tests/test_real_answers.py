@@ -86,6 +86,17 @@ def test_each_real_pick_is_found_and_stands_for_its_kernels_other_launches():
         assert (found.launches.tolist(), found.stands_for.tolist()) == ([pick], [others])
 
 
+def test_real_picks_that_the_drain_thinned_give_a_planted_share_and_a_slowdown():
+    """Seven warps in eight wait for the other, for nearly all of their time."""
+    found = summary(DATA / "sifted.v3.ktrace")
+    (kernel,) = found["kernels"]
+    assert (found["lost"], found["unseen"], kernel["launches"]) == (0, [], 2000)
+    assert kernel["waits"][0]["share"] == pytest.approx(7 / 8, abs=0.005)
+    assert (kernel["slowdown"]["launches"], kernel["warps"]) == (11, kernel["whole_warps"])
+    (note,) = kernel["notes"]
+    assert "12 of 2,000 launches, 11 of them on 8 to 9 of 132 SMs" in note
+
+
 def test_every_recording_can_be_made_again():
     present = {str(path.relative_to(DATA)).partition(".")[0] for path in DATA.rglob("*.ktrace")}
     assert present == set(map(record.stem_of, record.NAMES)) - {"attention"}

@@ -36,6 +36,7 @@ COMMANDS = {
     "after": [*BY_PTX, "examples/normalise.py", "--fixed"],
     "deadlock": ["--auto", "--timeout=5", "examples/deadlock.py"],
     "eager": ["--auto", "tests/unedited/eager_layer.py"],
+    "sifted": ["--auto", "--budget=20", "--max-size=2M", "--kernel=imbalance", SCENES, "sifted"],
     "training": [*SAMPLED, "tests/unedited/training.py", "eager", "4"],
     **{
         "_".join(["planted", name, *fix]): [

@@ -86,7 +86,8 @@ def check_export(recording, folder):
     place = [(f"SM {sm}", f"slot {slot}") for sm, slot in rows(trace.warps, "sm", "slot")]
     columns = "block_x", "block_y", "block_z", "warp", "role", "status", "unfinished"
     warp_names = [_warp_name(*row) for row in rows(trace.warps, *columns)]
-    is_filtered = read_recording(recording).config.cuts_launches
+    stored = read_recording(recording)
+    is_filtered = stored.config.cuts_launches or any(log.thins for log in stored.launch_logs)
 
     on_sms, launches, activity = Counter(), Counter(), Counter()
     with open_trace(folder / "check.pftrace") as processor:

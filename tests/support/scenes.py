@@ -40,6 +40,15 @@ def waits():
     out.get()
 
 
+def sifted():
+    """For --auto --budget 20 --max-size 2M."""
+    imbalance, out = cupy.RawKernel(waiting.IMBALANCE, "imbalance"), cupy.zeros(529 * 256, np.int32)
+    for _ in range(2000):
+        imbalance((528,), (256,), (out, np.int32(waiting.LATE_NS)))
+        time.sleep(0.002)
+    synchronise()
+
+
 def flood():
     out = cupy.zeros(256, np.int32)
     cupy.RawKernel(kernels.FLOOD, "flood")((4,), (64,), (out, np.int32(20_000)))
