@@ -15,7 +15,7 @@ OLDEST := torch==2.11.0 triton==3.6.0 cupy-cuda13x==14.0.0 numba-cuda==0.30.0 nu
 NEWEST := torch cupy-cuda13x numba-cuda
 FRONT_END_TOOLS := --editable ".[cu13]" pyelftools pytest pytest-xdist "numpy<2.5" cuda-core nvidia-nvjitlink
 FRONT_END_TESTS := -m front_ends tests/test_front_ends.py tests/test_launch_hooks.py tests/test_auto.py \
-	tests/test_operators.py tests/languages/test_gluon.py
+	tests/test_cupy_compiling.py tests/test_operators.py tests/languages/test_gluon.py
 # Keep these in step with docs/languages.md.
 LANGUAGES := torch==2.13.0 tilelang==0.1.16 "nvidia-cutlass-dsl[cu13]==4.9.0" warp-lang==1.20.1 absl-py \
 	jax==0.10.2 jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2

@@ -1,12 +1,10 @@
 """Which build each library launches. The libraries are real, and their driver is a stand-in."""
 
-import ctypes
 import gc
 import inspect
 import itertools
 import re
 import subprocess
-import sys
 from collections import Counter
 from types import SimpleNamespace
 
@@ -19,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from examples import triton_gemm
 from kerntrace.compiler.ptx import build
 from kerntrace.compiler.sass.build import has_probes
-from kerntrace.config import Auto, ProbeConfig
+from kerntrace.config import Auto
 from kerntrace.errors import InstrumentError
 from kerntrace.frontends import boundary, gate, inductor
 from kerntrace.frontends import cupy as cupy_front_end
@@ -30,30 +28,9 @@ from kerntrace.recording.format import OwnWork
 from kerntrace.recording.sites import Kind
 from tests.support import kernels
 from tests.support.libraries import triton_kernel, triton_source
+from tests.support.stand_in_recorder import StandInRecorder
 
 pytestmark = pytest.mark.front_ends
-
-
-class StandInRecorder:
-    is_recording = takes_built_modules = True
-
-    def __init__(self, kernels=()):
-        self.config, self.own_work = ProbeConfig(kernels, auto=Auto.WAITS), []
-
-    def attach(self, device):
-        return 1 << 40 | device << 32, 64
-
-    def add_module(self, table):
-        return 1
-
-    def leave_out(self, kernels):
-        pass
-
-    def show_own_work(self, work, began_ns):
-        self.own_work.append(work)
-
-    def warn(self, text):
-        pytest.fail(text)
 
 
 class StandInDriver:
@@ -274,30 +251,6 @@ def test_a_kernel_for_any_device_has_a_twin_on_each(driver, compiled_by_torch):
         gc.collect()
     assert driver.launched == [("traced", 0), ("traced", 1), ("traced", 0)]
     assert "unloaded" not in driver.loaded.values()
-
-
-def test_cupy_is_handed_a_traced_module(monkeypatch):
-    from cupy.cuda import compiler
-
-    class Module:
-        ptr = 1
-
-        def load(self, cubin):
-            self.cubin = cubin
-
-        def _set_mapping(self, mapping):
-            pass
-
-    parameters = list(inspect.signature(compiler._compile_module_with_cache).parameters)
-    assert set(parameters[2:]) - cupy_front_end._KEYWORDS <= {"cache_dir"}
-    assert hasattr(sys.modules["cupy._core.raw"], "_get_raw_module")
-    assert hasattr(compiler.function.Module, "_set_mapping")
-    restored_afterwards(monkeypatch, compiler, "_compile_module_with_cache")
-    monkeypatch.setattr(compiler, "function", SimpleNamespace(Module=Module))
-    monkeypatch.setattr(compiler, "runtime", SimpleNamespace(getDevice=lambda: 3))
-    cupy_front_end.install(recorder := StandInRecorder())
-    module = compiler._compile_module_with_cache(kernels.TICKS, (), arch="90")
-    assert bytes(ctypes.c_uint64(recorder.attach(3)[0])) in module.cubin
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerntrace.client.recorders import cupy_hook, recorder
-from kerntrace.compiler.includes import scan_headers
 from kerntrace.config import Auto
 from kerntrace.frontends import gate
-from kerntrace.frontends.cupy import AUTO, GATED, TRACED, UNTRACED
+from kerntrace.frontends.cupy import AUTO, GATED, TRACED, UNTRACED, headers_option
 from kerntrace.frontends.twins import current_mode
 
 _SETTABLE = ("max_dynamic_shared_size_bytes", "preferred_shared_memory_carveout")
@@ -94,8 +93,7 @@ class Kernel:
         key = cupy.cuda.runtime.getDevice(), choice, auto, is_gated
         if key not in self._builds:
             cupy_hook()
-            # CuPy reuses a module with the same source and options, whatever its headers now say.
-            headers = f"-DKERNTRACE_HEADERS_{scan_headers(self.code, self.options).digest}"
+            headers = headers_option(self.code, self.options)
             module = cupy.RawModule(
                 code=self.code,
                 options=(*self.options, choice, AUTO + auto.value, f"{GATED}{is_gated:d}", headers),

@@ -31,10 +31,16 @@ COMPILER_MODULE = "cupy.cuda.compiler"
 TRACED, UNTRACED = "-DKERNTRACE_CHOOSE_TRACED", "-DKERNTRACE_CHOOSE_UNTRACED"
 AUTO, GATED = "-DKERNTRACE_CHOOSE_AUTO=", "-DKERNTRACE_CHOOSE_GATED="
 _ENTRY_POINT = "_compile_module_with_cache"
-_UNKNOWN_VERSION = "kerntrace does not understand this version of CuPy; use CuPy 14"
+_UNKNOWN_VERSION = "kerntrace does not understand this version of CuPy; use CuPy 14.0 to 14.3"
+# From 14.3 on, CuPy asks for its include folders by keyword, and adds them in this order.
+_FOLDER_ADDERS = {
+    "use_toolkit_headers": "add_runtime_include_dirs",
+    "use_bundled_headers": "add_cupy_include_dirs",
+}
 _KEYWORDS = {
     *("arch", "extra_source", "backend", "enable_cooperative_groups"),
     *("name_expressions", "log_stream", "jitify", "to_ltoir"),
+    *_FOLDER_ADDERS,
 }
 
 
@@ -82,6 +88,11 @@ class Hook:
         if UNTRACED in choice:
             with boundary.hands_off(boundary.MODULES):
                 return load_untraced()
+        if keywords.get("to_ltoir"):  # no module, but bytes for a library to link
+            if headers.mention_kerntrace:
+                reason = "LTO cannot be traced; turn it off"
+                warn_untraced(self.recorder, _label(source, keywords), reason)
+            return load_untraced()
         reason, began_ns = "", host_clock_ns()
         try:
             build = self._build(source, options, keywords, config)
@@ -98,6 +109,8 @@ class Hook:
             reason = f"kerntrace could not compile it:\n{origin.translate_log(str(error))}"
         except (KerntraceError, OSError) as error:
             reason = origin.translate_log(explain(error))
+        except AttributeError as error:  # all that is used of CuPy here is private to it
+            reason = f"{_UNKNOWN_VERSION} ({error})"
         module = load_untraced()  # which raises instead, if the source is at fault
         self._variables[module.ptr] = {}
         if reason:
@@ -135,9 +148,12 @@ class Hook:
     ) -> InstrumentedModule:
         if not keywords.keys() <= _KEYWORDS:
             raise InstrumentError(_UNKNOWN_VERSION)
-        if keywords.get("jitify") or keywords.get("to_ltoir") or "-DCUPY_USE_JITIFY" in options:
-            raise InstrumentError("neither jitify nor LTO can be traced; turn it off")
+        if keywords.get("jitify") or "-DCUPY_USE_JITIFY" in options:
+            raise InstrumentError("jitify cannot be traced; turn it off")
         # What CuPy itself would add.
+        for keyword, adder in _FOLDER_ADDERS.items():
+            if keywords.get(keyword):
+                options = getattr(sys.modules["cupy._core.core"], adder)(options)
         options += ("-ftz=true",)
         if os.environ.get("CUPY_CUDA_COMPILE_WITH_DEBUG") == "1":
             options += ("--device-debug",)
@@ -186,10 +202,8 @@ class Hook:
         self, source: str, options: tuple[str, ...], keywords: dict[str, Any], origin: Origin
     ) -> Any:
         options += (f"-I{get_include()}",)
-        # CuPy's cache key leaves out included headers.
-        extra = f"{keywords.get('extra_source') or ''}{scan_headers(source, options).digest}"
         try:
-            return self._original(source, options, **{**keywords, "extra_source": extra})
+            return self._original(source, (*options, headers_option(source, options)), **keywords)
         except self._compiler.CompileException as error:
             log = error.get_message()
             log = origin.translate_log(
@@ -208,6 +222,11 @@ def install(recorder: Recorder) -> Hook:
         hook = Hook(compiler, recorder)
         setattr(compiler, _ENTRY_POINT, hook)
     return hook
+
+
+def headers_option(source: str, options: tuple[str, ...]) -> str:
+    """CuPy reuses a module with the same source and options, whatever its headers now say."""
+    return f"-DKERNTRACE_HEADERS_{scan_headers(source, options).digest}"
 
 
 def _keeps_to_one_build(build: InstrumentedModule) -> bool:
