@@ -82,6 +82,7 @@ def test_it_warns_of_a_crowded_ring_before_anything_is_lost(setup, count, calls,
     warnings = []
     rings, drain, finish = setup(on_crowding=lambda _: warnings.append(drain.pulse))
     idle = drain.pulse
+    assert idle.room == 8 * 128
     rings.record(32, count)
     drain.flush()
     assert [each.is_clear for each in warnings] == [False] * calls

@@ -164,6 +164,14 @@ def test_every_sm_runs_the_probes_of_a_thinned_pick_if_the_rings_can_take_that()
     assert sifted[4] == [1, 0, 0]
 
 
+@pytest.mark.parametrize(("room", "is_sifted"), [(1 << 22, 0), (1 << 26, 0), (1 << 28, 1)])
+def test_larger_rings_take_a_larger_launch_on_every_sm(room, is_sifted):
+    run = SimulatedRun([Launch(1, 2 * MS, 40 * MIB), Launch(2, 100 * US, 4 * MIB)], siftable={1, 2})
+    run.programs[0].pulse = Pulse(room=room)
+    picks = [each for each in run.run_until(2 * MINUTE).log.picks if each.stride > 1]
+    assert {each.is_sifted for each in picks if each.stratum.kernel == 1} == {is_sifted}
+
+
 def test_a_choice_of_sms_or_blocks_is_not_thinned_further():
     run = SimulatedRun(training_step(), config=ProbeConfig(sms=((0, 3),))).run_until(10 * SECOND)
     assert ({each.turn for each in run.probed}, run.log.thins) == ({0}, False)

@@ -51,8 +51,11 @@ class Collector:
         """Of all a process's rings."""
         drains = list(self._drains.items())
         own = [drain.pulse for rings, drain in drains if self._sources[rings].pid == pid]
-        moved_ns, moving_ns, overflows, is_clear, records = zip(Pulse(), *own, strict=True)
-        return Pulse(max(moved_ns), sum(moving_ns), sum(overflows), all(is_clear), sum(records))
+        moved_ns, moving_ns, overflows, is_clear, records, room = zip(
+            *own or [Pulse()], strict=True
+        )
+        counts = max(moved_ns), sum(moving_ns), sum(overflows)
+        return Pulse(*counts, all(is_clear), sum(records), min(room))
 
     def open(self, rings: Rings, pid: int, device: int, *, on: bool, drained: bool = True) -> None:
         """Give the rings their memory, and start draining them. `device` is as `pid` numbers it."""

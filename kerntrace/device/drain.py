@@ -55,6 +55,7 @@ class Pulse(NamedTuple):
     overflows: int = 0  # looks that found a ring overwritten, or the recording stopped
     is_clear: bool = True  # no ring holds much
     records: int = 0  # that have been drained and kept
+    room: int = 1 << 26  # for records, in the main rings; the usual, where others drain them
 
 
 class Drain:
@@ -96,12 +97,14 @@ class Drain:
         self._last_flush = self._last_movement = self._last_rescue = writer.now()
         self._last_look, self._moving_ns, self._overflows = self._last_flush, 0, 0
         self._is_draining, self._records = False, 0
+        self._room = geometry.slots * geometry.main_bytes // RECORD_BYTES
 
     @property
     def pulse(self) -> Pulse:
         """Any thread may ask for this."""
         is_clear = not (self._is_urgent or self._is_draining or self._undelivered)
-        return Pulse(self._last_movement, self._moving_ns, self._overflows, is_clear, self._records)
+        counts = self._last_movement, self._moving_ns, self._overflows
+        return Pulse(*counts, is_clear, self._records, self._room)
 
     @property
     def _staging(self) -> Array:

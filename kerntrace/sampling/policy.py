@@ -23,7 +23,7 @@ _LEAST_PATIENCE_NS, _MOST_PATIENCE_NS = _SECOND_NS, 30 * _SECOND_NS
 _MOST_OVERFLOWS = 2
 _PICKS_TO_PLAN_FOR = 8  # of each stratum, in the first minute
 _RECORD_BYTES, _RECORDS_IN_A_NS = 2, 20  # as a recording holds them; in a launch yet to be picked
-_MOST_SIFTED = 1 << 24  # records of a launch, which is a quarter of what the usual rings hold
+_MOST_SIFTED = 1 / 4  # of the rings' room, as a launch fills them unevenly
 _SOON_NS = 10 * _MINUTE_NS
 _HABITS = np.dtype(
     [
@@ -121,10 +121,10 @@ class Picker:
         excess = records * _RECORD_BYTES * picks / max(room * allowance(_MINUTE_NS), 1)
         return min(1 << math.ceil(math.log2(max(excess, 1))), TURN_SMS)
 
-    def fits_the_rings(self, row: int, mean_ns: float) -> bool:
+    def fits_the_rings(self, row: int, mean_ns: float, room: int) -> bool:
         """Whether every SM can safely run its probes, even if only some are kept."""
         has_overflowed = self._habits["has_overflowed"][row]
-        return not has_overflowed and self._records(row, mean_ns) <= _MOST_SIFTED
+        return not has_overflowed and self._records(row, mean_ns) <= _MOST_SIFTED * room
 
     def note_pick(self, row: int, records: int, *, overflowed: bool, can_thin: bool) -> None:
         """A launch that overflows empty rings would only do so each time."""

@@ -232,7 +232,7 @@ class Sampler:
             # An odd step visits them all, and parts neighbours.
             turn = self._turn(stride, row + 5 * int(rows["picks"][row]))
             is_siftable = turn and int(rows["kernel"][row]) in self._siftable
-            if is_siftable and own.picker.fits_the_rings(row, own.expected_ns):
+            if is_siftable and own.picker.fits_the_rings(row, own.expected_ns, pulse.room):
                 turn |= SIFTED
             own.can_thin = stride < TURN_SMS or bool(turn & SIFTED)
             own.gate.issue(row, int(rows["passed_over"][row]) + more, turn)

@@ -144,7 +144,8 @@ class SimulatedRun:
                 moving_ns = before.moving_ns + (0 if launch.is_sparse else ran_ns) + _POLL_NS
                 overflows = before.overflows + launch.overflows
                 moved_ns, records = start_ns + ran_ns + _POLL_NS, before.records + launch.bytes // 2
-                self.programs[pid].pulse = Pulse(moved_ns, moving_ns, overflows, records=records)
+                pulse = Pulse(moved_ns, moving_ns, overflows, records=records, room=before.room)
+                self.programs[pid].pulse = pulse
             if now >= written_ns:
                 disk.record_bytes += launch.bytes
                 self._under_way.remove(entry)
