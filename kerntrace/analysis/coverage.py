@@ -96,7 +96,7 @@ class Coverage:
         built = {kernel.name for kernel in survey.catalog.kernels.values()}
         self.traced_names = {name: name for name in built | survey.recording.expected_kernels}
         for rows in alike(timed["kernel"]):
-            (name,), _ = survey.activity_names(activity[timed["activity"][rows[:1]]])
+            (name,) = survey.names_of(activity["name"][timed["activity"][rows[:1]]])
             self.traced_names[name.text] = survey.catalog.kernels[
                 int(timed["kernel"][rows[0]])
             ].name

@@ -156,7 +156,7 @@ class LeftOut:
         _, which, repeats = np.unique(grid, return_inverse=True, return_counts=True)
         is_replay = np.append(repeats[which][fits] > 1, False)[firsts]
         is_found = (candidates == 1) | ((candidates > 1) & ~is_replay)
-        facts = np.array([each[2:] for each in picks], float).reshape(-1, 3)
+        facts = np.reshape([(one.passed_over, one.stride, one.is_sifted) for one in picks], (-1, 3))
         found, (places, strides, is_sifted) = own[fits][firsts[is_found]], facts[is_found].T
         return found, places, self._true_strides(found, strides), (strides > 1) & (is_sifted == 0)
 

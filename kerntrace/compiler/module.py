@@ -57,7 +57,8 @@ class InstrumentedModule:
     lowered_names: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # kernels that the filter does not match
     takes_turns: bool = False
-    # The rest is from the machine-code route.
+    is_machine_code: bool = False
+    # The rest is from that route.
     blanks: list[Blank] = field(default_factory=list)
     declined: dict[str, str] = field(default_factory=dict)  # each kernel's name, and the reason
     # In a kernel taken out of its module: its first constant's name, and the bytes from there on.

@@ -28,7 +28,7 @@ def describe_module(build: InstrumentedModule, origin: Origin) -> dict[str, Any]
         "digest": hashlib.sha256(build.traced.cubin + ascii((kernels, sites)).encode()).hexdigest(),
         "kernels": kernels,
         "sites": sites,
-        "uses_side_rings": not build.blanks,  # which only the machine-code route leaves
+        "uses_side_rings": not build.is_machine_code,
         "files": origin.describe_files(placed),
         "code": [list(map(dataclasses.asdict, each.code)) for each in build.kernels],
         "warnings": [f"{names}: {each}" for each in origin.rounding_warnings(build)],

@@ -220,9 +220,9 @@ class Survey:
         is_range = (kinds > ActivityKind.MEMSET.value) & (kinds != ActivityKind.CALL.value)
         return pick(self.activity, is_range)
 
-    def activity_names(self, rows: Array) -> tuple[list[Name], Array]:
+    def activity_names(self, name_column: Array) -> tuple[list[Name], Array]:
         """The different names of some activity, and which is each row's."""
-        ids, which = number_values(np.ascontiguousarray(rows["name"]))
+        ids, which = number_values(np.ascontiguousarray(name_column))
         return self.names_of(ids), which
 
     def names_of(self, ids: Array) -> list[Name]:

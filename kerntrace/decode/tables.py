@@ -109,7 +109,7 @@ class Tables:
     @functools.cached_property
     def activity(self) -> pa.Table:
         rows, causes = self.survey.activity, self.survey.causes
-        names, which = self.survey.activity_names(rows)
+        names, which = self.survey.activity_names(rows["name"])
         kind, track = rows["kind"].astype(np.int8), rows["track"].astype(np.int64)
         on_host, not_kernel = kind >= ActivityKind.CALL, kind != ActivityKind.KERNEL
         moves_nothing = (kind != ActivityKind.COPY) & (kind != ActivityKind.MEMSET)

@@ -85,7 +85,7 @@ def link_build(
     first_id = recorder.add_module(table)
     for warning in table["warnings"]:
         recorder.warn(warning)
-    if build.blanks:
+    if build.is_machine_code:
         values = link_values(control_address, slots, first_id)
         cubin = fill(build.traced.cubin, build.blanks, values)
     else:

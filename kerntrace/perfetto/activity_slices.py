@@ -38,8 +38,7 @@ def add_activity(
         kind, index, survey.start_ns[numbers], survey.end_ns[numbers], name_track
     )
 
-    name_ids, which = number_values(name_id)
-    names = survey.names_of(name_ids)
+    names, which = survey.activity_names(name_id)
     name, location = np.zeros((2, len(rows)), int)
     for some in alike(which, is_open):
         found, status = names[which[some[0]]], "no_end" if is_open[some[0]] else "complete"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
@@ -109,7 +110,7 @@ class Overview:
     def _add_occupancy(self, source: SourceInfo, tracks: Tracks) -> None:
         if not (self._survey.launches["source"] == source.id).any():
             return
-        found = measure_residency(self._survey, source.id, self._worth_decoding())
+        found = measure_residency(self._survey, source.id, self._worth_decoding)
         mean = "" if found.is_exact else ", mean"
         bound = " at most" if found.sms_are_bounds else ""
         names = f"Resident traced warps{mean}", f"SMs busy with them{mean}{bound}"
@@ -121,6 +122,7 @@ class Overview:
                 np.full(is_new.sum(), uuid), found.times[is_new], values[is_new]
             )
 
+    @functools.cached_property
     def _worth_decoding(self) -> Array:
         """For a launch's occupancy, all of it is decoded. Those most nearly drawn come first."""
         slices, drawn = self._survey.launches["slices"], self._choice.quotas.drawn

@@ -89,7 +89,9 @@ class ProbedCubin:
 
     def module(self, kernel: ProbedKernel) -> InstrumentedModule:
         binaries = Binary(self.original), Binary(self.image)
-        return InstrumentedModule(*binaries, kernel.sites, [kernel.report], [], "", {})
+        return InstrumentedModule(
+            *binaries, kernel.sites, [kernel.report], [], "", {}, is_machine_code=True
+        )
 
     def linked(self, control_address: int, slots: int, kernel_ids: dict[str, int]) -> bytes:
         """Switch these kernels to their second bodies, which record through this control block."""

@@ -88,6 +88,7 @@ def _build(source: PtxSource, marked: Module) -> InstrumentedModule:
         lowered_names=dict(source.names),
         left_out=[names[each.symbol] for each in would_record if each not in chosen],
         takes_turns=config.takes_turns,
+        is_machine_code=True,
         blanks=[
             one for at, each in enumerate(probed) for one in each.blanks_in(elf, each.section, at)
         ],

@@ -68,6 +68,7 @@ def _probe(cubin: CubinFile, function: CodeSection, config: ProbeConfig) -> Inst
         [],
         _doubt_about_rounding(cubin, kernel.may_unfuse),
         {},
+        is_machine_code=True,
         blanks=[*kernel.blanks_in(ElfImage(image), section), *variables],
         constants=constants_of(cubin) if reads_constants else ("", 0),
     )
