@@ -13,6 +13,7 @@ NAMES = [
     "sampling",
     "accuracy",
     "replays",
+    "bursts",
     "verdicts",
     "export",
     "drain",
