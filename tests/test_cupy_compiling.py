@@ -123,10 +123,12 @@ def test_a_cupy_with_other_arguments_runs_the_kernel_untraced(recorder, warnings
     assert "k runs untraced: kerntrace does not understand this version of CuPy" in warning
 
 
-def test_a_cupy_without_a_helper_runs_the_kernel_untraced(recorder, warnings, monkeypatch):
+@pytest.mark.parametrize(
+    ("changed", "error"), [({}, "AttributeError"), ({"getDevice": lambda new: 0}, "TypeError")]
+)
+def test_so_does_one_whose_helper_has_changed(recorder, warnings, changed, error):
     front_end.install(recorder)
-    monkeypatch.delattr(compiler.runtime, "getDevice")
+    compiler.runtime = SimpleNamespace(is_hip=False, **changed)
     assert not has_probes(cubin_of(SMALL))
     (warning,) = warnings
-    assert "does not understand this version of CuPy" in warning
-    assert "getDevice" in warning
+    assert warning.startswith(f"k runs untraced: {error}")

@@ -109,8 +109,8 @@ class Hook:
             reason = f"kerntrace could not compile it:\n{origin.translate_log(str(error))}"
         except (KerntraceError, OSError) as error:
             reason = origin.translate_log(explain(error))
-        except AttributeError as error:  # all that is used of CuPy here is private to it
-            reason = f"{_UNKNOWN_VERSION} ({error})"
+        except Exception as error:  # CuPy's own too: the untraced build still works
+            reason = repr(error)
         module = load_untraced()  # which raises instead, if the source is at fault
         self._variables[module.ptr] = {}
         if reason:
