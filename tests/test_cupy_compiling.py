@@ -42,7 +42,8 @@ def recorder(monkeypatch):
     monkeypatch.setattr(compiler, "_get_arch", lambda: "90")
     for_each_device = compiler._get_arch_for_options_for_nvrtc  # whose memo asks the driver
     monkeypatch.setattr(compiler, for_each_device.__name__, for_each_device.__wrapped__)
-    monkeypatch.setattr(compiler, "_compile_module_with_cache", compiler._compile_module_with_cache)
+    entry = compiler._compile_module_with_cache  # which an earlier capture may have hooked
+    monkeypatch.setattr(compiler, "_compile_module_with_cache", getattr(entry, "_original", entry))
     return StandInRecorder()
 
 
