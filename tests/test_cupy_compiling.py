@@ -38,7 +38,8 @@ class Module(compiler.function.Module):
 @pytest.fixture
 def recorder(monkeypatch):
     monkeypatch.setattr(compiler, "function", SimpleNamespace(Module=Module))
-    monkeypatch.setattr(compiler, "runtime", SimpleNamespace(getDevice=lambda: 3, is_hip=False))
+    runtime = SimpleNamespace(getDevice=lambda: 3, driverGetVersion=lambda: 13000, is_hip=False)
+    monkeypatch.setattr(compiler, "runtime", runtime)
     monkeypatch.setattr(compiler, "_get_arch", lambda: "90")
     for_each_device = compiler._get_arch_for_options_for_nvrtc  # whose memo asks the driver
     monkeypatch.setattr(compiler, for_each_device.__name__, for_each_device.__wrapped__)
@@ -129,7 +130,8 @@ def test_a_cupy_with_other_arguments_runs_the_kernel_untraced(recorder, warnings
 )
 def test_so_does_one_whose_helper_has_changed(recorder, warnings, changed, error):
     front_end.install(recorder)
-    compiler.runtime = SimpleNamespace(is_hip=False, **changed)
+    del compiler.runtime.getDevice
+    vars(compiler.runtime).update(changed)
     assert not has_probes(cubin_of(SMALL))
     (warning,) = warnings
     assert warning.startswith(f"k runs untraced: {error}")

@@ -38,7 +38,7 @@ _FOLDER_ADDERS = {
     "use_bundled_headers": "add_cupy_include_dirs",
 }
 _KEYWORDS = {
-    *("arch", "extra_source", "backend", "enable_cooperative_groups"),
+    *("arch", "cache_dir", "extra_source", "backend", "enable_cooperative_groups"),
     *("name_expressions", "log_stream", "jitify", "to_ltoir"),
     *_FOLDER_ADDERS,
 }
