@@ -1,17 +1,17 @@
 """The hook, between CuPy's real callers and its real compiler. Only loading is a stand-in."""
 
 import ctypes
-import io
+import inspect
 import sys
 from types import SimpleNamespace
 
 import pytest
 from cupy._core import core
 from cupy.cuda import compiler, get_nvcc_path
-from elftools.elf.elffile import ELFFile
 
 from kerntrace.compiler.sass.build import has_probes
 from kerntrace.frontends import cupy as front_end
+from tests.support.compiling import machine_code
 from tests.support.stand_in_recorder import StandInRecorder
 
 pytestmark = pytest.mark.front_ends
@@ -59,13 +59,20 @@ def cubin_of(source, *options, **keywords):
     return core.compile_with_cache(source, options, prepend_cupy_headers=False, **keywords).cubin
 
 
+@pytest.mark.usefixtures("recorder")
+def test_cupy_has_no_argument_that_the_hook_does_not_know():
+    parameters = list(inspect.signature(compiler._compile_module_with_cache).parameters)
+    assert set(parameters[2:]) <= front_end._KEYWORDS
+    assert hasattr(sys.modules["cupy._core.raw"], "_get_raw_module")
+    assert hasattr(Module, "_set_mapping")
+
+
 @pytest.mark.parametrize("backend", ["nvrtc", "nvcc"])
 def test_a_traced_module_finds_every_header_that_cupy_offers(recorder, backend):
     if backend == "nvcc" and not get_nvcc_path():
         pytest.skip("CuPy has found no nvcc")
     front_end.install(recorder)
     assert bytes(ctypes.c_uint64(recorder.attach(3)[0])) in cubin_of(MARKED, backend=backend)
-    assert hasattr(sys.modules["cupy._core.raw"], "_get_raw_module")
 
 
 def test_cupys_own_kernels_get_probes_under_auto(recorder):
@@ -79,11 +86,7 @@ def test_the_untraced_module_is_the_one_that_cupy_makes_without_markers(recorder
     front_end.install(recorder)
     untraced = cubin_of(MARKED, front_end.UNTRACED)
     assert not has_probes(untraced)
-    assert code_of(untraced) == code_of(plain)
-
-
-def code_of(cubin):
-    return ELFFile(io.BytesIO(cubin)).get_section_by_name(".text.halve").data()
+    assert machine_code(untraced) == machine_code(plain)
 
 
 def test_cupys_cache_does_not_outlive_an_edit_to_a_header(recorder, tmp_path):

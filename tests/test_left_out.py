@@ -25,8 +25,8 @@ from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.reports.summary import as_json, show_short
 from kerntrace.reports.terminal import as_text
+from tests.support.bulk import BATCH_ROWS, write_sampled_run
 from tests.support.commands import DATA, cli_in_process
-from tests.support.long_training import PROBED_KERNELS, add_training
 from tests.support.sampled import (
     CUT,
     EXCLUDED,
@@ -457,15 +457,14 @@ def test_a_whole_recording_merged_with_a_sampled_one_gets_no_false_note(tmp_path
 
 
 def test_picks_of_many_kernels_are_found_in_a_long_timeline(tmp_path):
-    writer, picks = RecordingWriter(tmp_path / "r.ktrace", origin_ns=1), PROBED_KERNELS
-    add_training(writer, steps=picks, recorded=picks, picks=picks)
-    writer.close()
-    analysis = Analysis(survey_recording(read_recording(writer.path)))
-    coverage, kernels = analysis.figures.coverage, list(map(analysis.figures.of, analysis.ranked))
-    assert (len(kernels), coverage.unseen_kernels()) == (PROBED_KERNELS, [])
-    assert coverage.is_whole.tolist() == [True] * picks
-    assert coverage.left_out.total == sum(each.launches for each in kernels) - picks > 50_000
+    path = write_sampled_run(tmp_path / "r.ktrace", 200 * BATCH_ROWS, 200, ranges=1, sms=1)
+    analysis = Analysis(survey_recording(read_recording(path)))
+    coverage, launches = analysis.figures.coverage, 100 * BATCH_ROWS
+    assert (coverage.left_out.total, coverage.unseen_kernels()) == (launches - 200, [])
+    assert coverage.is_whole.tolist() == [True] * 200
+    kernels = list(map(analysis.figures.of, analysis.ranked))
+    assert (len(kernels), sum(each.launches for each in kernels)) == (100, launches)
     for kernel in kernels:
-        found = coverage.left_out.representatives(kernel.id)
-        assert len(found.launches) == kernel.recorded_launches == 1
-        assert found.stands_for.sum() == kernel.launches - 1
+        picks = coverage.left_out.representatives(kernel.id)
+        assert len(picks.launches) == kernel.recorded_launches
+        assert picks.stands_for.sum() == kernel.launches - kernel.recorded_launches

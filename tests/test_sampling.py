@@ -164,12 +164,15 @@ def test_every_sm_runs_the_probes_of_a_thinned_pick_if_the_rings_can_take_that()
     assert sifted[4] == [1, 0, 0]
 
 
-@pytest.mark.parametrize(("room", "is_sifted"), [(1 << 22, 0), (1 << 26, 0), (1 << 28, 1)])
-def test_larger_rings_take_a_larger_launch_on_every_sm(room, is_sifted):
-    run = SimulatedRun([Launch(1, 2 * MS, 40 * MIB), Launch(2, 100 * US, 4 * MIB)], siftable={1, 2})
+@pytest.mark.parametrize(
+    ("room", "large", "small"), [(1 << 22, 0, 0), (1 << 26, 0, 1), (1 << 28, 1, 1)]
+)
+def test_larger_rings_take_a_larger_launch_on_every_sm(room, large, small):
+    step = [Launch(1, 2 * MS, 40 * MIB), Launch(2, 500 * US, 24 * MIB)]
+    run = SimulatedRun(step, siftable={1, 2})
     run.programs[0].pulse = Pulse(room=room)
     picks = [each for each in run.run_until(2 * MINUTE).log.picks if each.stride > 1]
-    assert {each.is_sifted for each in picks if each.stratum.kernel == 1} == {is_sifted}
+    assert {(each.stratum.kernel, each.is_sifted) for each in picks} == {(1, large), (2, small)}
 
 
 def test_a_choice_of_sms_or_blocks_is_not_thinned_further():

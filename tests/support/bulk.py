@@ -1,5 +1,7 @@
 """Large made-up recordings: launches with a warp in each slot of an H100, and long timelines."""
 
+from collections import Counter
+
 import numpy as np
 
 from kerntrace import ring_layout
@@ -14,6 +16,7 @@ from kerntrace.recording.format import (
     SourceInfo,
     range_name_id,
 )
+from kerntrace.recording.launch_log import LaunchCount, LaunchLog, Onset, Pick, Stratum
 from kerntrace.recording.sites import Kind, Site
 from kerntrace.recording.writer import RecordingWriter
 from kerntrace.ring_layout import FIRST_SITE, LANES, SITE_SHIFT, WARP_BITS, Tag
@@ -130,5 +133,46 @@ def write_timeline(path, count, **options):
     for rows in timeline_batches(count):
         writer.now = lambda rows=rows: int(rows["end_ns"].max())
         writer.add_activity(1, rows)
+    writer.close()
+    return path
+
+
+def write_sampled_run(path, count, picks, *, ranges=20, sms=132):
+    """That timeline under sampling. Its kernels take turns to have a launch that fills every slot.
+
+    At most one launch in a batch is picked.
+    """
+    writer, rng = RecordingWriter(path, origin_ns=1), np.random.default_rng(0)
+    writer.add_source(_source(sms))
+    writer.add_names(timeline_names())
+    writer.add_launch_log(LaunchLog(Onset(0, "--budget was given", 2.0)))
+    blocks, strata = sms * SLOTS_PER_SM // WARPS_PER_BLOCK, {}
+    for kernel, name in enumerate(timeline_names()[1:], 1):
+        writer.add_module(_module(kernel, name.text))
+        strata[name.id] = Stratum(1, kernel, blocks.bit_length())
+    launched, probed = Counter(), Counter()
+
+    def counts(*names):
+        return {strata[at]: LaunchCount(probed[at], 0, launched[at] - probed[at]) for at in names}
+
+    for number, rows in enumerate(timeline_batches(count)):
+        kernels = rows[1::2]
+        kernels["grid"][:, 0], kernels["block"][:, 0] = blocks, LANES * WARPS_PER_BLOCK
+        kernels["registers"], kernels["shared_bytes"] = 10, 0
+        names = kernels["name"].tolist()
+        if probed.total() * count <= number * BATCH_ROWS * picks:
+            at = names.index(name := min(names, key=probed.__getitem__))
+            passed_over, pick = launched[name] - probed[name] + names[:at].count(name), kernels[at]
+            shape = sms * SLOTS_PER_SM, 2 * ranges + 2
+            step_ns = (pick["end_ns"] - pick["start_ns"] - 1000) // shape[1]
+            ns = pick["start_ns"] + 500 + rng.integers(step_ns // 2, step_ns, shape).cumsum(1)
+            chosen = Pick(strata[name], int(rows["start_ns"][2 * at]), passed_over)
+            writer.add_launch_log(LaunchLog(counts=counts(name), picks=[chosen]))
+            _add_launch(writer, ns, probed.total(), int(pick["amount"]), strata[name].kernel)
+            probed[name] += 1
+        launched.update(names)
+        writer.now = lambda rows=rows: int(rows["end_ns"].max())
+        writer.add_activity(1, rows)
+    writer.add_launch_log(LaunchLog(counts=counts(*launched)))
     writer.close()
     return path
