@@ -4,7 +4,6 @@
 // changed safely keeps its twin, which then records nothing unless the replay is given a turn.
 
 #define _GNU_SOURCE
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,26 +19,29 @@ struct node {
 
 static struct followed {
     CUgraphExec handle;
-    struct followed *next;
     uint64_t context;
     CUgraph graph;  // which has the nodes, so it must last as long as they may be changed
     int is_orphan;  // as the program has destroyed that
     size_t count;
     struct node *nodes;
-} *all;
-static void *tree;  // of the same, as a server may replay thousands
+} *all;  // in order of handle, as a server may replay thousands
+static size_t graphs;
 static pthread_mutex_t following = PTHREAD_MUTEX_INITIALIZER;
 
-// A graph begins with its handle, so either can be a key.
-static int by_handle(const void *one, const void *other) {
-    const uintptr_t left = *(const uintptr_t *)one, right = *(const uintptr_t *)other;
-    return (left > right) - (left < right);
+// Where it is, or would go.
+static size_t place_of(CUgraphExec handle) {
+    size_t low = 0, high = graphs;
+    while (low < high) {
+        const size_t middle = (low + high) / 2;
+        if ((uintptr_t)all[middle].handle < (uintptr_t)handle) low = middle + 1;
+        else high = middle;
+    }
+    return low;
 }
 
-static struct followed **find(CUgraphExec handle) {
-    struct followed **each = &all;
-    while (*each && (*each)->handle != handle) each = &(*each)->next;
-    return each;
+static struct followed *find(CUgraphExec handle) {
+    const size_t at = place_of(handle);
+    return at < graphs && all[at].handle == handle ? all + at : NULL;
 }
 
 static struct gated gated_of(CUfunction function, uint64_t context) {
@@ -118,15 +120,15 @@ static int add_nodes(struct followed *graph, CUgraph part) {
     return is_the_hosts;
 }
 
-static void drop(struct followed **place) {
-    struct followed *graph = *place;
-    if (!graph) return;
-    *place = graph->next, tdelete(graph, &tree, by_handle);
-    for (const struct followed *other = all; other && graph->is_orphan; other = other->next)
-        if (other->graph == graph->graph) graph->is_orphan = 0;
-    if (graph->is_orphan) CU(cuGraphDestroy, graph->graph);
-    for (size_t i = 0; i < graph->count; ++i) free(graph->nodes[i].launch.kernelParams);
-    free(graph->nodes), free(graph);
+static void drop(struct followed *place) {
+    if (!place) return;
+    struct followed graph = *place;
+    memmove(place, place + 1, (all + --graphs - place) * sizeof *all);
+    for (size_t i = 0; i < graphs && graph.is_orphan; ++i)
+        if (all[i].graph == graph.graph) graph.is_orphan = 0;
+    if (graph.is_orphan) CU(cuGraphDestroy, graph.graph);
+    for (size_t i = 0; i < graph.count; ++i) free(graph.nodes[i].launch.kernelParams);
+    free(graph.nodes);
 }
 
 void follow_graph(CUgraphExec handle, CUgraph source, int may_change) {
@@ -134,13 +136,17 @@ void follow_graph(CUgraphExec handle, CUgraph source, int may_change) {
     const uint64_t context = current_context();
     pthread_mutex_lock(&following);
     // An earlier one of this name may have gone with its context, and its graph too.
-    struct followed **old = find(handle), *graph = calloc(1, sizeof *graph);
-    if (*old && may_change) (*old)->is_orphan = 0;
+    struct followed *old = find(handle);
+    if (old && may_change) old->is_orphan = 0;
     drop(old);
-    if (graph) {
-        *graph = (struct followed){handle, all, context, may_change ? source : NULL}, all = graph;
+    struct followed *more = realloc(all, (graphs + 1) * sizeof *all);
+    if (more) {
+        all = more;
+        struct followed *graph = all + place_of(handle);
+        memmove(graph + 1, graph, (all + graphs++ - graph) * sizeof *all);
+        *graph = (struct followed){handle, context, may_change ? source : NULL};
         if (!add_nodes(graph, source)) graph->graph = NULL;
-        if (!graph->count || !tsearch(graph, &tree, by_handle)) drop(&all);
+        if (!graph->count) drop(graph);
     }
     pthread_mutex_unlock(&following);
 }
@@ -154,7 +160,7 @@ void forget_graph(CUgraphExec handle) {
 int keeps_graph(CUgraph source) {
     int is_kept = 0;
     pthread_mutex_lock(&following);
-    for (struct followed *each = all; each; each = each->next)
+    for (struct followed *each = all; each < all + graphs; ++each)
         if (source && each->graph == source) is_kept = each->is_orphan = 1;
     pthread_mutex_unlock(&following);
     return is_kept;
@@ -163,7 +169,7 @@ int keeps_graph(CUgraph source) {
 // Without an executable graph, in every one.
 #define FOR_THE_NODE(made, sought, ...)                                                 \
     pthread_mutex_lock(&following);                                                     \
-    for (struct followed *graph = all; graph; graph = graph->next)                      \
+    for (struct followed *graph = all; graph < all + graphs; ++graph)                   \
         for (size_t i = 0; (!made || graph->handle == made) && i < graph->count; ++i) { \
             struct node *node = graph->nodes + i;                                       \
             if (node->at == sought) __VA_ARGS__;                                        \
@@ -217,15 +223,15 @@ static void choose_in(const struct followed *graph, CUstream stream) {
 void choose_nodes(CUgraphExec handle, CUstream stream) {
     CUstreamCaptureStatus capture;
     pthread_mutex_lock(&following);
-    const struct followed *const *found = tfind(&handle, &tree, by_handle);
-    if (found && (*found)->context == current_context() &&
+    const struct followed *graph = find(handle);
+    if (graph && graph->context == current_context() &&
         !CU(cuStreamIsCapturing, stream, &capture) && !capture)
-        choose_in(*found, stream);
+        choose_in(graph, stream);
     pthread_mutex_unlock(&following);
 }
 
 static void forget_the_parents(void) {
-    all = tree = NULL, pthread_mutex_init(&following, NULL);
+    all = NULL, graphs = 0, pthread_mutex_init(&following, NULL);
 }
 
 __attribute__((constructor)) static void start(void) {
