@@ -108,6 +108,26 @@ def test_a_run_that_fits_gives_no_turns_and_changes_no_graph(run):
     assert said == ["twin", "twin", "twin", -1, []]
 
 
+def test_of_many_graphs_each_is_followed_until_it_is_destroyed(run):
+    run(
+        HELPERS
+        + """
+        function, handles = function_in(), [1 + 37 * each % 101 for each in range(100)]
+        for handle in handles + handles[:10]:  # the driver may give a name out again
+            variable("next_graph").value = handle
+            instantiate(function)
+        for handle in handles[::4]:
+            call("cuGraphExecDestroy", handle)
+        for handle in handles:
+            for _ in range(handle):
+                replay(5, handle)
+        """,
+        launches=SAMPLED,
+    )
+    alive = [1 + 37 * each % 101 for each in range(100) if each % 4]
+    assert sum(counts()[1, 1]) == sum(alive)
+
+
 def test_graphs_are_not_looked_into_while_nothing_is_probed(run):
     said, _ = run(
         HELPERS + "        instantiate(function_in()), say('cuGraphGetNodes' in calls)",

@@ -207,10 +207,10 @@ CALL(cuGraphNodeGetParams, (void *at, struct any_node *out),
      *out = (struct any_node){KERNEL_NODE, .kernel = node})
 
 // It is its own executable graph, whose kernel has one argument.
-long turn_at, turn, turn_on, is_updatable;
+long turn_at, turn, turn_on, is_updatable, next_graph = 1;
 CALL(cuStreamWriteValue32_v2, (long on, long at, unsigned value),
      turn_at = at, turn = value, turn_on = on)
-CALL(cuGraphInstantiateWithFlags, (long *out), *out = 1)
+CALL(cuGraphInstantiateWithFlags, (long *out), *out = next_graph)
 CALL(cuGraphExecUpdate_v2, (void))
 CALL(cuGraphExecDestroy, (void))
 CALL(cuGraphDestroy, (void))
