@@ -14,7 +14,7 @@ from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
 from kerntrace.decode import scan
 from kerntrace.errors import KerntraceError
-from kerntrace.perfetto import overview, quotas, writer
+from kerntrace.perfetto import occupancy, quotas, writer
 from kerntrace.recording.format import ActivityKind, KernelInfo, ModuleInfo
 from kerntrace.recording.reader import Window, read_recording
 from kerntrace.recording.sites import Kind
@@ -70,7 +70,9 @@ def test_a_long_run_shows_the_latest_whole_launches_of_each_kernel(tmp_path):
     assert "kerntrace export" in notes
 
 
-def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path):
+@pytest.mark.parametrize("most_undrawn", [0, 1000])
+def test_a_launch_that_is_too_big_shows_whole_sms(tmp_path, monkeypatch, most_undrawn):
+    monkeypatch.setattr(quotas, "_MOST_UNDRAWN", most_undrawn)
     _, warps, notes = draw(launches([1, 1], marks=49), tmp_path, max_slices=450)
     assert warps == {(1, "SM 0"): 4, (1, "SM 1"): 4}
     assert "only some warps of launch 1, of 2" in notes
@@ -81,6 +83,7 @@ def test_each_kernel_gets_a_whole_sm_if_the_room_allows(tmp_path, monkeypatch, a
     """Equal shares would give the later kernel only part of one, and the earlier three."""
     if are_decoded_apart:
         monkeypatch.setattr(quotas, "_by_magnitude", alike)
+        monkeypatch.setattr(quotas, "_MOST_UNDRAWN", 0)
     rings = launches([3], marks=19)
     for slot in range(16):
         warp = rings.warp(PERIOD, slot=slot, block=(slot, 0, 0), grid=1, kernel=1)
@@ -190,7 +193,7 @@ def test_of_launches_drawn_in_part_only_so_many_get_their_occupancy_in_detail(
     tmp_path, monkeypatch, enough_warps, detailed
 ):
     monkeypatch.setattr(scan, "FEW_WARPS", 10)
-    monkeypatch.setattr(overview, "_ENOUGH_WARPS", enough_warps)
+    monkeypatch.setattr(occupancy, "_ENOUGH_WARPS", enough_warps)
     draw(launches([1, 3], marks=49), tmp_path, max_slices=450)
     with open_trace(tmp_path / "t") as processor:
         found = processor.rows(COUNTERS)

@@ -10,17 +10,21 @@ import numpy as np
 import pytest
 
 import kerntrace
+from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.buffers import Buffers
 from kerntrace.common.progress import quietly
-from kerntrace.decode import index, scan, survey
+from kerntrace.config import Selection
+from kerntrace.decode import index, launches, scan, survey
 from kerntrace.decode.catalog import Catalog
+from kerntrace.perfetto import quotas
+from kerntrace.perfetto.writer import write_perfetto
 from kerntrace.recording import format, stored, writer
 from kerntrace.recording.packing import deflate, inflate
 from kerntrace.recording.reader import read_recording
 from kerntrace.supervisor.follower import Follower
 from tests.support.bulk import write_bulk
 from tests.support.commands import cli_in_process
-from tests.support.exported import SLICES
+from tests.support.exported import COUNTERS, SLICES
 from tests.support.reading import add_index, as_chunk, in_small_steps, survey_of
 from tests.support.synthetic import random_rings
 from tests.support.trace_processor import open_trace
@@ -89,6 +93,29 @@ def test_an_export_reads_only_what_it_draws(indexed, loads, options, warps, most
     assert {row for row in slices if row[0].startswith("SM")} <= everything
 
 
+def test_an_export_that_cuts_launches_reads_no_chunk_twice(tmp_path, monkeypatch, loads):
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 1)
+    add_index(path := write_bulk(tmp_path / "r.ktrace", 3, 1, sms=4, packs=True))
+    surveyed = survey_of(path)
+    most = int(surveyed.launches["slices"][-1]) * 2 // 3
+    loads.clear()
+    write_perfetto(Coverage(surveyed), tmp_path / "t", Selection(max_slices=most))
+    assert 0 < len(loads) == len(set(loads))
+
+    def drawn():
+        said, slices = export(path, f"--max-slices={most}")
+        with open_trace(path.with_name("x.pftrace")) as processor:
+            others = (processor.rows(each) for each in (COUNTERS, "select count(*) from flow"))
+            return said, slices, *map(sorted, others)
+
+    at_once = drawn()
+    assert {row[0] for row in at_once[1] if row[0].startswith("SM")} == {"SM 0", "SM 1"}
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 1 << 30)
+    monkeypatch.setattr(quotas, "_MOST_UNDRAWN", 0)
+    path.write_bytes(without_index(path).read_bytes())
+    assert drawn() == at_once
+
+
 def test_a_plot_reads_only_its_launch(indexed, loads):
     cli_in_process("plot", indexed, "--launch=7", "-o", "x.svg", cwd=indexed.parent)
     assert 0 < len(set(loads)) <= 16
@@ -130,6 +157,7 @@ def test_the_index_of_another_recording_is_ignored(indexed, tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_an_index_that_lies_crashes_nothing(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(scan, "FEW_WARPS", 1000 * (seed % 2))
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 1)
     in_small_steps(monkeypatch, 100)
     rng, rings = random.Random(seed), random_rings(seed, auto=True)
     rings.end_ns -= rings.end_ns // 10

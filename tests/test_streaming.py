@@ -13,11 +13,15 @@ import pyarrow.parquet
 import pytest
 
 import kerntrace
+from kerntrace.analysis.selection import count_slices
 from kerntrace.decode import launches, scan, tally
+from kerntrace.decode.replay import Scope
+from kerntrace.decode.survey import survey_recording
 from kerntrace.recording.format import Checkpoint
+from kerntrace.recording.merge import read_recordings
 from kerntrace.recording.sites import Kind
 from tests.support.bulk import write_bulk
-from tests.support.commands import ROOT, cli_in_process, python
+from tests.support.commands import DATA, ROOT, cli_in_process, python
 from tests.support.exported import check_export
 from tests.support.reading import in_small_steps, survey_of
 from tests.support.rows import count, rows
@@ -120,6 +124,57 @@ def test_launches_and_blocks_do_not_depend_on_the_segments(
     assert found["median_block_ns"] == pytest.approx(
         figures["median_block_ns"], rel=tally.QUANTILE_ERROR
     )
+
+
+def check_sm_counts(*paths):
+    """Return the launches that the scan has counted by SM, if decoding them gives the same."""
+    survey = survey_recording(read_recordings(paths))
+    known = np.sort(survey.known_sm_counts(), order=["launch", "sm"])
+    decoded = count_slices(survey, Scope(np.unique(known["launch"])))
+    exact = ["kernel", "launch", "sm", "slices", "first_id"]
+    assert known[exact].tolist() == decoded[exact].tolist()
+    for name in ("start_ns", "end_ns"):
+        assert known[name] == pytest.approx(decoded[name], abs=TICK)
+    return set(known["launch"].tolist())
+
+
+@pytest.mark.parametrize("long_launch", [1, 1000])
+@pytest.mark.parametrize("most_waiting", [0, 1000])
+@pytest.mark.parametrize("parts", [1, 7, 400])
+def test_the_scan_counts_the_newest_launch_by_sm(
+    tmp_path, monkeypatch, small, parts, most_waiting, long_launch
+):
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 1)
+    monkeypatch.setattr(launches, "LONG_LAUNCH_PARTS", long_launch)
+    monkeypatch.setattr(launches, "MOST_WAITING_PARTS", most_waiting)
+    rings = replays()
+    rings.save(tmp_path / "r", every(rings, parts))
+    assert check_sm_counts(tmp_path / "r") == {5}
+
+
+@pytest.mark.parametrize(
+    "names", ["training.v3", "flood.v1", "deadlock.v2", "ranks_kill.v2", "steps.v1 variety.v3"]
+)
+def test_real_launches_are_counted_by_sm(monkeypatch, names):
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 1)
+    counted = check_sm_counts(*(DATA / f"{name}.ktrace" for name in names.split()))
+    assert bool(counted) == (names != "deadlock.v2")  # whose only launch never ended
+
+
+def test_a_launch_that_was_counted_only_in_part_is_not_taken_as_known(tmp_path, monkeypatch, small):
+    """Its first share is too small to be counted, and its last is not."""
+    monkeypatch.setattr(launches, "_FEWEST_COUNTED", 10)
+    monkeypatch.setattr(launches, "LONG_LAUNCH_PARTS", 1)
+    rings = Rings()
+    for block in range(12):
+        at = block * 100_000
+        warp = rings.warp(at, slot=4 * (block % 2), block=(block, 0, 0))
+        for step in range(20 if block == 11 else 0):
+            warp.mark("u32", at + TICK * (1 + step), bits=step)
+        warp.exit(at + 50_000)
+    rings.save(tmp_path / "r", every(rings, 24))
+    assert len(survey_of(tmp_path / "r").scan.sm_counts)
+    assert check_sm_counts(tmp_path / "r") == set()
 
 
 def pipeline():

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, distinct, merge_spans, pick
-from kerntrace.decode.replay import Excerpt, Scope, replay_warps
+from kerntrace.common.arrays import Array, distinct, join, merge_spans, pick
+from kerntrace.decode.replay import Scope, replay_warps
 from kerntrace.decode.survey import Survey
 
 MAX_SAMPLES = 40_000
 _MOST_SAMPLES_OF_A_LAUNCH = 2000
+_MOST_WAITING = 1 << 17  # warps
+_SPAN = np.dtype([(name, "i8") for name in ("sm", "start_ns", "end_ns")])
 
 
 @dataclass(frozen=True)
@@ -25,45 +27,77 @@ class Residency:
     sms_are_bounds: bool = False  # where launches overlap, an SM may count once for each
 
 
-def measure_residency(survey: Survey, source: int, is_detailed: Array) -> Residency:
-    """With many warps, only detailed launches are decoded. Any other has one mean."""
-    warps = pick(survey.scan.few_warps, survey.scan.few_warps["source"] == source)
-    if len(warps):
-        warps = survey.place_warps(warps, survey.launches_of(warps))
-        times = distinct(warps["start_ns"], warps["end_ns"])
-        return Residency(
-            times, resident_warps(warps, times), _mean_open(*_busy(warps)[1:], times), True
+class ResidencyMeter:
+    """One source's. With many warps, only detailed launches are measured. Any other has a mean.
+
+    The caller adds the warps of the launches that are `given`. It decodes the others itself.
+    """
+
+    def __init__(self, survey: Survey, source: int, is_detailed: Array, given: Array) -> None:
+        self._survey, self._source = survey, source
+        numbers = np.flatnonzero(survey.launches["source"] == source)
+        launches = pick(survey.launches, numbers)
+        burst, start, end = merge_spans(
+            launches["source"], launches["start_ns"], launches["end_ns"]
         )
+        is_fine = np.bincount(burst, ~is_detailed[numbers]) == 0
+        self._times = _sample_times(start, end, is_fine)
+        measured = numbers[is_fine[burst] & (not len(survey.scan.few_warps))]
+        is_given = np.isin(measured, given)
+        self._is_awaited = np.zeros(len(survey.launches), bool)
+        self._is_awaited[measured], self._to_decode = is_given, Scope(measured[~is_given])
+        self._coarse = pick(launches, ~is_fine[burst])
+        self._coarse_starts = start[burst][~is_fine[burst]]
+        self._are_bounds = bool((np.bincount(burst)[~is_fine] > 1).any())
+        self._resident = np.zeros(len(self._times))
+        self._busy = np.zeros(0, _SPAN)
+        self._waiting: list[Array] = []
 
-    numbers = np.flatnonzero(survey.launches["source"] == source)
-    launches = pick(survey.launches, numbers)
-    burst, start, end = merge_spans(launches["source"], launches["start_ns"], launches["end_ns"])
-    is_fine = np.bincount(burst, ~is_detailed[numbers]) == 0
-    times = _sample_times(start, end, is_fine)
+    def add(self, warps: Array, launch: Array) -> None:
+        self._add(pick(_spans_of(warps), self._is_awaited[launch] & ~warps["is_open"]))
 
-    def measure(excerpt: Excerpt) -> tuple[Array, tuple[Array, Array, Array]]:
-        warps = excerpt.warps
-        return resident_warps(warps, times), _busy(warps)
+    def finish(self) -> Residency:
+        survey, times, coarse = self._survey, self._times, self._coarse
+        if len(few := pick(survey.scan.few_warps, survey.scan.few_warps["source"] == self._source)):
+            few = survey.place_warps(few, survey.launches_of(few))
+            times = distinct(few["start_ns"], few["end_ns"])
+            busy = _merged(_spans_of(few))
+            return Residency(times, resident_warps(few, times), resident_warps(busy, times), True)
 
-    resident, busy = np.zeros(len(times)), _busy(warps)
-    for some, spans in replay_warps(survey, Scope(numbers[is_fine[burst]]), measure):
-        resident += some
-        busy = _merged(*map(np.append, busy, spans))
-    coarse = pick(launches, ~is_fine[burst])
-    at = np.minimum(
-        np.searchsorted(times, start[burst][~is_fine[burst]], "right") - 1, len(times) - 1
-    )
-    lengths = np.append(np.diff(times), np.inf)
-    resident += np.bincount(at, coarse["warp_ns"], len(times)) / lengths
-    sms = _mean_open(*busy[1:], times) + np.bincount(at, coarse["busy_ns"], len(times)) / lengths
-    are_bounds = bool((np.bincount(burst)[~is_fine] > 1).any())
-    return Residency(
-        times, resident, np.minimum(sms, survey.recording.sources[source].sms), False, are_bounds
-    )
+        for spans in replay_warps(survey, self._to_decode, lambda each: _spans_of(each.warps)):
+            self._add(spans)
+        self._take_waiting()
+        at = np.minimum(np.searchsorted(times, self._coarse_starts, "right") - 1, len(times) - 1)
+        lengths = np.append(np.diff(times), np.inf)
+        resident = self._resident + np.bincount(at, coarse["warp_ns"], len(times)) / lengths
+        sms = resident_warps(self._busy, times)
+        sms += np.bincount(at, coarse["busy_ns"], len(times)) / lengths
+        most_sms = survey.recording.sources[self._source].sms
+        return Residency(times, resident, np.minimum(sms, most_sms), False, self._are_bounds)
+
+    def _add(self, spans: Array) -> None:
+        self._waiting.append(spans)
+        if sum(map(len, self._waiting)) > _MOST_WAITING:
+            self._take_waiting()
+
+    def _take_waiting(self) -> None:
+        """This takes as long for a few warps as for thousands."""
+        spans, self._waiting = join(_SPAN, self._waiting), []
+        self._resident += resident_warps(spans, self._times)
+        self._busy = _merged(join(_SPAN, [self._busy, spans]))
 
 
 def resident_warps(warps: Array, times: Array) -> Array:
-    return _mean_open(warps["start_ns"], warps["end_ns"], times)
+    """The plain loop would add up how much of each lies between one time and the next."""
+
+    def time_since(moments: Array) -> Array:
+        moments = np.sort(moments)
+        passed = np.searchsorted(moments, times)
+        total: Array = passed * times - np.append(0, np.cumsum(moments))[passed]
+        return total  # this can wrap around, but its differences do not
+
+    open_ns = np.diff(time_since(warps["start_ns"]) - time_since(warps["end_ns"]))
+    return np.append(open_ns / np.diff(times), 0)
 
 
 def _sample_times(start: Array, end: Array, is_fine: Array) -> Array:
@@ -76,24 +110,16 @@ def _sample_times(start: Array, end: Array, is_fine: Array) -> Array:
     return distinct(bounds, start + ((end - start) * steps).astype(np.int64))
 
 
-def _busy(warps: Array) -> tuple[Array, Array, Array]:
-    return _merged(warps["sm"], warps["start_ns"], warps["end_ns"])
+def _spans_of(warps: Array) -> Array:
+    spans = np.empty(len(warps), _SPAN)
+    for name in _SPAN.names or ():
+        spans[name] = warps[name]
+    return spans
 
 
-def _merged(sm: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
-    merged, start, end = merge_spans(sm, start, end)
-    whose = np.empty(len(start), sm.dtype)
-    whose[merged] = sm
-    return whose, start, end
-
-
-def _mean_open(start: Array, end: Array, times: Array) -> Array:
-    """The plain loop would add up how much of each span lies between one time and the next."""
-
-    def time_since(moments: Array) -> Array:
-        moments = np.sort(moments)
-        passed = np.searchsorted(moments, times)
-        total: Array = passed * times - np.append(0, np.cumsum(moments))[passed]
-        return total  # this can wrap around, but its differences do not
-
-    return np.append(np.diff(time_since(start) - time_since(end)) / np.diff(times), 0)
+def _merged(spans: Array) -> Array:
+    """The stretches in which each SM is busy."""
+    which, start, end = merge_spans(spans["sm"], spans["start_ns"], spans["end_ns"])
+    merged = np.empty(len(start), _SPAN)
+    merged["sm"][which], merged["start_ns"], merged["end_ns"] = spans["sm"], start, end
+    return merged

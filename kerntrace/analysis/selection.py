@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerntrace.common.arrays import Array, changes, distinct, join, order_by, pick
+from kerntrace.common.arrays import Array, distinct, join
 from kerntrace.common.spans import Spans, as_spans, format_spans
 from kerntrace.common.symbols import matches
 from kerntrace.config import Selection
 from kerntrace.decode.replay import Excerpt, Scope, replay_warps
+from kerntrace.decode.slice_counts import SLICE_COUNT, sum_counts
 from kerntrace.decode.survey import Survey
 from kerntrace.errors import KerntraceError
 from kerntrace.recording.format import MAX_SMS
 
-# Some warps of one launch on one SM, with the id of the earliest.
-SLICE_COUNT = np.dtype(
-    [(name, "i8") for name in ("launch", "sm", "slices", "start_ns", "end_ns", "first_id")]
-)
 _NAMED_SPANS = 5
 
 
@@ -66,18 +63,9 @@ def as_counts(excerpt: Excerpt) -> Array:
     """Give a row for each warp."""
     rows = np.empty(len(excerpt.warps), SLICE_COUNT)
     rows["launch"], rows["first_id"] = excerpt.launch, excerpt.ids
-    for name in ("sm", "slices", "start_ns", "end_ns"):
+    for name in ("kernel", "sm", "slices", "start_ns", "end_ns"):
         rows[name] = excerpt.warps[name]
     return rows
-
-
-def sum_counts(rows: Array) -> Array:
-    rows = pick(rows, order_by(rows["launch"], rows["sm"], rows["start_ns"], rows["first_id"]))
-    starts = np.flatnonzero(changes(rows["launch"], rows["sm"]))
-    sums = pick(rows, starts)
-    sums["slices"] = np.add.reduceat(rows["slices"], starts)
-    sums["end_ns"] = np.maximum.reduceat(rows["end_ns"], starts)
-    return sums
 
 
 def name_launches(numbers: Array) -> str:

@@ -19,6 +19,7 @@ from kerntrace.decode.catalog import PAYLOAD_TYPES, Catalog
 from kerntrace.decode.launches import LAUNCH, find_launches
 from kerntrace.decode.rows import CELL, LOSS, MARKER, OVERFLOW, WARP
 from kerntrace.decode.scan import Scan
+from kerntrace.decode.slice_counts import SLICE_COUNT
 from kerntrace.recording import format
 from kerntrace.recording.contents import Recording
 from kerntrace.recording.fields import LATEST_NS
@@ -31,6 +32,7 @@ _TABLES: dict[str, np.dtype[Any]] = {
     "cells": CELL,
     "launch_cells": tally.LAUNCH_CELL,
     "slowest_blocks": BLOCK,
+    "sm_counts": SLICE_COUNT,
     "remains": WARP,
     "latest": MARKER,
     "few_warps": WARP,

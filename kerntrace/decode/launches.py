@@ -26,6 +26,7 @@ from kerntrace.common.arrays import (
 )
 from kerntrace.decode.blocks import BLOCK, block_axes, find_blocks, fold, has_warp_0
 from kerntrace.decode.rows import PART
+from kerntrace.decode.slice_counts import SLICE_COUNT, count_parts, keep_newest
 
 LAUNCH = np.dtype(
     [
@@ -60,6 +61,7 @@ NEVER = 1 << 62
 LONG_LAUNCH_PARTS = 1 << 16
 MOST_WAITING_PARTS = 1 << 18  # as they are; rings that overflow can bring millions in one round
 _MOST_WAITING_TABLES = 64
+_FEWEST_COUNTED = 4096  # slices; a trace seldom has to cut a launch with fewer
 _BLOCK_START_NS = 20_000  # a block's warps all start within this
 _FIRST_PARTS, _MOST_SAMPLED = 32, 1 << 15
 _SUMMED = "warps", "partial_warps", "slices", "warp_ns", "blocks"
@@ -82,6 +84,7 @@ class LaunchFinder:
         self._samples = np.zeros(0, PART)
         self._sample_of = np.zeros(0, np.int64)
         self._shares: tuple[tuple[Array, Array], ...] = ()  # launches' numbers, and rows for them
+        self.sm_counts = np.zeros(0, SLICE_COUNT)  # of each kernel's newest large launch
 
     def add(self, parts: Array, horizon_ns: int) -> Found:
         """No warp that has yet to be seen starts before the horizon."""
@@ -167,10 +170,18 @@ class LaunchFinder:
         axes = np.bitwise_or.reduceat(parts["block"], starts)
         launches["dimensions"] = np.where(axes & 0xFFFF, 3, np.where(axes & 0xFFFF0000, 2, 1))
 
-        blocks = _count_blocks(launches, parts, launch, sample_of != _NEW, self._has_folded)
+        is_sample, by_sm = sample_of != _NEW, order_by(launch, parts["sm"])
+        blocks = _count_blocks(launches, parts, launch, is_sample, self._has_folded)
         blocks["launch"] = number[blocks["launch"]]
-        lasts = _measure_sms(launches, parts, launch, sample_of != _NEW)
+        lasts = _measure_sms(launches, parts, launch, is_sample, by_sm)
         self._shares += ((number, launches),)
+
+        is_counted = launches["slices"] >= _FEWEST_COUNTED
+        is_counted |= np.isin(number, self.sm_counts["launch"])
+        is_counted &= _is_newest(launches)
+        if len(rows := by_sm[(is_counted[launch] & ~is_sample)[by_sm]]):
+            fresh_counts = count_parts(parts, rows, number[launch[rows]])
+            self.sm_counts = keep_newest(self.sm_counts, fresh_counts)
 
         is_sampled = np.arange(len(parts)) - starts[launch] < _FIRST_PARTS
         is_sampled[lasts] = True
@@ -263,9 +274,18 @@ def _count_blocks(
     return pick(blocks, is_new & (blocks["duration_ns"] >= 0))
 
 
-def _measure_sms(launches: Array, parts: Array, launch: Array, is_sample: Array) -> Array:
-    """Return the parts that are the last of their launch to end on their SM."""
-    order = order_by(launch, parts["sm"])
+def _is_newest(launches: Array) -> Array:
+    """Whether each is the last of its kernel's to start."""
+    order = order_by(launches["kernel"], -launches["start_ns"])
+    is_newest = np.zeros(len(launches), bool)
+    is_newest[order] = changes(launches["kernel"][order])
+    return is_newest
+
+
+def _measure_sms(
+    launches: Array, parts: Array, launch: Array, is_sample: Array, order: Array
+) -> Array:
+    """Return each launch's last part to end on each SM. `order` is by launch and SM."""
     new_sm, end_ns = changes(launch[order], parts["sm"][order]), parts["end_ns"][order]
     reach, start_ns = running_max(end_ns, new_sm), parts["start_ns"][order]
     fresh_ns = reach - np.where(new_sm, start_ns, np.maximum(np.roll(reach, 1), start_ns))

@@ -23,6 +23,7 @@ from kerntrace.decode.held_keys import HeldKeys
 from kerntrace.decode.launches import LAUNCH, NEVER, LaunchFinder, find_launches
 from kerntrace.decode.rows import LOSS, MARKER, OVERFLOW, PART, WARP
 from kerntrace.decode.segments import SIDE_LAG, Segment, split_into_segments
+from kerntrace.decode.slice_counts import SLICE_COUNT
 from kerntrace.recording.contents import Recording
 
 FEW_WARPS, FEW_LOSSES = 20_000, 100_000
@@ -37,6 +38,7 @@ class Scan:
     cells: Array
     launch_cells: Array  # of the kernels that were sampled, from when that began
     slowest_blocks: Array  # of each source and kernel
+    sm_counts: Array  # of some launches, as far as they were counted
     remains: Array  # the live warps, and the others of their blocks
     latest: Array  # of each live warp: its unfinished ranges, and the last that is not one
     few_warps: Array  # every warp, or none
@@ -97,13 +99,15 @@ class Scanner:
             pass
 
         launches = [each.finder.launches() for each in sources]
-        slow, latest = (
-            [each.slowest.copy() for each in sources],
-            [each.latest.copy() for each in sources],
-        )
+        slow = [each.slowest.copy() for each in sources]
+        by_sm = [each.finder.sm_counts.copy() for each in sources]
+        latest = [each.latest.copy() for each in sources]
         first_launch = first_warp = 0
-        for own, found, blocks, markers in zip(sources, launches, slow, latest, strict=True):
+        for own, found, blocks, sms, markers in zip(
+            sources, launches, slow, by_sm, latest, strict=True
+        ):
             blocks["launch"] += first_launch
+            sms["launch"] += first_launch
             live = np.flatnonzero(own.remains["is_live"])
             live = live[np.argsort(own.remains["slot"][live])]
             markers["warp"] = (
@@ -123,6 +127,7 @@ class Scanner:
                 ),
             ),
             slowest_blocks=join(BLOCK, slow),
+            sm_counts=join(SLICE_COUNT, by_sm),
             remains=join(WARP, (each.remains for each in sources)),
             latest=join(MARKER, latest),
             few_warps=join(WARP, (each.few_warps for each in sources if has_few_warps)),

@@ -73,7 +73,8 @@ class Survey:
         self.launches, order = pick(self.launches, by_trace_time), order[by_trace_time]
         self.on_own_clocks = pick(launches, order)
         self.slowest_blocks = scan.slowest_blocks.copy()
-        self.slowest_blocks["launch"] = np.argsort(order)[scan.slowest_blocks["launch"]]
+        self._renumbered = np.argsort(order)  # each of the scan's launches
+        self.slowest_blocks["launch"] = self._renumbered[scan.slowest_blocks["launch"]]
         self._extend_live_launches()
         self.loss_periods = self.in_trace_time(scan.loss_periods)
 
@@ -104,6 +105,16 @@ class Survey:
     def first_warp_ids(self) -> Array:
         """Of each launch's earliest warp."""
         return self._ids(self.launches["source"], *np.divmod(self.launches["first_warp"], 1 << 32))
+
+    def known_sm_counts(self) -> Array:
+        """The slices on each SM, of the finished launches that the scan has counted in full."""
+        rows, launches = self.scan.sm_counts.copy(), self.launches
+        rows["launch"] = self._renumbered[rows["launch"]]
+        is_known = np.bincount(rows["launch"], rows["slices"], len(launches)) == launches["slices"]
+        rows = pick(rows, (is_known & ~launches["is_live"])[rows["launch"]])
+        source = launches["source"][rows["launch"]]
+        rows["first_id"] = self._ids(source, *np.divmod(rows["first_id"], 1 << 32))
+        return self.in_trace_time(rows, source)
 
     def used_sms(self) -> Array:
         used = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
@@ -46,11 +48,8 @@ class Arrows:
     """The flow ids that lead from a call to its work and its first warp, and between markers."""
 
     def __init__(self, survey: Survey, choice: Choice, keyed: KeyedSlices) -> None:
-        work, timed = choice.activity, survey.launches["activity"]
-        caused = work[survey.causes[work] >= 0]
-        self.activity = FlowIds(np.append(work, survey.causes[caused]), 1 + np.append(work, caused))
-
-        next_id, is_on_stream = 1 + len(survey.activity), np.isin(timed, work)
+        self._work, timed = choice.activity, survey.launches["activity"]
+        next_id, is_on_stream = 1 + len(survey.activity), np.isin(timed, self._work)
         ids = np.where(is_on_stream, 1 + timed, next_id + np.arange(len(timed)))
         self.launches = FlowIds(np.flatnonzero(~is_on_stream), ids[~is_on_stream])
         self.warps = FlowIds(choice.quotas.first_ids[choice.is_detailed], ids[choice.is_detailed])
@@ -62,6 +61,13 @@ class Arrows:
         kernels, last = np.unique(survey.launches["kernel"][drawn], return_index=True)
         self._survey, self._has_blame = survey, np.zeros(len(timed), bool)
         self._has_blame[drawn[last]] = survey.catalog.kernel_table["has_waits"][kernels]
+
+    @functools.cached_property
+    def activity(self) -> FlowIds:
+        """Drawing the warps need not wait for these."""
+        work, causes = self._work, self._survey.causes
+        caused = work[causes[work] >= 0]
+        return FlowIds(np.append(work, causes[caused]), 1 + np.append(work, caused))
 
     def to_latecomers(self, excerpt: Excerpt) -> tuple[Array, FlowIds] | None:
         """Lead from each barrier's longest wait to the last warp's, in a kernel's last launch.

@@ -24,8 +24,8 @@ class Focus:
         self._first = 0, 0  # of the first SM's first warp: that SM, and its start
 
     def add(self, drawn: Drawn) -> None:
-        is_live = drawn.warps["is_live"]
-        if len(rows := np.flatnonzero(is_live == is_live.any())):
+        is_live = drawn.warps["is_live"][drawn.rows]
+        if len(rows := drawn.rows[is_live == is_live.any()]):
             found = bool(is_live.any()), int(drawn.launch[rows].max())
             own = pick(drawn.warps, rows[drawn.launch[rows] == found[1]])
             first = own[order_by(own["sm"], own["start_ns"])[0]][["sm", "start_ns"]].item()
@@ -62,4 +62,4 @@ def _usual_slice_ns(survey: Survey, kernel: int) -> int:
         return 0
     cells = pick(cells, order_by(cells["value"]))
     self_ns = np.cumsum(cells["total_ns"] - cells["inner_ns"])
-    return int(cells["value"][np.searchsorted(self_ns, self_ns[-1] / 3)])
+    return int(cells["value"][np.argmax(self_ns >= self_ns[-1] / 3)])

@@ -1,17 +1,15 @@
-"""Draws all that lies outside the warps: groups, launches, losses, occupancy and notes."""
+"""Draws all that lies outside the warps: groups, launches, losses and notes."""
 
 from __future__ import annotations
 
 import datetime
-import functools
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
 from kerntrace.analysis.coverage import Coverage
 from kerntrace.analysis.notes import notes_of
-from kerntrace.analysis.residency import measure_residency
-from kerntrace.common.arrays import Array, alike, offsets, pick
+from kerntrace.common.arrays import Array, alike, pick
 from kerntrace.common.units import counted
 from kerntrace.perfetto import wire
 from kerntrace.perfetto.activity_slices import add_activity
@@ -23,8 +21,6 @@ from kerntrace.recording.format import MAX_SOURCES, ActivityKind, SourceInfo
 from kerntrace.reports.summary import describe_clocks
 from kerntrace.ring_layout import LANES
 
-_MOST_DECODED = 16  # slices, for each that is drawn
-_ENOUGH_WARPS = 200_000  # to decode, of launches that are drawn only in part
 _HOST = -1  # in place of a device
 
 
@@ -55,7 +51,6 @@ class Overview:
             tracks = Tracks(self._sequence, source.id, source.slots_per_sm)
             self._add_launches(source, tracks)
             self._add_losses(source, tracks)
-            self._add_occupancy(source, tracks)
 
     def _of_process(self, pid: int) -> str:
         name = self._survey.recording.name_process(pid)
@@ -106,31 +101,6 @@ class Overview:
                 details = wire.number(TrackEvent, "name_iid", self._sequence.name("lost records"))
                 details += self._sequence.argument("records", rows["records"])
                 _add_all(self._sequence, slices, details)
-
-    def _add_occupancy(self, source: SourceInfo, tracks: Tracks) -> None:
-        if not (self._survey.launches["source"] == source.id).any():
-            return
-        found = measure_residency(self._survey, source.id, self._worth_decoding)
-        mean = "" if found.is_exact else ", mean"
-        bound = " at most" if found.sms_are_bounds else ""
-        names = f"Resident traced warps{mean}", f"SMs busy with them{mean}{bound}"
-        uuids = tracks.uuid(Track.OCCUPANCY, np.arange(len(names)))
-        tracks.add(Track.OCCUPANCY, uuids, lambda index, _: names[index])
-        for uuid, values in zip(uuids, (found.warps, found.sms), strict=True):
-            is_new = np.diff(values, prepend=-1) != 0
-            self._sequence.add_counters(
-                np.full(is_new.sum(), uuid), found.times[is_new], values[is_new]
-            )
-
-    @functools.cached_property
-    def _worth_decoding(self) -> Array:
-        """For a launch's occupancy, all of it is decoded. Those most nearly drawn come first."""
-        slices, drawn = self._survey.launches["slices"], self._choice.quotas.drawn
-        is_worth: Array = (slices <= _MOST_DECODED * drawn) & (not self._choice.selection.sms)
-        in_part = np.flatnonzero(is_worth & (drawn < slices))
-        in_part = in_part[np.argsort(slices[in_part] / drawn[in_part], kind="stable")]
-        is_worth[in_part] = offsets(self._survey.launches["warps"][in_part]) < _ENOUGH_WARPS
-        return is_worth
 
 
 def add_notes(coverage: Coverage, choice: Choice, sequence: PacketSequence) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kerntrace.analysis.selection import SLICE_COUNT, as_counts, choose_scope, count_slices
+from kerntrace.analysis.selection import as_counts, choose_scope, count_slices
 from kerntrace.common.arrays import (
     Array,
     alike,
@@ -20,16 +20,19 @@ from kerntrace.common.arrays import (
 )
 from kerntrace.config import Selection
 from kerntrace.decode.replay import Scope, replay_warps
+from kerntrace.decode.slice_counts import SLICE_COUNT
 from kerntrace.decode.survey import Survey
 from kerntrace.recording.format import MAX_SMS
 
 _WARPS_AT_ONCE = 64  # on one SM
+_MOST_UNDRAWN = 1 << 22  # slices; a further pass over one segment costs about as much
 
 
 class Quotas:
     """A launch is drawn whole, or on its first SMs, or as the last that its first SM did.
 
     `asked` and `drawn` count each launch's slices, and `first_ids` has its earliest drawn warp.
+    The launches in `fully_decoded` are read on every SM that was asked for, drawn or not.
     """
 
     def __init__(self, survey: Survey, selection: Selection, room: int) -> None:
@@ -48,6 +51,7 @@ class Quotas:
         if len(too_big) and (share := (left := room - int(self.drawn.sum())) // len(too_big)):
             counts = self._count_first_sms(too_big, share) if counts is None else counts
             self._take_parts(pick(counts, np.isin(counts["launch"], too_big)), left)
+        self.fully_decoded = distinct(self._whole, self._nearly_whole())
 
     @property
     def has_a_whole_sm(self) -> Array:
@@ -66,22 +70,31 @@ class Quotas:
 
     def scopes(self) -> Iterator[tuple[Scope, int]]:
         """What to decode, in parts with no launch in common, and the most slices of one warp."""
-        yield Scope(np.sort(self._whole), self.scope.sms), int(self.drawn.max(initial=1))
+        yield Scope(self.fully_decoded, self.scope.sms), int(self.drawn.max(initial=1))
         rows = join(SLICE_COUNT, [self._in_part, self._warps])
+        rows = pick(rows, ~np.isin(rows["launch"], self.fully_decoded))
         for some in _by_magnitude(np.maximum(self._sm_ends[rows["launch"]], 1)):
             own = pick(rows, some)
             yield Scope(distinct(own["launch"]), distinct(own["sm"])), int(own["slices"].max())
 
+    def _nearly_whole(self) -> Array:
+        """Those drawn in part whose other SMs cost less to decode than a pass of their own."""
+        launches = distinct(self._in_part["launch"])
+        undrawn = (self.asked - self.drawn)[launches]
+        order = order_by(undrawn)
+        return pick(launches[order], np.cumsum(undrawn[order]) <= _MOST_UNDRAWN)
+
     def _count_first_sms(self, launches: Array, share: int) -> Array:
+        """Decode only those that the scan has not counted."""
+        known = self._survey.known_sm_counts()
+        launches = launches[~np.isin(launches, known["launch"])]
         fitting = share / self.asked[launches] * self._survey.launches["sms"][launches]
         steps = 2 + (1.25 * fitting).astype(int)
-        return join(
-            SLICE_COUNT,
-            (
-                self._count_beyond(share, launches[some], int(steps[some].max()))
-                for some in _by_magnitude(steps)
-            ),
+        decoded = (
+            self._count_beyond(share, launches[some], int(steps[some].max()))
+            for some in _by_magnitude(steps)
         )
+        return join(SLICE_COUNT, [known, *decoded])
 
     def _count_beyond(self, share: int, launches: Array, step: int) -> Array:
         counts, first = np.zeros(0, SLICE_COUNT), 0

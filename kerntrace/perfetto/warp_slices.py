@@ -35,8 +35,9 @@ _Described = Iterator[tuple[Array, wire.Columns]]  # some rows, and what their b
 class Drawn:
     packets: bytes
     keyed: Array  # the ids of the keyed markers that are to be shown
-    warps: Array
+    warps: Array  # all that were decoded
     launch: Array  # of each of those
+    rows: Array  # those that are drawn
 
 
 class WarpDrawer:
@@ -62,7 +63,7 @@ class WarpDrawer:
             np.flatnonzero(quota),
         )
         if not len(drawn):
-            return Drawn(b"", drawn, warps[:0], drawn)
+            return Drawn(b"", drawn, warps, excerpt.launch, drawn)
         sequence = PacketSequence(sequence_id)
         tracks = Tracks(
             sequence, excerpt.source, self._survey.recording.sources[excerpt.source].slots_per_sm
@@ -93,9 +94,7 @@ class WarpDrawer:
             warps, warp_texts, uuids, markers, MarkerTexts(by_site, others, texts)
         )
         packets = b"".join([sequence.serialise(), *blocks])
-        return Drawn(
-            packets, ids[is_keyed(unusual["action"])], pick(warps, drawn), excerpt.launch[drawn]
-        )
+        return Drawn(packets, ids[is_keyed(unusual["action"])], warps, excerpt.launch, drawn)
 
     def _draw_unusual(
         self,

@@ -18,6 +18,7 @@ from kerntrace.perfetto.arrows import Arrows
 from kerntrace.perfetto.choice import Choice
 from kerntrace.perfetto.focus import Focus
 from kerntrace.perfetto.keyed_slices import KeyedSlices
+from kerntrace.perfetto.occupancy import Occupancy
 from kerntrace.perfetto.overview import Overview, add_notes
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.warp_slices import WarpDrawer
@@ -35,7 +36,7 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     arrows = Arrows(survey, choice, keyed)
     drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
     draw = functools.partial(drawer.draw, sequence_id=_WARPS)
-    shown, focus = [np.zeros(0, np.int64)], Focus()
+    shown, focus, occupancy = [np.zeros(0, np.int64)], Focus(), Occupancy(survey, choice)
     drawings = itertools.chain.from_iterable(
         replay(survey, scope, Wishes(gives_markers=True, most_held=min(most, ALL)), draw, "Writing")
         for scope, most in scopes
@@ -51,7 +52,9 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
             file.write(drawn.packets)
             shown.append(drawn.keyed)
             focus.add(drawn)
-        keyed.add_async_ranges(np.concatenate(shown), sequence := PacketSequence(_CLOSING))
+            occupancy.add(drawn)
+        occupancy.encode(sequence := PacketSequence(_CLOSING))
+        keyed.add_async_ranges(np.concatenate(shown), sequence)
         add_notes(coverage, choice, sequence)  # last, since reading the warps may find damage
         file.write(sequence.serialise())
         file.write(focus.encode(survey, _VIEW))
