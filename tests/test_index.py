@@ -14,8 +14,9 @@ from kerntrace.analysis.coverage import Coverage
 from kerntrace.common.buffers import Buffers
 from kerntrace.common.progress import quietly
 from kerntrace.config import Selection
-from kerntrace.decode import index, launches, scan, survey
+from kerntrace.decode import feeding, index, launches, scan, segments, survey
 from kerntrace.decode.catalog import Catalog
+from kerntrace.decode.replay import AS_THEY_END, Scope, replay
 from kerntrace.perfetto import quotas
 from kerntrace.perfetto.writer import write_perfetto
 from kerntrace.recording import format, stored, writer
@@ -114,6 +115,20 @@ def test_an_export_that_cuts_launches_reads_no_chunk_twice(tmp_path, monkeypatch
     monkeypatch.setattr(quotas, "_MOST_UNDRAWN", 0)
     path.write_bytes(without_index(path).read_bytes())
     assert drawn() == at_once
+
+
+def test_a_small_part_of_a_segment_takes_fewer_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT_WORDS", 1 << 22)
+    monkeypatch.setattr(feeding, "usable_cores", lambda: 1)
+    surveyed = survey_of(write_bulk(tmp_path / "r", LAUNCHES, 1, sms=4, packs=True))
+    monkeypatch.setattr(feeding, "BATCH_WORDS", surveyed.segments[0][0].words // 4 - 1)
+
+    def warps_of_batches(count):
+        scope = Scope(np.arange(count))
+        return list(replay(surveyed, scope, AS_THEY_END, lambda each: len(each.warps)))
+
+    assert warps_of_batches(LAUNCHES) == [64 * LAUNCHES] * 4
+    assert warps_of_batches(2) == [4 * 64 * 2]
 
 
 def test_a_plot_reads_only_its_launch(indexed, loads):

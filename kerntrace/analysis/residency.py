@@ -76,7 +76,8 @@ class ResidencyMeter:
         return Residency(times, resident, np.minimum(sms, most_sms), False, self._are_bounds)
 
     def _add(self, spans: Array) -> None:
-        self._waiting.append(spans)
+        if len(spans):
+            self._waiting.append(spans)
         if sum(map(len, self._waiting)) > _MOST_WAITING:
             self._take_waiting()
 

@@ -26,6 +26,9 @@ from kerntrace.ring_layout import LANES
 BATCH_WORDS = 1 << 19
 _FEWEST_SHARED_WORDS = 1 << 16  # less than this is not worth a second thread
 _MOST_THREADS = 16
+# Where most records are passed over, the time goes on the Python around each batch, and on handing
+# its lock from thread to thread. So batches are larger, and threads fewer.
+_SPARSE_BATCHES, _MOST_SPARSE_THREADS = 4, 4
 Result = TypeVar("Result")
 _Submit = Callable[..., Future[Any]]
 
@@ -39,6 +42,7 @@ class Stride:
     wishes: Wishes
     sms: Array
     ordinals: Sequence[Array | None]  # for each segment
+    is_sparse: bool = False  # few of its records are wanted
 
     @functools.cached_property
     def chunks(self) -> list[StoredRecords]:
@@ -60,8 +64,13 @@ class Stride:
         words = words[self.sms].astype(np.int64)
         # A batch with markers takes more Python to consume.
         fewest = _FEWEST_SHARED_WORDS * (4 if self.wishes.gives_markers else 1)
-        share = min(BATCH_WORDS, max(int(words.sum()) // _threads() + 1, fewest))
+        most = BATCH_WORDS * (_SPARSE_BATCHES if self.is_sparse else 1)
+        share = min(most, max(int(words.sum()) // self.threads + 1, fewest))
         return np.split(self.sms, np.flatnonzero(changes(offsets(words) // share))[1:])
+
+    @property
+    def threads(self) -> int:
+        return min(usable_cores(), _MOST_SPARSE_THREADS if self.is_sparse else _MOST_THREADS)
 
     def _span(self, chunk: StoredRecords) -> tuple[int, int]:
         first, last = (ring // LANES // self.decoder.source.slots_per_sm for ring in chunk.rings)
@@ -79,7 +88,8 @@ def feed(
     """
     rest = iter(strides)
     firsts = list(itertools.islice(rest, 2))
-    strides, threads = itertools.chain(firsts, rest), threads or _threads()
+    strides = itertools.chain(firsts, rest)
+    threads = threads or max((each.threads for each in firsts), default=1)
     is_little = len(firsts) < 2 and all(len(each.groups) < 2 for each in firsts)
     if is_little or not threading.main_thread().is_alive():  # at exit, Python starts no threads
         threads = 1
@@ -91,10 +101,6 @@ def feed(
                 stride, future, is_last = running.popleft()
                 yield stride, future.result(), is_last
         yield from ((stride, future.result(), is_last) for stride, future, is_last in running)
-
-
-def _threads() -> int:
-    return min(usable_cores(), _MOST_THREADS)
 
 
 def _start(

@@ -25,6 +25,7 @@ AS_THEY_END = Wishes(gives_markers=True)
 WHOLE_WARPS = Wishes(gives_markers=True, most_held=ALL)  # each with all its markers
 # An SM goes through this much at once, so that few long warps are held at any time.
 STRIDE_WORDS = 1 << 24
+_SPARSE_WORDS = 8  # for each slice that is wanted; its own are two or three
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,9 @@ def _replay(
     strides = deque(
         each for source in survey.segments for each in _strides(survey, source, scope, wishes)
     )
+    words = sum(segment.words for stride in strides for segment in stride.segments)
+    if words > _SPARSE_WORDS * launches["slices"][numbers].sum():
+        strides = deque(dataclasses.replace(each, is_sparse=True) for each in strides)
     count = sum(len(stride.groups) for stride in strides)
     # Each decoder goes once it is done.
     results = feed((strides.popleft() for _ in range(len(strides))), consume_batch)

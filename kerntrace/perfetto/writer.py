@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -37,22 +38,24 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
     draw = functools.partial(drawer.draw, sequence_id=_WARPS)
     shown, focus, occupancy = [np.zeros(0, np.int64)], Focus(), Occupancy(survey, choice)
-    drawings = itertools.chain.from_iterable(
-        replay(survey, scope, Wishes(gives_markers=True, most_held=min(most, ALL)), draw, "Writing")
-        for scope, most in scopes
-    )
+
+    def draw_warps() -> Iterator[bytes]:
+        for scope, most in scopes:
+            wishes = Wishes(gives_markers=True, most_held=min(most, ALL))
+            for drawn in replay(survey, scope, wishes, draw, "Writing"):
+                shown.append(drawn.keyed)
+                focus.add(drawn)
+                occupancy.add(drawn)
+                yield drawn.packets
+
     with replace_atomically(path) as file:
         # The overview comes first in the file, but drawing the warps need not wait for it.
         with meanwhile(lambda: file.write(_encode_overview(coverage, choice, arrows))) as overview:
-            early = []
-            while not overview.done() and (each := next(drawings, None)):
+            early, packets = [], draw_warps()
+            while not overview.done() and (each := next(packets, None)) is not None:
                 early.append(each)
         overview.result()
-        for drawn in itertools.chain(early, drawings):
-            file.write(drawn.packets)
-            shown.append(drawn.keyed)
-            focus.add(drawn)
-            occupancy.add(drawn)
+        file.writelines(itertools.chain(early, packets))
         occupancy.encode(sequence := PacketSequence(_CLOSING))
         keyed.add_async_ranges(np.concatenate(shown), sequence)
         add_notes(coverage, choice, sequence)  # last, since reading the warps may find damage
