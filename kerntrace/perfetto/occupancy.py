@@ -16,7 +16,7 @@ _MOST_DECODED = 16  # slices, for each that is drawn
 _ENOUGH_WARPS = 200_000  # to decode, of launches that are drawn only in part
 
 
-class Occupancy:
+class OccupancyCounters:
     """It is given all that is drawn, so that it need not decode those launches again."""
 
     def __init__(self, survey: Survey, choice: Choice) -> None:

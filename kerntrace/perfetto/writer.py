@@ -19,7 +19,7 @@ from kerntrace.perfetto.arrows import Arrows
 from kerntrace.perfetto.choice import Choice
 from kerntrace.perfetto.focus import Focus
 from kerntrace.perfetto.keyed_slices import KeyedSlices
-from kerntrace.perfetto.occupancy import Occupancy
+from kerntrace.perfetto.occupancy import OccupancyCounters
 from kerntrace.perfetto.overview import Overview, add_notes
 from kerntrace.perfetto.packets import PacketSequence
 from kerntrace.perfetto.warp_slices import WarpDrawer
@@ -37,7 +37,8 @@ def write_perfetto(coverage: Coverage, path: Path, selection: Selection) -> list
     arrows = Arrows(survey, choice, keyed)
     drawer = WarpDrawer(survey, choice.quotas, arrows, keyed)
     draw = functools.partial(drawer.draw, sequence_id=_WARPS)
-    shown, focus, occupancy = [np.zeros(0, np.int64)], Focus(), Occupancy(survey, choice)
+    shown, focus = [np.zeros(0, np.int64)], Focus()
+    occupancy = OccupancyCounters(survey, choice)
 
     def draw_warps() -> Iterator[bytes]:
         for scope, most in scopes:
